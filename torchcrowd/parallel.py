@@ -6,7 +6,7 @@ from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import nullcontext
 from contextvars import copy_context
 from functools import partial
-from itertools import chain, islice, pairwise
+from itertools import chain, islice
 from typing import TypeVar
 
 import torch
@@ -128,9 +128,8 @@ def share_out(fill: Callable[[int, int], None], count: int, work: int) -> None:
     `work` counts multiplications.
     """
     parts = max(min(torch.get_num_threads(), int(work / WORK_PER_THREAD), count), 1)
-    first, *others = pairwise(count * k // parts for k in range(parts + 1))
+    bounds = [count * k // parts for k in range(parts + 1)]
     with ThreadPoolExecutor(parts) as pool:
-        futures = [pool.submit(fill, *part) for part in others]
-        fill(*first)
-        for future in futures:
-            future.result()
+        others = pool.map(fill, bounds[1:], bounds[2:])
+        fill(0, bounds[1])
+        list(others)  # raises what they raised

@@ -184,7 +184,7 @@ def test_pieces_cover_each_file_in_order(
     np.testing.assert_allclose(
         torch.cat([piece.log_energy for piece in pieces.of(0)]), long.log_energy, atol=0.01
     )
-    assert len(pieces) == 2 and torch.equal(next(pieces.of(1)).values, short.values)
+    assert torch.equal(next(pieces.of(1)).values, short.values)
 
 
 def test_only_the_quiet_at_the_ends_is_left_out(whisper, saved_clip, speech_like, empty_cache):

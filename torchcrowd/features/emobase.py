@@ -19,7 +19,7 @@ from torchcrowd.features.frontend import (
     power_spectrum,
 )
 from torchcrowd.features.options import FeatureOptions
-from torchcrowd.features.ragged import Ragged, ascending, power_of_two
+from torchcrowd.features.ragged import Ragged, power_of_two, quantiles
 from torchcrowd.features.spectral import cosine_basis
 
 ORDER = 8  # of the linear predictor
@@ -87,7 +87,6 @@ class Emobase(FeatureSet):
 
     def measure(self, front: FrontEnd) -> Ragged:
         """The contours before smoothing, with the raw pitch last and no envelope: [frames, 25]."""
-
         width = len(self.lags.window)
 
         def short_frames(starts: Tensor) -> Tensor:
@@ -226,18 +225,11 @@ def _describe(values: Tensor, time: Tensor, is_inside: Tensor) -> Tensor:
     fit = [slope * span, mean - slope * span * middle, errors.sum(2) / count * span]
     fit.append(errors.square_().sum(2) / count * span.square())
 
-    q1, q2, q3 = _quartiles(values, is_inside)
+    unpadded = values.where(is_inside, torch.nan)
+    q1, q2, q3 = quantiles(unpadded, count[..., None], 0.25, 0.5, 0.75).unbind(2)
     shape = [variance.sqrt() * span, skewness, kurtosis, q1, q2, q3, q2 - q1, q3 - q2, q3 - q1]
     positions = [time[:, 0].gather(1, frame) for frame in (highest_at, lowest_at)]
     return torch.stack([highest, lowest, span, *positions, mean, *fit, *shape], dim=2)
-
-
-def _quartiles(values: Tensor, inside: Tensor) -> tuple[Tensor, ...]:
-    ordered = ascending(values.where(inside, torch.inf))
-    quarters = (inside.sum(2, keepdim=True) - 1) * torch.arange(1, 4, device=values.device)
-    below = ordered.take_along_dim(quarters // 4, dim=2)
-    above = ordered.take_along_dim((quarters + 3) // 4, dim=2)
-    return torch.lerp(below, above, quarters % 4 / 4).unbind(2)
 
 
 def line_spectral_frequencies(autocorrelation: Tensor) -> Tensor:

@@ -69,8 +69,8 @@ def analyse_clips(
         work = {clip: seconds[clip] for clip in group}
         rate = analyses[names[0]].rate
         sample_seconds = sum(analyses[name].sample_seconds for name in names)
-        chosen = resolve_device(device, rate * sum(work.values()) * sample_seconds)
-        analyse = partial(_analyse, [builders[name] for name in names], chosen)
+        pass_device = resolve_device(device, rate * sum(work.values()) * sample_seconds)
+        analyse = partial(_analyse, [builders[name] for name in names], pass_device)
         if executor is None:
             results = analyse(work, report)
         else:

@@ -130,7 +130,7 @@ def _steady(box: FaceBox | None, face: FaceBox | None) -> tuple[FaceBox | None, 
 @cache
 def _cascade() -> Any:
     try:
-        from skimage import data, feature
+        from skimage import data, feature  # needs the `video` extra
     except ImportError as error:
         raise InputError(
             'Visual features need scikit-image. In the checkout, run: pip install ".[video]"'

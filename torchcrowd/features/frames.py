@@ -81,9 +81,6 @@ class FramePieces:
         for _ in analyse_clips(pieces, builders, device, executor, progress, self._cache):
             pass
 
-    def __len__(self) -> int:
-        return len(self._pieces)
-
     def of(self, position: int) -> Iterator[Frames]:
         """One file's frames, a few minutes at a time.
 

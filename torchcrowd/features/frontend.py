@@ -72,13 +72,6 @@ class Framing:
     def fft_size(self) -> int:
         return power_of_two(self.size)
 
-    def count(self, samples: int) -> int:
-        """Whole frames in a clip.
-
-        One that is shorter than a frame is filled with zeros to make one.
-        """
-        return max(samples - self.size, 0) // self.hop + 1
-
 
 def analysis_rate(settings: FrameOptions) -> int:
     if settings.rate is None:
@@ -174,8 +167,11 @@ class FrontEnd:
         return Ragged(rows.values, by_clip, rows.counts)
 
     def starts(self, framing: Framing) -> Ragged:
-        """Where each frame begins in `signal`: [frames]."""
-        counts = [framing.count(size) for size in self.sizes]
+        """Where each frame begins in `signal`: [frames].
+
+        Only whole frames count, but a clip shorter than a frame is filled with zeros to make one.
+        """
+        counts = [max(size - framing.size, 0) // framing.hop + 1 for size in self.sizes]
         frames = Ragged(torch.arange(sum(counts), device=self.signal.device), counts)
         origins = frames.values.new_tensor(self.origins) - frames.firsts * framing.hop
         return frames.like(frames.values * framing.hop + frames.spread(origins))

@@ -55,14 +55,18 @@ class PitchTracker(nn.Module):
         self.register_buffer("window", window)
         self.register_buffer("window_correlation", self._correlation(window[None])[0])
 
-    def forward(self, front: FrontEnd, starts: Ragged) -> tuple[Tensor, Tensor]:
-        """Two [frames]: the period in samples, NaN if unvoiced, and the peak amplitude."""
+    def forward(self, front: FrontEnd, starts: Ragged) -> tuple[Tensor, ...]:
+        """Three [frames]: the period, the peak amplitude, and that as a share of the clip's peak.
+
+        The period is in samples, and NaN if the frame is unvoiced.
+        """
         rows = front.map_frames(self._measure, starts, self.width).values
         peaks = rows[:, 0].contiguous()
-        level = relative_level(front.by_clip(starts.like(peaks)))
+        by_clip = front.by_clip(starts.like(peaks))
+        level = peaks / by_clip.spread(by_clip.max()).clamp_min(1e-30)
         inputs = rows.cpu().numpy(), level.cpu().numpy(), np.array(starts.counts)
         periods = _track(*inputs, self.shortest, self.costs_scale)
-        return rows.new_tensor(periods), peaks
+        return rows.new_tensor(periods), peaks, level
 
     def _measure(self, frames: Tensor) -> Tensor:
         """The peak of each frame's middle period, then its correlations from lag 0."""
@@ -74,11 +78,6 @@ class PitchTracker(nn.Module):
     def _correlation(self, frames: Tensor) -> Tensor:
         lags = torch.fft.irfft(power_spectrum(frames))[:, : self.longest + 2]
         return lags / lags[:, :1].clamp_min(1e-30)
-
-
-def relative_level(peaks: Ragged) -> Tensor:
-    """Each frame's peak as a share of its clip's."""
-    return peaks.values / peaks.spread(peaks.max()).clamp_min(1e-30)
 
 
 @_compiled

@@ -147,6 +147,20 @@ def sd_of(variance: Tensor) -> Tensor:
     return variance.masked_fill(constant, 1).sqrt().masked_fill(constant, 0)
 
 
+def quantiles(values: Tensor, count: Tensor, *shares: float) -> Tensor:
+    """Linearly interpolated quantiles, [..., shares], of the first `count` values on the last axis.
+
+    The rest must be NaN, and `count` is [..., 1]. The quantiles are NaN if a counted value is.
+    """
+    ordered, last = ascending(values), count - 1
+    rank = torch.cat([last.double() * share for share in shares], -1)
+    below = rank.long()
+    above = torch.minimum(below + 1, last)
+    lower, upper, highest = (ordered.take_along_dim(index, -1) for index in (below, above, last))
+    between = lower.lerp(upper, (rank - below).to(values.dtype))
+    return between.masked_fill(highest.isnan(), torch.nan)
+
+
 def power_of_two(size: int) -> int:
     """The smallest power of two that is at least `size`, and at least 2."""
     return max(2, 1 << (size - 1).bit_length())

@@ -140,8 +140,8 @@ class DurationAndBands(FeatureSet):
         self.key = ("extent", self.rate, self.band)
         self.names = ["seconds", *(f"band{k + 1}" for k in range(LEVEL_BANDS))]
         centres = (torch.arange(LEVEL_BANDS) + 0.5) * high / LEVEL_BANDS
-        reach = max(high / LEVEL_BANDS, self.rate / LEVEL_FRAME) / 2
-        in_band = (frequencies(LEVEL_FRAME, self.rate)[:, None] - centres).abs() <= reach
+        half_width = max(high / LEVEL_BANDS, self.rate / LEVEL_FRAME) / 2
+        in_band = (frequencies(LEVEL_FRAME, self.rate)[:, None] - centres).abs() <= half_width
         window = torch.kaiser_window(LEVEL_FRAME, True, KAISER_BETA)
         self.bands = SpectralSums(window, in_band / in_band.sum(0).clamp_min(1))
 

@@ -23,7 +23,6 @@ from torchcrowd.features.periodicity import (
     hnr_decibels,
     perturbation_sums,
     perturbations,
-    relative_level,
 )
 from torchcrowd.features.ragged import Ragged
 
@@ -79,7 +78,7 @@ class Voice(FeatureSet):
     def measure(self, front: FrontEnd) -> Ragged:
         """For each frame: CONTOURS, then the perturbation sums of the cycles in it."""
         starts = front.starts(self.framing)
-        periods, peaks = self.pitch(front, starts)
+        periods, peaks, level = self.pitch(front, starts)
         centres = starts.positions() * self.framing.hop + self.framing.size // 2
         f0 = self.rate / periods
         contours = [
@@ -87,7 +86,7 @@ class Voice(FeatureSet):
             12 * f0.log2(),
             periods.isfinite().float(),
             20 * peaks.log10(),
-            self._hnr(front, starts, peaks),
+            self._hnr(front, starts, level),
         ]
         signal = front.signal.cpu()
         ends = np.column_stack([front.origins, front.origins + front.sizes])
@@ -111,11 +110,10 @@ class Voice(FeatureSet):
         logged = [values[name].clamp_min(LOG_FLOOR).log10() for name in LOGGED]
         return torch.column_stack(plain + logged).float()
 
-    def _hnr(self, front: FrontEnd, starts: Ragged, peaks: Tensor) -> Tensor:
+    def _hnr(self, front: FrontEnd, starts: Ragged, level: Tensor) -> Tensor:
         """A frame counts if its correlation outweighs its quietness, voiced or not."""
         centred = starts.like(starts.values + (self.framing.size - self.harmonicity.span) // 2)
         correlation = front.map_frames(self.harmonicity, centred, self.harmonicity.width).values
-        level = relative_level(front.by_clip(starts.like(peaks)))
         quietness = (2 - level / HNR_SILENCE).clamp_min(0)
         return hnr_decibels(correlation).where(correlation > quietness, torch.nan)
 
@@ -171,8 +169,8 @@ def _bias(wave: Tensor) -> Tensor:
     return torch.stack([zero, wave.mean(), wave[::BIAS_STRIDE].median()]).median()
 
 
-def _robust_spread(contour: Ragged) -> tuple[Tensor, Tensor]:
-    """Each clip's interquartile range and median step, which an octave error does not move."""
+def _robust_spread(contour: Ragged) -> Tensor:
+    """[2, clips]: the interquartile range and median step, which an octave error does not move."""
     spread = contour.values.new_empty(2, len(contour.counts))
     semitones = contour.values
     changes = (semitones - semitones.roll(1)).abs().where(contour.positions() > 0, torch.nan)
@@ -181,7 +179,7 @@ def _robust_spread(contour: Ragged) -> tuple[Tensor, Tensor]:
         values, steps = block.where(inside, torch.nan).unbind(1)
         quartiles = values.nanquantile(values.new_tensor([0.25, 0.75]), dim=1)
         spread[:, clips] = torch.stack([quartiles[1] - quartiles[0], steps.nanmedian(1).values])
-    return spread[0], spread[1]
+    return spread
 
 
 class _SpectralMeasures(nn.Module):

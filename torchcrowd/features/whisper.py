@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import gelu, linear, pad, scaled_dot_product_attention
 
+from torchcrowd.features.frontend import power_spectrum
 from torchcrowd.features.ragged import Ragged
 
 NARROWEST_FOR_BFLOAT16 = 256  # smaller products gain nothing by it
@@ -66,9 +67,9 @@ def _log_mel(waves: Sequence[Tensor], extractor: Any, multiple: int) -> Ragged:
     in_clip = (frames.positions()[:, None] * hop + offsets).abs()
     samples = signal.values[frames.spread(signal.firsts)[:, None] + in_clip]
 
-    spectra = torch.fft.rfft(samples * torch.hann_window(size, device=silence.device))
+    power = power_spectrum(samples * torch.hann_window(size, device=silence.device))
     filters = torch.as_tensor(extractor.mel_filters, dtype=silence.dtype, device=silence.device)
-    log_mel = ((spectra.real.square() + spectra.imag.square()) @ filters).clamp_min(1e-10).log10()
+    log_mel = (power @ filters).clamp_min(1e-10).log10()
     peaks = frames.like(log_mel.amax(1, keepdim=True)).max()
     return frames.like((log_mel.maximum(frames.spread(peaks) - 8) + 4) / 4)
 

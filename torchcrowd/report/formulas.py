@@ -97,8 +97,7 @@ def formula_section(formulas: pd.DataFrame, values: pd.DataFrame, split: CallSpl
     method = (
         "Fitness is a small tree's macro-F on the searched calls, with the formula alone and "
         "together with those above it. The search maximised it, so it is optimistic. The plots "
-        f"show the {kind} calls, with each type's quartiles "
-        "and median."
+        f"show the {kind} calls, with each type's quartiles and median."
     )
     blocks: list[Block] = [method, Tabular(formulas)]
     for row in formulas.itertuples():
@@ -131,14 +130,8 @@ def _distribution(
     for row, label in enumerate(shown):
         calls = values[defined & (labels == label)]
         low, middle, high = np.percentile(calls, [25, 50, 75])
-        axes.plot(
-            calls,
-            row + np.linspace(-0.25, 0.25, len(calls)),
-            ".",
-            color=INK,
-            alpha=0.35,
-            markersize=4,
-        )
+        heights = row + np.linspace(-0.25, 0.25, len(calls))
+        axes.plot(calls, heights, ".", color=INK, alpha=0.35, markersize=4)
         axes.plot([low, middle, high], [row] * 3, "-|", color="black", linewidth=1)
     axes.set_yticks(range(len(shown)), [literal(classes[label]) for label in shown])
     axes.invert_yaxis()

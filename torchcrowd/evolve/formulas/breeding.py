@@ -21,6 +21,7 @@ from torchcrowd.evolve.formulas.meaning import (
 from torchcrowd.evolve.options import FormulaSearchOptions
 from torchcrowd.features.formulas.language import OPERATORS, Formula, X, analyse, check, parse
 from torchcrowd.features.formulas.series import (
+    Axis,
     Constant,
     FormulaError,
     Operator,
@@ -130,11 +131,15 @@ class CallScale(NamedTuple):
 
 
 @dataclass
-class Generator:
-    """Grows formulas from patterns, with constants that suit the calls."""
+class Breeder:
+    """Makes formulas within the `options`' limits of size and cost, with constants for the calls.
+
+    In a robust search, they also ignore level and keep their units true.
+    """
 
     scale: CallScale
     rng: np.random.Generator
+    options: FormulaSearchOptions
 
     def pick(self, choices: Sequence[Choice]) -> Choice:
         return choices[int(self.rng.integers(len(choices)))]
@@ -142,7 +147,7 @@ class Generator:
     def shape(self, formula: Formula) -> Shape:
         return analyse(formula, self.scale.rate, self.scale.samples).shape
 
-    def formula(self) -> Formula:
+    def from_pattern(self) -> Formula:
         """A new formula that gives one number."""
         return self.finish(self.follow(X, self.pick(PATTERNS)))
 
@@ -176,61 +181,28 @@ class Generator:
 
     def constants(self, operator: Operator, shape: Shape) -> tuple[float, ...]:
         drawn = [self.constant(constant, shape) for constant in operator.constants]
-        are_limits = len({constant.unit for constant in operator.constants}) == 1
-        return tuple(sorted(drawn) if are_limits else drawn)
+        return tuple(sorted(drawn) if operator.takes_limits else drawn)
 
     def constant(self, constant: Constant, shape: Shape) -> float:
         if constant.usual:
             return self.pick(constant.usual)
-        drawn = self._frequency(shape) if constant.unit == "Hz" else self._duration(shape)
+        axis = shape[-1]
+        drawn = self._frequency(axis) if constant.unit == "Hz" else self._duration(axis)
         return min(max(drawn, constant.low), constant.high)
 
-    def _frequency(self, shape: Shape) -> float:
-        axis = shape[-1]
+    def _frequency(self, axis: Axis) -> float:
         top = axis.start + axis.step * axis.size if axis.kind == "frequency" else 0.5 / axis.step
         energetic = [frequency for frequency in self.scale.frequencies if frequency < top]
         if energetic and self.rng.random() < 0.5:
             return rounded(self.pick(energetic))
         return rounded(top * 2 ** -self.rng.uniform(0, 6))
 
-    def _duration(self, shape: Shape) -> float:
+    def _duration(self, axis: Axis) -> float:
         """A power of two of the axis's points, up to half of it: those make the fastest frames."""
-        axis = shape[-1]
         most = min(max(axis.size // 4, 2), 2**13)
         least = min(SHORTEST_FRAME, power_of_two(most // 8))
         points = 2 ** int(self.rng.integers(least.bit_length() - 1, most.bit_length()))
         return exact_duration(points, axis.step)
-
-
-def rounded(value: float) -> float:
-    """Two significant digits: easy to read, and formulas with one constant share its cache."""
-    return float(f"{value:.2g}")
-
-
-def operators_in(step: str) -> list[Operator]:
-    wanted = step.split("|")
-    return [each for each in OPERATORS.values() if each.name in wanted or each.family in wanted]
-
-
-def exact_duration(points: int, step: float) -> float:
-    """The duration with the fewest digits that spans exactly so many points."""
-    roundings = (float(f"{points * step:.{digits}g}") for digits in range(1, 17))
-    return next(duration for duration in roundings if round(duration / step) == points)
-
-
-def plain_formulas(scale: CallScale) -> list[Formula]:
-    points = min(max(power_of_two(scale.samples // FRAMES_PER_CALL), SHORTEST_FRAME), LONGEST_FRAME)
-    return [parse(text.format(frame=exact_duration(points, 1 / scale.rate))) for text in PLAIN]
-
-
-@dataclass
-class Breeder(Generator):
-    """Makes formulas within the `options`' limits of size and cost.
-
-    In a robust search, they also ignore level and keep their units true.
-    """
-
-    options: FormulaSearchOptions
 
     def offspring(self, parents: list[Formula], count: int) -> list[Formula]:
         """Up to `count` new formulas, from `parents` (fittest first), or else from patterns."""
@@ -252,7 +224,7 @@ class Breeder(Generator):
 
     def new(self) -> Formula:
         fallbacks = operators_in("Length|Zcr" if self.options.robust else "Rms|Zcr")
-        return self._first_valid(self.formula) or self.wrap(X, fallbacks)
+        return self._first_valid(self.from_pattern) or self.wrap(X, fallbacks)
 
     def mutate(self, parent: Formula) -> Formula:
         """A formula that differs from `parent` in one step; `parent` if none was found."""
@@ -303,9 +275,8 @@ class Breeder(Generator):
         constants = list(node.constants)
         position = self.rng.integers(len(constants))
         shape = self.shape(node.inputs[0])
-        constants[position] = self._nudged(
-            constants[position], node.operator.constants[position], shape
-        )
+        constant = node.operator.constants[position]
+        constants[position] = self._nudged(constants[position], constant, shape)
         return _grafted(parent, path, replace(node, constants=tuple(constants)))
 
     def substitute(self, parent: Formula) -> Formula:
@@ -384,6 +355,27 @@ class Breeder(Generator):
             if formula not in parents and self.allows(formula):
                 return formula
         return None
+
+
+def rounded(value: float) -> float:
+    """Two significant digits: easy to read, and formulas with one constant share its cache."""
+    return float(f"{value:.2g}")
+
+
+def operators_in(step: str) -> list[Operator]:
+    wanted = step.split("|")
+    return [each for each in OPERATORS.values() if each.name in wanted or each.family in wanted]
+
+
+def exact_duration(points: int, step: float) -> float:
+    """The duration with the fewest digits that spans exactly so many points."""
+    roundings = (float(f"{points * step:.{digits}g}") for digits in range(1, 17))
+    return next(duration for duration in roundings if round(duration / step) == points)
+
+
+def plain_formulas(scale: CallScale) -> list[Formula]:
+    points = min(max(power_of_two(scale.samples // FRAMES_PER_CALL), SHORTEST_FRAME), LONGEST_FRAME)
+    return [parse(text.format(frame=exact_duration(points, 1 / scale.rate))) for text in PLAIN]
 
 
 def simplify(formula: Formula) -> Formula:

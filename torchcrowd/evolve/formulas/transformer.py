@@ -177,11 +177,12 @@ def _split_input(X: Any) -> tuple[list[Clip], list[Tensor]]:
         call.detach() if isinstance(call, Tensor) else torch.tensor(np.array(call))
         for call in calls
     ]
-    if bad := [
+    bad = [
         row
         for row, wave in enumerate(waveforms)
         if wave.ndim != 1 or not len(wave) or not wave.isfinite().all()
-    ]:
+    ]
+    if bad:
         raise InputError(
             f"The waveforms in rows {listing(bad)} of X are empty, not mono or not finite. "
             "Correct them."

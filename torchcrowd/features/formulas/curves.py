@@ -1,6 +1,8 @@
 """Operators that keep the last axis a curve: scaling, windows, crops, frames and filters."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -12,6 +14,7 @@ from torchcrowd.features.formulas.series import (
     Constant,
     Extent,
     FormulaError,
+    Operator,
     Series,
     Shape,
     count,
@@ -20,7 +23,6 @@ from torchcrowd.features.formulas.series import (
     operator,
     points_in,
     power_of_two,
-    require_ordered,
     seconds,
 )
 from torchcrowd.features.formulas.statistics import deviation
@@ -37,7 +39,7 @@ MAX_FRAME = 2**16
 @operator("Normalize", "curve", cost=2)
 def normalize(v: Series) -> Tensor:
     """Divide by the peak magnitude."""
-    return v.values / v.filled().abs().amax(-1, keepdim=True)
+    return v.values / v.magnitudes().amax(-1, keepdim=True)
 
 
 @operator("VMeanNormalization", "curve", cost=2)
@@ -74,34 +76,24 @@ def smooth(v: Series, radius: int) -> Tensor:
     return total / (torch.minimum(v.index + radius + 1, v.count) - (v.index - radius).clamp(min=0))
 
 
-def _from_centre(v: Series) -> Tensor:
-    """Runs from -1 at the first point to 1 at the last; 0 for a single point."""
-    return (2 * v.index - (v.count - 1)) / (v.count - 1).clamp(min=1)
+def _window(name: str, taper: Callable[[Tensor], Tensor], cost: float = 2) -> Operator:
+    """`taper` takes positions from -1 at the first point to 1 at the last; 0 for a single point."""
+
+    def apply(v: Series) -> Tensor:
+        last = v.count - 1
+        return v.values * taper((2 * v.index - last) / last.clamp(min=1))
+
+    return Operator(name, "window", apply, cost=cost)
 
 
-@operator("Hann", "window", cost=2)
-def hann(v: Series) -> Tensor:
-    """Hann window."""
-    return v.values * (0.5 + 0.5 * torch.cos(math.pi * _from_centre(v)))
-
-
-@operator("Hamming", "window", cost=2)
-def hamming(v: Series) -> Tensor:
-    """Hamming window."""
-    return v.values * (0.54 + 0.46 * torch.cos(math.pi * _from_centre(v)))
-
-
-@operator("Blackman", "window", cost=3)
-def blackman(v: Series) -> Tensor:
-    """Blackman window."""
-    angle = math.pi * _from_centre(v)
-    return v.values * (0.42 + 0.5 * torch.cos(angle) + 0.08 * torch.cos(2 * angle))
-
-
-@operator("Bartlett", "window", cost=2)
-def bartlett(v: Series) -> Tensor:
-    """Triangular window that is 0 at both ends."""
-    return v.values * (1 - _from_centre(v).abs())
+hann = _window("Hann", lambda t: 0.5 + 0.5 * torch.cos(math.pi * t))
+hamming = _window("Hamming", lambda t: 0.54 + 0.46 * torch.cos(math.pi * t))
+blackman = _window(
+    "Blackman",
+    lambda t: 0.42 + 0.5 * torch.cos(math.pi * t) + 0.08 * torch.cos(math.tau * t),
+    cost=3,
+)
+bartlett = _window("Bartlett", lambda t: 1 - t.abs())
 
 
 def _narrowed(shape: Shape, first: int, stop: int, *crop: object) -> Shape:
@@ -119,7 +111,6 @@ def _part_bounds(points: int, begin: float, end: float) -> tuple[int, int]:
 
 
 def _part_shape(shape: Shape, begin: float, end: float) -> Shape:
-    require_ordered(begin, end)
     return _narrowed(shape, *_part_bounds(shape[-1].size, begin, end), "part", begin, end)
 
 
@@ -171,7 +162,6 @@ def _band_bounds(axis: Axis, low: float, high: float) -> tuple[int, int]:
 
 
 def _band_shape(shape: Shape, low: float, high: float) -> Shape:
-    require_ordered(low, high)
     return _narrowed(shape, *_band_bounds(shape[-1], low, high), "band", low, high)
 
 
@@ -229,16 +219,16 @@ def split(v: Series, duration: float) -> Series:
     return split_overlap(v, points_in(duration, v.axis), 0)
 
 
-def _swapped(shape: Shape) -> Shape:
+def swapped_shape(shape: Shape) -> Shape:
     if len(shape) < 2:
         raise FormulaError("needs two axes, but is given one")
     return (*shape[:-2], shape[-1], shape[-2])
 
 
-@operator("Transpose", "frames", rule=_swapped, cost=2)
+@operator("Transpose", "frames", rule=swapped_shape, cost=2)
 def transpose(v: Series) -> Tensor:
     """Swap the last two axes, so that the next operator acts along the other."""
-    return v.values.transpose(-1, -2).contiguous()
+    return v.values.mT.contiguous()
 
 
 def fast_size(size: int) -> int:
@@ -260,8 +250,8 @@ def _band_passed(v: Series, edges: list[float]) -> Tensor:
     reach = min(radius, v.width - 1)  # taps further out never meet the signal
     offset = torch.arange(-reach, reach + 1, device=v.values.device, dtype=torch.float64)
     twice = 2 * torch.tensor(cycles, device=offset.device, dtype=offset.dtype)[:, None]
-    hamming = 0.54 + 0.46 * torch.cos(math.pi * offset / radius)
-    kernels = (twice * torch.sinc(twice * offset)).diff(dim=0) * hamming
+    window = 0.54 + 0.46 * torch.cos(math.pi * offset / radius)
+    kernels = (twice * torch.sinc(twice * offset)).diff(dim=0) * window
     size = fast_size(v.width + reach)
     responses = torch.fft.rfft(kernels.to(v.values.dtype), size)
     spectrum = torch.fft.rfft(v.filled(), size)[..., None, :] * responses
@@ -269,31 +259,30 @@ def _band_passed(v: Series, edges: list[float]) -> Tensor:
 
 
 def below_nyquist(shape: Shape, *edges: float) -> Shape:
-    if len(edges) == 2:
-        require_ordered(*edges)
-    if edges[-1] >= (nyquist := 0.5 / shape[-1].step):
+    top, nyquist = edges[-1], 0.5 / shape[-1].step
+    if top >= nyquist:
         raise FormulaError(
-            f"needs frequencies below half the rate of its input ({nyquist:g} Hz), not "
-            f"{edges[-1]:g}"
+            f"needs frequencies below half the rate of its input ({nyquist:g} Hz), not {top:g}"
         )
     return shape
 
 
-@operator("LpFilter", "filter", hertz("cutoff"), on=TIME, rule=below_nyquist, cost=FILTER_COST)
+_filter = partial(operator, on=TIME, rule=below_nyquist, cost=FILTER_COST)
+
+
+@_filter("LpFilter", "filter", hertz("cutoff"))
 def low_pass(v: Series, cutoff: float) -> Tensor:
     """Keep what lies below `cutoff`."""
     return _band_passed(v, [0, cutoff])[..., 0, :]
 
 
-@operator("HpFilter", "filter", hertz("cutoff"), on=TIME, rule=below_nyquist, cost=FILTER_COST)
+@_filter("HpFilter", "filter", hertz("cutoff"))
 def high_pass(v: Series, cutoff: float) -> Tensor:
     """Keep what lies above `cutoff`."""
     return v.values - low_pass(v, cutoff).values
 
 
-@operator(
-    "BpFilter", "filter", hertz("low"), hertz("high"), on=TIME, rule=below_nyquist, cost=FILTER_COST
-)
+@_filter("BpFilter", "filter", hertz("low"), hertz("high"))
 def band_pass(v: Series, low: float, high: float) -> Tensor:
     """Keep what lies between `low` and `high`."""
     return _band_passed(v, [low, high])[..., 0, :]

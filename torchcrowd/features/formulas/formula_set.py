@@ -22,7 +22,7 @@ from torchcrowd.data.cache import file_digest
 from torchcrowd.data.storage import write_atomically
 from torchcrowd.devices import Device, fixed_budget, memory_budget, resolve_device
 from torchcrowd.errors import InputError, listing
-from torchcrowd.features.formulas.curves import band_pass, high_pass, low_pass
+from torchcrowd.features.formulas.curves import band_pass, high_pass
 from torchcrowd.features.formulas.language import Formula, analyse, check, parse
 from torchcrowd.features.formulas.series import FormulaError, Series, power_of_two
 from torchcrowd.features.ragged import batches
@@ -124,12 +124,12 @@ class FormulaSet:
         return cls(tuple(formulas), valid.rate, valid.evolved_on)
 
     def to_dict(self) -> dict[str, Any]:
-        seen = {kind: list(digests) for kind, digests in asdict(self.provenance).items()}
+        evolved_on = {kind: list(digests) for kind, digests in asdict(self.provenance).items()}
         return {
             "version": FORMAT_VERSION,
             "rate": self.rate,
             "formulas": self.texts,
-            "evolved_on": seen,
+            "evolved_on": evolved_on,
         }
 
     def write(self, path: str | Path) -> None:
@@ -239,7 +239,7 @@ def _inside_box(samples: Tensor, clip: Clip, rate: int) -> Tensor:
     signal = Series.from_signals([samples], rate)
     if high == rate / 2:
         return high_pass(signal, low).values[0]
-    return (band_pass(signal, low, high) if low else low_pass(signal, high)).values[0].clone()
+    return band_pass(signal, low, high).values[0].clone()
 
 
 def _sharing(keys: list[str], marked: np.ndarray) -> np.ndarray:

@@ -1,41 +1,28 @@
 """Operators on single values, and on pairs of equal type."""
 
-from functools import partial
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from torchcrowd.features.formulas.series import Constant, Series, operator, reduced
+from torchcrowd.features.formulas.series import Constant, Operator, Series, operator, reduced
 
 FLOOR = 1e-10  # keeps the logarithm of digital silence finite
 
-# These take any value, even a single number.
-_pointwise = partial(operator, family="pointwise", on=())
-_arithmetic = partial(operator, family="pair", on=(), arity=2)
+
+def _pointwise(name: str, function: Callable[[Tensor], Tensor], cost: float = 1) -> Operator:
+    """An operator that takes any value, even a single number."""
+    return Operator(name, "pointwise", lambda v: function(v.values), on=(), cost=cost)
 
 
-@_pointwise("Abs")
-def absolute(v: Series) -> Tensor:
-    """Magnitude."""
-    return v.values.abs()
+def _arithmetic(name: str, function: Callable[[Tensor, Tensor], Tensor]) -> Operator:
+    return Operator(name, "pair", lambda a, b: function(a.values, b.values), on=(), arity=2)
 
 
-@_pointwise("Rectify")
-def rectify(v: Series) -> Tensor:
-    """Negative values become 0."""
-    return v.values.clamp(min=0)
-
-
-@_pointwise("Sqrt")
-def square_root(v: Series) -> Tensor:
-    """Square root of the magnitude."""
-    return v.values.abs().sqrt_()
-
-
-@_pointwise("Square")
-def square(v: Series) -> Tensor:
-    """Square."""
-    return v.values.square()
+absolute = _pointwise("Abs", torch.abs)
+rectify = _pointwise("Rectify", lambda values: values.clamp(min=0))
+square_root = _pointwise("Sqrt", lambda values: values.abs().sqrt_())
+square = _pointwise("Square", torch.square)
 
 
 @operator(
@@ -50,58 +37,20 @@ def power(v: Series, exponent: float) -> Tensor:
     return v.values.abs().pow_(exponent)
 
 
-@_pointwise("Log10", cost=2)
-def log10(v: Series) -> Tensor:
-    """Logarithm of the magnitude, floored at -10."""
-    return v.values.abs().clamp_(min=FLOOR).log10_()
+def _floored_log10(values: Tensor) -> Tensor:
+    return values.abs().clamp_(min=FLOOR).log10_()
 
 
-@_pointwise("Db", cost=2)
-def decibels(v: Series) -> Tensor:
-    """Twenty times `Log10`."""
-    return log10(v).values.mul_(20)
+log10 = _pointwise("Log10", _floored_log10, cost=2)
+decibels = _pointwise("Db", lambda values: _floored_log10(values).mul_(20), cost=2)
+inverse = _pointwise("Inverse", torch.reciprocal)
+arcsin = _pointwise("Arcsin", lambda values: values.clamp(-1, 1).asin_(), cost=2)
+tanh = _pointwise("Tanh", torch.tanh, cost=2)
 
-
-@_pointwise("Inverse")
-def inverse(v: Series) -> Tensor:
-    """Reciprocal."""
-    return v.values.reciprocal()
-
-
-@_pointwise("Arcsin", cost=2)
-def arcsin(v: Series) -> Tensor:
-    """Inverse sine, after clamping to [-1, 1]."""
-    return v.values.clamp(-1, 1).asin_()
-
-
-@_pointwise("Tanh", cost=2)
-def tanh(v: Series) -> Tensor:
-    """Hyperbolic tangent: a soft limiter."""
-    return v.values.tanh()
-
-
-@_arithmetic("Addition")
-def addition(a: Series, b: Series) -> Tensor:
-    """Sum of the two."""
-    return a.values + b.values
-
-
-@_arithmetic("Subtraction")
-def subtraction(a: Series, b: Series) -> Tensor:
-    """The first less the second."""
-    return a.values - b.values
-
-
-@_arithmetic("Multiplication")
-def multiplication(a: Series, b: Series) -> Tensor:
-    """Product of the two."""
-    return a.values * b.values
-
-
-@_arithmetic("Division")
-def division(a: Series, b: Series) -> Tensor:
-    """The first over the second."""
-    return a.values / b.values
+addition = _arithmetic("Addition", torch.add)
+subtraction = _arithmetic("Subtraction", torch.sub)
+multiplication = _arithmetic("Multiplication", torch.mul)
+division = _arithmetic("Division", torch.div)
 
 
 @operator("Correlation", "pair", rule=reduced, cost=6, arity=2)

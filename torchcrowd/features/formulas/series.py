@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 import torch
 from torch import Tensor
@@ -29,9 +29,9 @@ Family = Literal[
 ]
 Unit = Literal["Hz", "seconds", "fraction", "count", "number"]
 
-ANY_AXIS: tuple[Kind, ...] = ("time", "frequency", "lag", "band")
-TIME: tuple[Kind, ...] = ("time",)
-FREQUENCY: tuple[Kind, ...] = ("frequency",)
+ANY_AXIS = get_args(Kind)
+TIME = ("time",)
+FREQUENCY = ("frequency",)
 
 
 class FormulaError(InputError):
@@ -117,6 +117,11 @@ class Series:
         return counts.view(-1, *[1] * len(self.shape))
 
     @property
+    def points(self) -> Tensor:
+        """`count` in the values' type, to broadcast once the last axis is reduced."""
+        return self.count[..., 0].to(self.values.dtype)
+
+    @property
     def index(self) -> Tensor:
         return torch.arange(self.width, device=self.values.device, dtype=self.values.dtype)
 
@@ -139,6 +144,10 @@ class Series:
         if fill:
             bits |= self.values.new_full((1,), fill).view(whole) & ~real
         return bits.view(self.values.dtype)
+
+    def magnitudes(self) -> Tensor:
+        """The absolute values, zero in the padding."""
+        return self.filled().abs()
 
     def like(self, values: Tensor) -> "Series":
         return Series(values, self.shape, self.extent)
@@ -214,11 +223,16 @@ class Operator:
     name: str
     family: Family
     function: Function
-    constants: tuple[Constant, ...]
+    constants: tuple[Constant, ...] = ()
     on: tuple[Kind, ...] = ANY_AXIS
     rule: Rule = same
     cost: float = 1
     arity: int = 1
+
+    @cached_property
+    def takes_limits(self) -> bool:
+        """Whether its constants are the two ends of a range, which must come in order."""
+        return len(self.constants) == 2 and self.constants[0].unit == self.constants[1].unit
 
     def accepts(self, shape: Shape) -> bool:
         return not self.on or (bool(shape) and shape[-1].kind in self.on)
@@ -231,6 +245,12 @@ class Operator:
             raise FormulaError(
                 f"{self.name} acts on a {' or '.join(self.on)} axis, but is given {describe(shape)}"
             )
+        if self.takes_limits:
+            low, high = constants
+            if low >= high:
+                raise FormulaError(
+                    f"{self.name} needs its first limit ({low:g}) below its second ({high:g})"
+                )
         try:
             result = self.rule(shape, *constants)
         except FormulaError as error:
@@ -261,8 +281,3 @@ def operator(
 def reducer(name: str, *constants: Constant, **fields: Any) -> Callable[[Function], Operator]:
     """An operator that removes the last axis."""
     return operator(name, "reducer", *constants, rule=reduced, **fields)
-
-
-def require_ordered(low: float, high: float) -> None:
-    if low >= high:
-        raise FormulaError(f"needs its first limit ({low:g}) below its second ({high:g})")

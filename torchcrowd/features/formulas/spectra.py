@@ -15,6 +15,7 @@ from torchcrowd.features.formulas.curves import (
     hann,
     mel_edges,
     split_overlap,
+    swapped_shape,
 )
 from torchcrowd.features.formulas.pointwise import decibels
 from torchcrowd.features.formulas.series import (
@@ -31,7 +32,6 @@ from torchcrowd.features.formulas.series import (
     points_in,
     power_of_two,
     reducer,
-    require_ordered,
     seconds,
 )
 from torchcrowd.features.ragged import first_greatest, magnitude
@@ -83,8 +83,7 @@ def _welch_shape(shape: Shape, duration: float) -> Shape:
 def average_spectrum(v: Series, duration: float) -> Tensor:
     """Root mean square of `Spectrogram` over time (Welch's method): a smooth spectrum."""
     frames = spectrogram(v, duration)
-    shape = (*frames.shape[:-2], frames.axis, frames.shape[-2])
-    powers = Series(frames.values.transpose(-1, -2).square(), shape, frames.extent)
+    powers = Series(frames.values.mT.square(), swapped_shape(frames.shape), frames.extent)
     return powers.average()[..., 0].sqrt_()
 
 
@@ -137,14 +136,7 @@ def mfcc(v: Series, terms: int) -> Tensor:
     return levels.values @ (basis / torch.linalg.vector_norm(basis, dim=0))
 
 
-def _share_shape(shape: Shape, low: float, high: float) -> Shape:
-    require_ordered(low, high)
-    return shape[:-1]
-
-
-@operator(
-    "BandShare", "reducer", hertz("low"), hertz("high"), on=FREQUENCY, rule=_share_shape, cost=2
-)
+@reducer("BandShare", hertz("low"), hertz("high"), on=FREQUENCY, cost=2)
 def band_share(v: Series, low: float, high: float) -> Series:
     """The part of the spectrum's energy that lies in `Band(v, low, high)`, in dB."""
     inside = statistics.norm(band(v, low, high))

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torchcrowd.features.formulas.series import TIME, Series, count, fraction, reducer
-from torchcrowd.features.ragged import ascending, first_greatest
+from torchcrowd.features.ragged import first_greatest, quantiles
 
 SORT_COST = 40
 
@@ -32,7 +32,7 @@ def norm(v: Series) -> Tensor:
 @reducer("Rms")
 def rms(v: Series) -> Tensor:
     """Root mean square."""
-    return norm(v).values / v.count[..., 0].to(v.values.dtype).sqrt()
+    return norm(v).values / v.points.sqrt()
 
 
 @reducer("Min")
@@ -56,13 +56,13 @@ def value_range(v: Series) -> Tensor:
 @reducer("Crest", cost=3)
 def crest(v: Series) -> Tensor:
     """Peak magnitude over `Rms`."""
-    return v.filled().abs().amax(-1) / rms(v).values
+    return v.magnitudes().amax(-1) / rms(v).values
 
 
 @reducer("Variance", cost=3)
 def variance(v: Series) -> Tensor:
     """Population variance."""
-    return v.centred().square_().sum(-1) / v.count[..., 0]
+    return v.centred().square_().sum(-1) / v.points
 
 
 @reducer("Std", cost=3)
@@ -74,7 +74,7 @@ def deviation(v: Series) -> Tensor:
 @reducer("Skewness", cost=4)
 def skewness(v: Series) -> Tensor:
     """Third standardised moment."""
-    centred, points = v.centred(), v.count[..., 0]
+    centred, points = v.centred(), v.points
     squares = centred.square()
     return (centred.mul_(squares).sum(-1) / points) / (squares.sum(-1) / points) ** 1.5
 
@@ -84,18 +84,11 @@ def kurtosis(v: Series) -> Tensor:
     """Fourth standardised moment, less 3."""
     squares = v.centred().square_()
     spread = squares.sum(-1)
-    return v.count[..., 0] * squares.square_().sum(-1) / spread.square() - 3
+    return v.points * squares.square_().sum(-1) / spread.square() - 3
 
 
 def _quantiles(v: Series, *shares: float) -> Tensor:
-    """Linearly interpolated quantiles, [clips, ..., shares]; NaN if any real value is."""
-    ordered = v.like(ascending(v.filled(math.nan)))
-    last = v.count - 1
-    rank = torch.cat([last.double() * share for share in shares], -1)
-    below = rank.long()
-    lower, upper = ordered.take(below), ordered.take(torch.minimum(below + 1, last))
-    quantiles = lower.lerp(upper, (rank - below).to(lower.dtype))
-    return quantiles.masked_fill(ordered.take(last).isnan(), math.nan)
+    return quantiles(v.filled(math.nan), v.count, *shares)
 
 
 @reducer("Median", cost=SORT_COST)
@@ -126,7 +119,7 @@ def flatness(v: Series) -> Tensor:
 @reducer("Entropy", cost=5)
 def entropy(v: Series) -> Tensor:
     """Entropy, in nats, of the magnitudes scaled to sum to 1."""
-    share = v.filled().abs()
+    share = v.magnitudes()
     share /= share.sum(-1, keepdim=True)
     return -(share * share.clamp(min=torch.finfo(share.dtype).tiny).log_()).sum(-1)
 
@@ -139,7 +132,7 @@ def nth(v: Series, index: int) -> Tensor:
 
 def weighted_moments(v: Series, *orders: int) -> list[Tensor]:
     """Central moments of position, weighted by magnitude; each is [clips, ...]."""
-    weight = v.filled().abs()
+    weight = v.magnitudes()
     weight /= weight.sum(-1, keepdim=True)
     offset = v.positions - (weight @ v.positions)[..., None]
     squares = offset.square()
@@ -158,7 +151,7 @@ def _reaching(v: Series, level: Tensor, threshold: Tensor) -> Tensor:
 @reducer("Length")
 def length(v: Series) -> Tensor:
     """Extent of the axis."""
-    return (v.count[..., 0].to(v.values.dtype) * v.axis.step).expand(v.values.shape[:-1])
+    return (v.points * v.axis.step).expand(v.values.shape[:-1])
 
 
 @reducer("MaxPos", cost=3)
@@ -177,7 +170,7 @@ def trough_position(v: Series) -> Series:
 @reducer("Centroid", cost=2)
 def centroid(v: Series) -> Tensor:
     """Mean position, weighted by magnitude."""
-    weight = v.filled().abs()
+    weight = v.magnitudes()
     return weight @ v.positions / weight.sum(-1)
 
 
@@ -190,21 +183,21 @@ def bandwidth(v: Series) -> Tensor:
 @reducer("Rolloff", fraction("share"), cost=6)
 def rolloff(v: Series, share: float) -> Tensor:
     """The position by which `share` of the summed magnitude is reached."""
-    running = v.filled().abs().cumsum(-1)
+    running = v.magnitudes().cumsum(-1)
     return _reaching(v, running, share * running[..., -1:])
 
 
 @reducer("AttackTime", fraction("share"), on=TIME, cost=5)
 def attack_time(v: Series, share: float) -> Tensor:
     """The time at which the magnitude first reaches `share` of its peak."""
-    magnitude = v.filled().abs()
+    magnitude = v.magnitudes()
     return _reaching(v, magnitude, share * magnitude.amax(-1, keepdim=True))
 
 
 @reducer("Slope", cost=4)
 def slope(v: Series) -> Tensor:
     """Slope of the least-squares line."""
-    points = v.count[..., 0].to(v.values.dtype)
+    points = v.points
     return v.centred() @ v.index / (points * (points.square() - 1) / 12 * v.axis.step)
 
 
