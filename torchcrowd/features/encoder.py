@@ -209,8 +209,8 @@ class PooledEncoder(PooledFrames):
         # Whisper learnt from whole utterances, and its upper layers tell fluency by their pauses.
         self.keep_inner_pauses = is_whisper
         # Its states follow the gain, which says more of the microphone than of the speaker.
-        self.level = SPEECH_RMS if is_whisper else None
-        self.key += (self.band, is_whisper, self.level)
+        self.is_levelled = is_whisper
+        self.key += (self.band, is_whisper, SPEECH_RMS if is_whisper else None)
 
     @property
     def layers(self) -> nn.ModuleList:
@@ -219,8 +219,8 @@ class PooledEncoder(PooledFrames):
     def measure(self, front: FrontEnd) -> Ragged:
         """One row for each wave: its count of frames, their sums and their sums of squares."""
         waves, counts = self.frames.waves_and_counts(front)
-        if self.level is not None:
-            waves = [_at_level(wave, self.level) for wave in waves]
+        if self.is_levelled:
+            waves = list(map(_at_speech_level, waves))
         width = 1 + 2 * self.frames.encoder.dims
         sums = front.signal.new_zeros(len(waves), width, dtype=torch.float64)
         for windows, by_window in self.frames.encode(waves, counts, _count_and_sums):
@@ -234,10 +234,10 @@ class PooledEncoder(PooledFrames):
         return self.pooled(mean, sd).to(self.frames.encoder.model.dtype)
 
 
-def _at_level(wave: Tensor, level: float) -> Tensor:
-    """With an RMS of `level`. Silence stays silent."""
+def _at_speech_level(wave: Tensor) -> Tensor:
+    """Silence stays silent."""
     power = wave.square().sum() / max(len(wave), 1)
-    return wave * (level * power.clamp_min(SILENT_POWER).rsqrt())
+    return wave * (SPEECH_RMS * power.clamp_min(SILENT_POWER).rsqrt())
 
 
 def _count_and_sums(states: Ragged) -> Tensor:

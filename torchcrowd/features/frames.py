@@ -50,7 +50,7 @@ def frames_of_files(
 
     A `Clip` in place of a path selects a channel or a span.
     """
-    clips = _as_clips(paths)
+    clips = as_clips(paths)
     builders = {"frames": partial(_analysis, settings)}
     values = dict(analyse_clips(clips, builders, device, executor, progress, FeatureCache()))
     analysis = _analysis(settings)
@@ -73,7 +73,7 @@ class FramePieces:
         progress: Progress = no_progress,
     ) -> None:
         self._analysis = _analysis(settings)
-        self._pieces = [_pieces(clip) for clip in _as_clips(paths)]
+        self._pieces = [_pieces(clip) for clip in as_clips(paths)]
         self._device = device
         self._cache = FeatureCache()
         builders = {"frames": partial(_analysis, settings)}
@@ -106,8 +106,8 @@ def log_mel_spectra(clips: Sequence[Clip], settings: FrameOptions) -> list[np.nd
     return [frames[:, :-1].numpy() for frames in spectra.split()]
 
 
-def _as_clips(paths: Sequence[Path | Clip]) -> list[Clip]:
-    return [path if isinstance(path, Clip) else Clip(str(path), path) for path in paths]
+def as_clips(paths: Sequence[str | Path | Clip]) -> list[Clip]:
+    return [path if isinstance(path, Clip) else Clip(str(path), Path(path)) for path in paths]
 
 
 def _as_frames(values: np.ndarray, analysis: FrameAnalysis) -> Frames:

@@ -20,6 +20,7 @@ from torchcrowd.evolve.formulas.meaning import in_words, unit_of
 from torchcrowd.evolve.formulas.search import FormulaSearch
 from torchcrowd.evolve.options import FormulaSearchOptions
 from torchcrowd.features.formulas.formula_set import MAX_RATE, FormulaSet, Provenance, call_list
+from torchcrowd.features.frames import as_clips
 from torchcrowd.models.consensus import fit_consensus
 from torchcrowd.models.inputs import align_ratings, group_array
 from torchcrowd.options import subset
@@ -171,8 +172,7 @@ def _split_input(X: Any) -> tuple[list[Clip], list[Tensor]]:
     if not calls or any(are_files) != all(are_files):
         raise InputError("X must be a list of calls: either paths and Clips, or waveforms.")
     if all(are_files):
-        clips = [call if isinstance(call, Clip) else Clip(str(call), Path(call)) for call in calls]
-        return clips, []
+        return as_clips(calls), []
     waveforms = [
         call.detach() if isinstance(call, Tensor) else torch.tensor(np.array(call))
         for call in calls

@@ -54,6 +54,11 @@ class Axis(NamedTuple):
     ragged: bool = False
     origin: tuple[object, ...] = ()
 
+    @property
+    def top(self) -> float:
+        """The position of the last point."""
+        return self.start + (self.size - 1) * self.step
+
     def then(self, *step: object) -> tuple[object, ...]:
         """The origin of an axis that is made from this one."""
         return (*self.origin, step) if self.origin else ()

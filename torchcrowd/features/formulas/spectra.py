@@ -17,16 +17,16 @@ from torchcrowd.features.formulas.curves import (
     split_overlap,
     swapped_shape,
 )
-from torchcrowd.features.formulas.pointwise import decibels
+from torchcrowd.features.formulas.pointwise import decibels, division
 from torchcrowd.features.formulas.series import (
     FREQUENCY,
     TIME,
     Axis,
     FormulaError,
+    Operator,
     Series,
     Shape,
     count,
-    fraction,
     hertz,
     operator,
     points_in,
@@ -104,20 +104,16 @@ def _pool(v: Series, edges: list[float]) -> Tensor:
     return v.values @ (weights / weights.sum(0))
 
 
-def _top(axis: Axis) -> float:
-    return axis.start + (axis.size - 1) * axis.step
-
-
 @operator("MelBands", "bands", _BANDS, on=FREQUENCY, rule=_banded_shape, cost=2)
 def mel_bands(v: Series, bands: int) -> Tensor:
     """Means under triangles that are evenly spaced in mels, from 0 Hz to the last bin."""
-    return _pool(v, mel_edges(_top(v.axis), bands + 2))
+    return _pool(v, mel_edges(v.axis.top, bands + 2))
 
 
 @operator("LinearBands", "bands", _BANDS, on=FREQUENCY, rule=_banded_shape, cost=2)
 def linear_bands(v: Series, bands: int) -> Tensor:
     """Means under triangles that are evenly spaced from the first bin to the last."""
-    span = _top(v.axis) - v.axis.start
+    span = v.axis.top - v.axis.start
     return _pool(v, [v.axis.start + span * step / (bands + 1) for step in range(bands + 2)])
 
 
@@ -139,20 +135,17 @@ def mfcc(v: Series, terms: int) -> Tensor:
 @reducer("BandShare", hertz("low"), hertz("high"), on=FREQUENCY, cost=2)
 def band_share(v: Series, low: float, high: float) -> Series:
     """The part of the spectrum's energy that lies in `Band(v, low, high)`, in dB."""
-    inside = statistics.norm(band(v, low, high))
-    return decibels(inside.like(inside.values / statistics.norm(v).values))
+    return decibels(division(statistics.norm(band(v, low, high)), statistics.norm(v)))
 
 
-@reducer("SpectralCentroid", on=TIME, cost=FFT_COST + 1)
-def spectral_centroid(v: Series) -> Series:
-    """`Centroid(Fft(v))`."""
-    return statistics.centroid(fft(v))
+def _of_spectrum(name: str, statistic: Operator, cost: float) -> Operator:
+    """Shorthand for `statistic(Fft(v))`. Its `cost` is on top of the transform's."""
+    declare = reducer(name, *statistic.constants, on=TIME, cost=FFT_COST + cost)
+    return declare(lambda v, *constants: statistic(fft(v), *constants))
 
 
-@reducer("SpectralSpread", on=TIME, cost=FFT_COST + 3)
-def spectral_spread(v: Series) -> Series:
-    """`Bandwidth(Fft(v))`."""
-    return statistics.bandwidth(fft(v))
+spectral_centroid = _of_spectrum("SpectralCentroid", statistics.centroid, cost=1)
+spectral_spread = _of_spectrum("SpectralSpread", statistics.bandwidth, cost=3)
 
 
 @reducer("SpectralSkewness", on=TIME, cost=FFT_COST + 4)
@@ -169,20 +162,13 @@ def spectral_kurtosis(v: Series) -> Tensor:
     return fourth / second.square()
 
 
-@reducer("SpectralFlatness", on=TIME, cost=FFT_COST + 2)
-def spectral_flatness(v: Series) -> Series:
-    """`Flatness(Fft(v))`."""
-    return statistics.flatness(fft(v))
-
-
-@reducer("SpectralRolloff", fraction("share"), on=TIME, cost=FFT_COST + 3)
-def spectral_rolloff(v: Series, share: float) -> Series:
-    """`Rolloff(Fft(v), share)`."""
-    return statistics.rolloff(fft(v), share)
+spectral_flatness = _of_spectrum("SpectralFlatness", statistics.flatness, cost=2)
+spectral_rolloff = _of_spectrum("SpectralRolloff", statistics.rolloff, cost=3)
 
 
 def _lags(longest: float, axis: Axis) -> int:
-    if (lags := points_in(longest, axis) + 1) > MAX_FRAME:
+    lags = points_in(longest, axis) + 1
+    if lags > MAX_FRAME:
         raise FormulaError(f"would need {lags} lags; the limit is {MAX_FRAME}")
     return lags
 
