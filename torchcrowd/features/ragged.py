@@ -147,6 +147,11 @@ def sd_of(variance: Tensor) -> Tensor:
     return variance.masked_fill(constant, 1).sqrt().masked_fill(constant, 0)
 
 
+def take(values: Tensor, index: Tensor) -> Tensor:
+    """The values at `index`, which broadcasts, on the last axis. Faster than `take_along_dim`."""
+    return values.gather(-1, index.expand(*values.shape[:-1], -1))
+
+
 def quantiles(values: Tensor, count: Tensor, *shares: float) -> Tensor:
     """Linearly interpolated quantiles, [..., shares], of the first `count` values on the last axis.
 
@@ -156,7 +161,7 @@ def quantiles(values: Tensor, count: Tensor, *shares: float) -> Tensor:
     rank = torch.cat([last.double() * share for share in shares], -1)
     below = rank.long()
     above = torch.minimum(below + 1, last)
-    lower, upper, highest = (ordered.take_along_dim(index, -1) for index in (below, above, last))
+    lower, upper, highest = (take(ordered, index) for index in (below, above, last))
     between = lower.lerp(upper, (rank - below).to(values.dtype))
     return between.masked_fill(highest.isnan(), torch.nan)
 

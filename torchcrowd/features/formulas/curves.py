@@ -26,6 +26,7 @@ from torchcrowd.features.formulas.series import (
     seconds,
 )
 from torchcrowd.features.formulas.statistics import deviation
+from torchcrowd.features.ragged import take
 
 _SLACK = 1e-6  # so that 0.3 of 10 points is 3, however the product rounds
 
@@ -116,7 +117,7 @@ def _part_shape(shape: Shape, begin: float, end: float) -> Shape:
 
 def _ragged_crop(v: Series, first: Tensor, stop: Tensor, width: int) -> Series:
     index = first + torch.arange(width, device=first.device)
-    values = v.take(index.clamp_(max=v.width - 1))
+    values = take(v.values, index.clamp_(max=v.width - 1))
     return Series(values, v.shape, Extent((stop - first).flatten(), width))
 
 

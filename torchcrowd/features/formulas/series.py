@@ -165,10 +165,6 @@ class Series:
         """The values less their mean, zero in the padding."""
         return self.like(self.values - self.average()).filled()
 
-    def take(self, index: Tensor) -> Tensor:
-        """The points at `index`, [clips or 1, 1, ..., points], along the last axis."""
-        return self.values.gather(-1, index.expand(*self.values.shape[:-1], -1))
-
 
 Function = Callable[..., Tensor | Series]
 Rule = Callable[..., Shape]

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torchcrowd.features.formulas.series import TIME, Series, count, fraction, reducer
-from torchcrowd.features.ragged import first_greatest, quantiles
+from torchcrowd.features.ragged import first_greatest, quantiles, take
 
 SORT_COST = 40
 
@@ -127,7 +127,7 @@ def entropy(v: Series) -> Tensor:
 @reducer("Nth", count("index", 0, 2**20, tuple(range(16))))
 def nth(v: Series, index: int) -> Tensor:
     """The value at an index, counted from 0; the last one if there are fewer."""
-    return v.take((v.count - 1).clamp(max=index))[..., 0]
+    return take(v.values, (v.count - 1).clamp(max=index))[..., 0]
 
 
 def weighted_moments(v: Series, *orders: int) -> list[Tensor]:
