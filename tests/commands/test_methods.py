@@ -77,6 +77,7 @@ def test_auto_says_how_it_chose(study, tmp_path):
         "kernel ridge",
         "their ranks",
         "On all items",
+        "winsorised",
     ]
     says(paragraph(run), *phrases, never=["Timing is added"])  # held vowels have no pauses
 

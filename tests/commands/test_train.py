@@ -379,7 +379,10 @@ def test_flags_reproduce_the_gp_of_auto(tmp_path, command):
     table = pd.DataFrame(rng.normal(size=(450, 3))).add_prefix("f").reset_index(names="item")
     table["label"] = table.f0 + table.f1 + rng.normal(0, 0.1, 450)
     flags = {"features": saved(tmp_path, "table.csv", table), "scale": "continuous", "folds": 0}
-    runs = command("train", **flags), command("train", **flags, model="gp", search_points=400)
+    runs = (
+        command("train", **flags),
+        command("train", **flags, model="gp", search_points=400, robust="true"),
+    )
     by_auto, by_flags = (torchcrowd.load(run).predict(features=table).expected for run in runs)
     np.testing.assert_allclose(by_auto, by_flags, atol=1e-6)
 

@@ -57,3 +57,13 @@ def test_a_search_on_some_points_forecasts_nearly_as_a_search_on_all():
     whole, quick = (CrowdGP(search_points=points).fit(x, ratings) for points in (None, 80))
     assert np.abs(whole.predict(x) - quick.predict(x)).mean() < 0.03
     np.testing.assert_allclose(quick.annotators_.noise, whole.annotators_.noise, atol=0.04)
+
+
+def test_outlying_items_pull_a_robust_fit_less_and_keep_their_consensus():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(120, 1))
+    ratings = x + rng.normal(0, 0.2, (120, 3)) - 8 * (np.arange(120) < 4)[:, None]
+    plain, robust = (CrowdGP(robust=flag).fit(x, ratings) for flag in (False, True))
+    errors = [np.abs(model.predict(x) - x[:, 0]).mean() for model in (plain, robust)]
+    assert errors[1] < 0.7 * errors[0]
+    np.testing.assert_allclose(robust.belief_.expected, plain.belief_.expected)

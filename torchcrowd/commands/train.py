@@ -87,9 +87,9 @@ def _method(training: Training, config: TrainConfig) -> dict[str, Any]:
     """How the features were measured and the model chosen, for metrics.json and methods.txt."""
     sets, settings = training.examples.sets, training.extraction.settings
     leaderboard = training.grader.blend.leaderboard
-    search_points, screening = config.search_points, None
+    search_points, robust, screening = config.search_points, config.robust, None
     if leaderboard is not None and leaderboard.model.str.endswith("gp").any():
-        search_points = GP_SEARCH_POINTS
+        search_points, robust = GP_SEARCH_POINTS, True
     if leaderboard is not None and "screen_r2" in leaderboard:
         screening = {
             "items": MAX_SCREENED_ITEMS,
@@ -100,6 +100,7 @@ def _method(training: Training, config: TrainConfig) -> dict[str, Any]:
         "columns": {name: len(sets[name]) for name in sets if PART not in name},
         "settings": settings and asdict(settings),
         "search_points": search_points,
+        "winsorised": bool(robust),
         "screening": screening,
     }
 

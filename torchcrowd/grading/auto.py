@@ -53,7 +53,7 @@ MANY_COLUMNS = 300  # over more than this, and than half the items, a tuned soft
 FEW_ITEMS, FINALISTS_OF_FEW_ITEMS = 500, 3  # fits are then cheap, and the screen is unsure
 # The flags that are parameters of the same name, for each estimator that has one.
 MODEL_FLAGS = ("class_weight", "penalty", "kernel", "gamma", "multiclass")
-GP_FLAGS = ("ard", "bias", "residual", "input_noise", "search_points")
+GP_FLAGS = ("ard", "bias", "residual", "input_noise", "robust", "search_points")
 
 MAX_SCREENED_ITEMS = 600
 GAMMA = 0.25  # the kernel is exp(-GAMMA x the mean squared difference of two items' z-scores)
@@ -98,7 +98,7 @@ class Learner:
         flags = {flag: getattr(self.options, flag) for flag in MODEL_FLAGS + GP_FLAGS}
         flags["raters"] = self.options.rater_model  # as a flag, --raters picks columns of the sheet
         if self.options.model == "auto":
-            flags["search_points"] = GP_SEARCH_POINTS
+            flags.update(search_points=GP_SEARCH_POINTS, robust=True)
         for name in estimator.get_params(deep=False):
             value = flags.get(name)
             if isinstance(value, list) and len(value) == 1:

@@ -103,9 +103,7 @@ class Component:
 
     @classmethod
     def from_state(cls, state: dict[str, Any], device: str) -> Self:
-        parameters = dict(state["parameters"])
-        parameters.pop("robust", None)  # format 2 stored this of the GP, and only fitting used it
-        estimator = estimator_class(state["model"])(**parameters, device=device)
+        estimator = estimator_class(state["model"])(**state["parameters"], device=device)
         estimator.load_state(state["state"])
         inputs = Inputs.from_state(state["inputs"])
         return cls(state["model"], tuple(state["sets"]), tuple(state["traits"]), inputs, estimator)

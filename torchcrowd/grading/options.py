@@ -53,6 +53,9 @@ class ModelOptions(EvolutionOptions):
     input_noise: bool | None = option(
         None, "Let the noise of gp's raters depend on the item. Default: false."
     )
+    robust: bool | None = option(
+        None, "Winsorise the ratings from which gp forecasts. Default: false; --model auto does."
+    )
     search_points: int | None = option(
         None, "Learn gp's kernel on at most this many items. Default: all; --model auto uses 400."
     )

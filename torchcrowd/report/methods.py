@@ -164,6 +164,11 @@ def _train(config: TrainOptions, metrics: Metrics) -> Sentences:
     yield _models(metrics)
     if points := metrics["search_points"]:
         yield f"A Gaussian process learns its kernel on at most {points:,} random training items."
+    if metrics["winsorised"]:
+        yield (
+            "Before a Gaussian process forecasts, each training item's mean rating is winsorised "
+            "at two SDs from its leave-one-out forecast."
+        )
     if config.class_weight:
         yield "Predicted probabilities are reweighted to balance the classes."
     yield from _by_trait(metrics, _final_model)

@@ -613,7 +613,7 @@ RULES = [
     _of_models("rater_model", "softmax", "klr"),
     _of_models("gamma multiclass", "klr"),
     _of_models("kernel", "klr", "gp"),
-    _of_models("ard bias residual input_noise search_points", "gp"),
+    _of_models("ard bias residual input_noise robust search_points", "gp"),
     _of_models("multitask", "gp", "auto"),
     Rule(
         "train aggregate", "higher_is_better", "an ordered --scale", lambda c: c.scale != "nominal"

@@ -36,6 +36,7 @@ from torchcrowd.raters.gaussian import Normal, Pooled, mass_between
 
 # Points whose kernel matrix is stored, to recognise a kernel that was given as an instance.
 KERNEL_SAMPLE = 8
+OUTLIER_SDS = 2.0
 
 
 @estimator
@@ -50,6 +51,7 @@ class GaussianEstimator(CrowdEstimator):
     bias: bool = True
     residual: bool = True
     input_noise: bool = False
+    robust: bool = False
     scale: Scale = "continuous"
     max_points: int = 1500
     search_points: int | None = None
@@ -100,6 +102,8 @@ class GaussianEstimator(CrowdEstimator):
                 self._targets[trait] = self._targets[trait].balance(forecast.probabilities)
         self.belief_ = self._shaped(self._consensus(x, observed, pooled, exact_labels))
         self.raters_ = self._shaped(self.likelihood_.raters)
+        if self.robust:
+            self._winsorise(x, pooled)
         self.predictor_.move_to(points)
         return self._name_classes(self._targets)
 
@@ -197,6 +201,13 @@ class GaussianEstimator(CrowdEstimator):
     def _pool(self, x: Tensor, observed: Observations) -> Pooled:
         covariates = self._noise_inputs.covariates(x) if self._noise_inputs else None
         return self.likelihood_.pool(observed, covariates)
+
+    def _winsorise(self, x: Tensor, pooled: Pooled) -> None:
+        """Hold each item's mean rating near its leave-one-out forecast, lest a few bend the fit."""
+        forecast = self.predictor_.held_out(x, pooled)
+        reach = OUTLIER_SDS * (forecast.variance + 1 / pooled.precision).sqrt()
+        mean = pooled.mean.clamp(forecast.mean - reach, forecast.mean + reach)
+        self.predictor_.condition(x, pooled._replace(mean=mean))
 
     def _learn_cut_points(self, x: Tensor, observed: Observations, pooled: Pooled) -> None:
         """For the traits that are graded, from each item's leave-one-out forecast."""
@@ -338,7 +349,7 @@ class CrowdGP(RegressorMixin, GaussianEstimator):
     that is not `Ratings`: `ordinal` adds class probabilities, which `class_weight` (`balanced`, or
     a weight by class) reweighs. Above `max_points` rated items, that many become inducing points.
     With `search_points`, the evidence is maximised on at most that many of them, which is quicker.
-    `max_iter` caps L-BFGS.
+    `robust` limits the pull of outlying items on the forecasts. `max_iter` caps L-BFGS.
 
     After `fit`: `predictor_` is the posterior GP, over `prior_`. `likelihood_` holds `raters_`, and
     `annotators_` has each rater's bias, noise SD and slope. With one rater these are NaN, as is the
