@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from torchcrowd.data.dataset import load_dataset
+from torchcrowd.data.dataset import load_dataset, recordings_of
 from torchcrowd.evaluation.prediction import of_trait
 from torchcrowd.features.options import TIMING
 from torchcrowd.grading.auto import MAX_SCREENED_ITEMS
@@ -20,7 +20,7 @@ from torchcrowd.report.figures import Picture, literal, new_figure
 from torchcrowd.report.page import Block, Section, Tabular, TraitResults
 from torchcrowd.report.raters import rater_sections
 from torchcrowd.report.scores import METRIC_NAMES, formatted, save_jackknives, score_results
-from torchcrowd.review.study import add_expected_gain, recordings_of, save_study
+from torchcrowd.review.study import add_expected_gain, save_study
 from torchcrowd.runs.context import Context, Outcome, write_traits
 from torchcrowd.runs.schema import TrainConfig
 

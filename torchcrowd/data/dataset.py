@@ -72,12 +72,17 @@ class Dataset:
         """By trait, the known answers in a file, if one is given."""
         items = self.items
         if options.clip_seconds is not None:  # a cut clip has its recording's answer
-            items = items.str.replace("@[0-9]+$", "", regex=True)
+            items = recordings_of(items)
         return {
             trait: read_answers(path, replace(ratings, items=items), trait, options, say).numpy()
             for trait, ratings in self.traits.items()
             if path is not None
         }
+
+
+def recordings_of(clips: Any) -> Any:
+    """The ids of the recordings that --clip_seconds cut these clips from."""
+    return clips.str.replace("@[0-9]+$", "", regex=True)
 
 
 def load_dataset(

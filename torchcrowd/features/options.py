@@ -16,6 +16,12 @@ RECOMMENDED_ENCODER = "openai/whisper-base@e37978b90ca9030d5170a5c07aadb050351a6
 LOWEST_RATE, HIGHEST_RATE = 100, 2_000_000
 MAX_MEL_BANDS = 512
 
+PAUSE_WORDS = {
+    "kept": "",
+    "dropped": ", pauses left out",
+    "trimmed": ", pauses left out (Whisper hears those within a clip)",
+}
+
 
 @dataclass(frozen=True, kw_only=True)
 class FrameOptions(Options):

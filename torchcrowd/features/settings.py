@@ -14,6 +14,7 @@ from torchcrowd.features.frontend import analysis_band
 from torchcrowd.features.options import (
     AUDIO_SETS,
     HIGHEST_RATE,
+    PAUSE_WORDS,
     SAMPLES_PER_LONGEST_PERIOD,
     VISUAL_SETS,
     FeatureOptions,
@@ -33,11 +34,6 @@ PASSBAND_SHARE = 0.9
 SAMPLED_CLIPS, SAMPLED_SECONDS = 8, 10.0
 RUMBLE_HERTZ = 20
 TELEPHONE_BAND, SHORTEST_WORD = (300, 3400), 0.25  # what speech needs, in Hz and in seconds
-PAUSE_WORDS = {
-    "kept": "",
-    "dropped": ", pauses left out",
-    "trimmed": ", pauses left out (Whisper hears those within a clip)",
-}
 
 
 def resolve_settings(options: Settings, clips: Sequence[Clip], infos: Infos) -> Settings:

@@ -7,6 +7,7 @@ from typing import Any
 
 from torchcrowd import __version__
 from torchcrowd.data.sheets.layouts import ONLY_TRAIT
+from torchcrowd.features.options import PAUSE_WORDS
 from torchcrowd.grading.options import TrainOptions
 from torchcrowd.report.references import references_of
 
@@ -97,11 +98,6 @@ DISCOVERY = {
     ),
     "segmental": "segmental dynamic time warping (Park and Glass, 2005)",
     "locally_normalised": "locally normalised dynamic time warping (Muscariello et al., 2009)",
-}
-PAUSES = {
-    "kept": "",
-    "dropped": ", pauses left out",
-    "trimmed": ", pauses left out (Whisper hears those within a clip)",
 }
 WARPING = {
     "subsequence": "subsequence dynamic time warping (Müller, 2007)",
@@ -459,7 +455,7 @@ def _analysis(metrics: Metrics) -> Sentences:
         encoder = f", encoder {analysis['encoder']}" if analysis["encoder"] else ""
         yield (
             f"Recordings are analysed at {analysis['rate']} Hz, band {low:g}-{high:g} Hz{encoder}"
-            f"{PAUSES[analysis['pauses']]}."
+            f"{PAUSE_WORDS[analysis['pauses']]}."
         )
 
 

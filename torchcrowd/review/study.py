@@ -12,7 +12,7 @@ import pandas as pd
 import torch
 
 from torchcrowd.data.audio import Clip
-from torchcrowd.data.dataset import load_dataset
+from torchcrowd.data.dataset import load_dataset, recordings_of
 from torchcrowd.data.ids import match_ids, near_matches
 from torchcrowd.data.manifest import read_manifest
 from torchcrowd.data.options import AudioOptions, DatasetOptions, TableOptions
@@ -118,11 +118,6 @@ def read_study(run: Path, audio: AudioOptions, device: str, say: Say) -> Study:
 def read_config(run: Path) -> Any:
     request = read_request(run / "config.yaml")
     return build_config(request.command, request.flags)
-
-
-def recordings_of(clips: Any) -> Any:
-    """The ids of the recordings that --clip_seconds cut these clips from."""
-    return clips.str.replace("@[0-9]+$", "", regex=True)
 
 
 def add_expected_gain(
