@@ -15,12 +15,17 @@ SAMPLES_PER_LONGEST_PERIOD = 16  # the fewest that the pitch floor's period may 
 RECOMMENDED_ENCODER = "openai/whisper-base@e37978b90ca9030d5170a5c07aadb050351a65bb"
 LOWEST_RATE, HIGHEST_RATE = 100, 2_000_000
 MAX_MEL_BANDS = 512
+BIRDNET_RATE, BIRDNET_HIGHEST = 48_000, 15_000.0  # it hears nothing higher, in Hz
 
 PAUSE_WORDS = {
     "kept": "",
     "dropped": ", pauses left out",
     "trimmed": ", pauses left out (Whisper hears those within a clip)",
 }
+
+
+def is_birdnet(encoder: str | None) -> bool:
+    return str(encoder).lower().endswith(".tflite")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,7 +60,7 @@ class FrameOptions(Options):
     encoder: str | None = option(
         None,
         "A pretrained speech model: auto (a 290 MB download), a Hugging Face name, name@revision "
-        "or a folder.",
+        "or a folder. Or BirdNET's .tflite file, for animal sounds.",
     )
     layer: int | list[int] | None = option(
         None,
@@ -79,7 +84,7 @@ class FeatureOptions(FrameOptions):
         (75.0, 600.0), "Lowest and highest pitch for the voice set, in Hz."
     )
     pooling: Literal["mean", "mean_sd"] = option(
-        "mean_sd", "Statistics of the mfcc and encoder frames of a clip."
+        "mean_sd", "Statistics of a clip's mfcc and encoder frames. BirdNET gives only the mean."
     )
     keep_pauses: bool = option(
         False, "Measure pauses and the quiet around a sound too, as when rating fluency."

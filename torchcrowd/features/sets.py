@@ -1,11 +1,13 @@
 """Making an analysis of audio by its name."""
 
 from copy import deepcopy
+from pathlib import Path
 from pkgutil import resolve_name
 
 from torchcrowd.features.analysis import FeatureSet, FrameAnalysis
-from torchcrowd.features.options import AUDIO_SETS, EXTENT, FeatureOptions, FrameOptions
+from torchcrowd.features.options import AUDIO_SETS, EXTENT, FeatureOptions, FrameOptions, is_birdnet
 from torchcrowd.options import check_choice
+from torchcrowd.parallel import Progress
 
 # Each is imported on first use: voice and emobase load numba (0.2 s), and the encoder an extra.
 CLASSES = {
@@ -16,6 +18,7 @@ CLASSES = {
     "voice": "torchcrowd.features.voice:Voice",
     "emobase": "torchcrowd.features.emobase:Emobase",
     "encoder": "torchcrowd.features.encoder:PooledEncoder",
+    "birdnet": "torchcrowd.features.birdnet:BirdNet",
     "mfcc frames": "torchcrowd.features.spectral:MfccFrames",
     "encoder frames": "torchcrowd.features.encoder:EncoderFrames",
 }
@@ -29,6 +32,8 @@ def feature_set(name: str, settings: FeatureOptions, *, shared: bool = False) ->
     """
     if name != EXTENT:
         check_choice("The audio set", name, AUDIO_SETS)
+    if name == "encoder" and is_birdnet(settings.encoder):
+        name = "birdnet"
     analysis = resolve_name(CLASSES[name])(settings)
     return analysis if shared else deepcopy(analysis).cpu()
 
@@ -38,3 +43,12 @@ def frame_analysis(settings: FrameOptions, *, shared: bool = False) -> FrameAnal
     name = "mfcc frames" if settings.encoder is None else "encoder frames"
     analysis = resolve_name(CLASSES[name])(settings)
     return analysis if shared else deepcopy(analysis).cpu()
+
+
+def pinned_encoder(name: str, progress: Progress | None = None) -> str:
+    """What finds the same weights later and from anywhere."""
+    if is_birdnet(name):
+        return str(Path(name).expanduser().resolve())
+    from torchcrowd.features.pretrained import pinned_name  # needs the `encoder` extra
+
+    return pinned_name(name, progress)

@@ -13,15 +13,18 @@ from torchcrowd.errors import InputError, listing
 from torchcrowd.features.frontend import analysis_band
 from torchcrowd.features.options import (
     AUDIO_SETS,
+    BIRDNET_HIGHEST,
+    BIRDNET_RATE,
     HIGHEST_RATE,
     PAUSE_WORDS,
     SAMPLES_PER_LONGEST_PERIOD,
     VISUAL_SETS,
     FeatureOptions,
     FrameOptions,
+    is_birdnet,
 )
 from torchcrowd.features.ragged import power_of_two
-from torchcrowd.features.sets import feature_set, frame_analysis
+from torchcrowd.features.sets import feature_set, frame_analysis, pinned_encoder
 
 Settings = TypeVar("Settings", bound=FrameOptions)
 Infos = Sequence[AudioInfo | None]
@@ -147,7 +150,9 @@ def _checked_sets(options: FeatureOptions) -> list[str]:
 
 
 def _usual_rate(options: FrameOptions) -> int:
-    """That of speech, unless the sets, the band or the pitch range need more."""
+    """That of speech, unless BirdNET, the sets, the band or the pitch range need more."""
+    if is_birdnet(options.encoder):
+        return BIRDNET_RATE
     rate = SPEECH_RATE
     needed = 2 * options.band[1] if options.band else 0.0
     if isinstance(options, FeatureOptions) and options.sets:
@@ -183,7 +188,8 @@ def _band(options: FrameOptions, rate: int, rates: set[int]) -> tuple[float, flo
     shared = min(rate, lowest) / 2
     if options.band is None:
         is_mixed = len(rates) > 1 and lowest <= rate
-        return 0.0, shared * PASSBAND_SHARE if is_mixed else shared
+        high = shared * PASSBAND_SHARE if is_mixed else shared
+        return 0.0, min(high, BIRDNET_HIGHEST) if is_birdnet(options.encoder) else high
     low, high = map(float, options.band)
     if not 0 <= low < high:
         raise InputError(
@@ -200,15 +206,24 @@ def _band(options: FrameOptions, rate: int, rates: set[int]) -> tuple[float, flo
 
 def _with_encoder(settings: Settings, *, pooled: bool) -> Settings:
     """With the encoder's revision and layers spelt out, so that a saved model keeps them."""
-    if settings.encoder is None:
-        if settings.layer is not None or settings.posteriorgram:
-            raise InputError(
-                "--layer and --posteriorgram need an encoder: name one with --encoder."
-            )
-        return settings
-    from torchcrowd.features.encoder import pin_encoder  # needs the `encoder` extra
+    if settings.encoder and not is_birdnet(settings.encoder):
+        from torchcrowd.features.encoder import pin_encoder  # needs the `encoder` extra
 
-    return replace(settings, **pin_encoder(settings, pooled=pooled))
+        return replace(settings, **pin_encoder(settings, pooled=pooled))
+    if settings.layer is not None or settings.posteriorgram:
+        raise InputError(
+            "--layer and --posteriorgram need an encoder of speech: name one with --encoder."
+        )
+    if not settings.encoder:
+        return settings
+    if not pooled:
+        raise InputError(
+            "BirdNET gives one frame in 3 s, which is too few to align. Drop --encoder, or use it "
+            "with `features` or `train`."
+        )
+    # It learnt from whole windows, and a faint call in the field would pass for a pause.
+    pinned: dict = {"encoder": pinned_encoder(settings.encoder), "keep_pauses": True}
+    return replace(settings, **pinned)
 
 
 def _raised_rate(options: FrameOptions, problem: str, needed: int, rates: dict[Clip, int]) -> int:
@@ -218,8 +233,7 @@ def _raised_rate(options: FrameOptions, problem: str, needed: int, rates: dict[C
     """
     if options.encoder:
         raise InputError(
-            f"{problem} A speech encoder cannot hear it. Drop the encoder, or name the --band to "
-            "go on."
+            f"{problem} The encoder cannot hear it. Drop the encoder, or name the --band to go on."
         )
     lowest = min(rates.values())
     if options.rate is None and not energy_above(lowest / 2, rates):
