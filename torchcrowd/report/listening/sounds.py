@@ -1,8 +1,9 @@
 """A clip as the listening page holds it: an MP3, a spectrogram, and how far to slow it."""
 
+import base64
 import io
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -121,6 +122,18 @@ def prepare_sound(excerpt: Excerpt) -> Sound:
     mp3 = encode_mp3(samples, round(info.rate / stretch))
     marks = drawing.boxes[0]._asdict(), drawing.top, drawing.times, drawing.frequencies
     return Sound(mp3, picture.getvalue(), seconds, span, stretch, pitch, *marks)
+
+
+def sound_data(sounds: dict[Excerpt, Sound], progress: Progress) -> Iterator[dict]:
+    """What player.js reads of each, as it is asked for."""
+    for done, (sound, slowdown) in enumerate(
+        zip(sounds.values(), slowdowns(sounds.values()), strict=True)
+    ):
+        encoded = {
+            name: base64.b64encode(getattr(sound, name)).decode() for name in ("mp3", "jpeg")
+        }
+        yield sound._asdict() | encoded | {"slowdown": slowdown}
+        progress("Writing the page", done + 1, len(sounds))
 
 
 def slowdowns(sounds: Collection[Sound]) -> list[int]:
