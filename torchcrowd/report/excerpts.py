@@ -5,8 +5,9 @@ Only the spectrogram's shading is an image: the page draws spans, labels and axe
 
 import io
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from itertools import chain
 from typing import NamedTuple
 
 import av
@@ -74,18 +75,15 @@ def encode_excerpt(clip: Clip) -> bytes:
     slowdown = TIME_EXPANSION if probe(clip.path).rate > HIGHEST_AUDIBLE_RATE else 1
     end = min(clip.end or np.inf, (clip.start or 0.0) + MAX_PLAYED_SECONDS / slowdown)
     samples = seek_audio(replace(clip, end=end), PLAYBACK_RATE * slowdown)
-    return encode_mp3(samples, PLAYBACK_RATE)
+    return encode_mp3([samples], PLAYBACK_RATE, float(np.abs(samples).max(initial=0)))
 
 
-def encode_mp3(samples: np.ndarray, rate: int) -> bytes:
-    """Samples that are to be played at `rate`, at full volume.
+def encode_mp3(blocks: Iterable[np.ndarray], rate: int, peak: float) -> bytes:
+    """Samples that are to be played at `rate`, scaled so that `peak` is at full volume.
 
     The encoder resamples them to `PLAYBACK_RATE`.
     """
-    gain = 0.9 / float(np.abs(samples).max(initial=1e-6))
-    padded = np.pad(samples * gain, (0, 1))  # a frame cannot be empty
-    frame = av.AudioFrame.from_ndarray(padded[None], format="fltp", layout="mono")
-    frame.sample_rate = rate
+    gain = 0.9 / max(peak, 1e-6)
     encoded = io.BytesIO()
     with av.open(encoded, "w", format="mp3") as container:
         stream = container.add_stream(
@@ -93,7 +91,13 @@ def encode_mp3(samples: np.ndarray, rate: int) -> bytes:
         )
         assert isinstance(stream, av.AudioStream)
         stream.bit_rate = 64_000
-        container.mux([*stream.encode(frame), *stream.encode(None)])
+        stream.metadata["encoder"] = "Lavc"  # or Firefox does not trim the encoder's delay
+        # A frame cannot be empty, and a file needs one.
+        for block in chain(filter(len, blocks), [np.zeros(1, np.float32)]):
+            frame = av.AudioFrame.from_ndarray(block[None] * gain, format="fltp", layout="mono")
+            frame.sample_rate = rate
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode(None))
     return encoded.getvalue()
 
 

@@ -119,7 +119,7 @@ def prepare_sound(excerpt: Excerpt) -> Sound:
     picture = io.BytesIO()
     # A fifth the size of a PNG.
     Image.fromarray(drawing.shades).save(picture, "JPEG", quality=JPEG_QUALITY)
-    mp3 = encode_mp3(samples, round(info.rate / stretch))
+    mp3 = encode_mp3([samples], round(info.rate / stretch), float(np.abs(samples).max()))
     marks = drawing.boxes[0]._asdict(), drawing.top, drawing.times, drawing.frequencies
     return Sound(mp3, picture.getvalue(), seconds, span, stretch, pitch, *marks)
 
