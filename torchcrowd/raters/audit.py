@@ -26,10 +26,13 @@ INFORMATIVE = "informative"
 TOO_FEW = "too few ratings to say"
 UNINFORMATIVE = "uninformative"
 SWAPPED = "systematically swapped"
-HARSH, LENIENT = "harsh", "lenient"
+HIGH, LOW, HARSH, LENIENT = "high", "low", "harsh", "lenient"
 FAILS_ANCHORS = "fails the anchors"
+# Only a fault flags a rater. Most people in a large test have a bias, and still rank items well.
 FAULTS = (SWAPPED, UNINFORMATIVE, FAILS_ANCHORS)
-ALERTS = (*FAULTS, HARSH, LENIENT)
+SOUND = (INFORMATIVE, HIGH, LOW, HARSH, LENIENT)
+# The verdicts on raters above and below the consensus, by whether higher is better.
+BIASED = {None: (HIGH, LOW), False: (HARSH, LENIENT), True: (LENIENT, HARSH)}
 
 MIN_EVIDENCE = 5
 # Standard errors. Wider than a 95% interval, because a crowd holds many raters and each verdict is
@@ -78,7 +81,7 @@ class Audit:
     agreement: dict[str, dict[str, Any]]
     counts: np.ndarray | None = None
     notes: list[str] = field(default_factory=list)
-    alerts: tuple[str, ...] = ALERTS
+    alerts: tuple[str, ...] = FAULTS
 
     @property
     def screened_out(self) -> list[Any]:
@@ -100,13 +103,13 @@ def audit_raters(
     anchors: np.ndarray | None = None,
     labels: np.ndarray | None = None,
     seed: int = 0,
-    higher_is_better: bool = False,
+    higher_is_better: bool | None = None,
 ) -> Audit:
     """Judge each rater against a consensus, measure their agreement, and rank the items for review.
 
     The consensus is an estimator's `belief_`: `probabilities` [items, classes] on a nominal scale,
     `expected` and `sd` [items] on a continuous one, and all three on an ordinal one. A rater who
-    grades high is harsh, as on a scale of severity, unless `higher_is_better`. `seed` drives the
+    is biased is `high` or `low`; given `higher_is_better`, `harsh` or `lenient`. `seed` drives the
     agreement's bootstrap. `anchors` [items] holds the numbers known to be true, else NaN. `labels`
     [items] holds the consensus' class positions, by default the likeliest.
     """
@@ -296,7 +299,7 @@ def _worst_mistake(score: np.ndarray, classes: pd.Index) -> list[str]:
     return [f"says {answer} for {meant}" for answer, meant in pairs]
 
 
-def _find_biases(skill: Skill, spread: float, higher_is_better: bool) -> list[Finding]:
+def _find_biases(skill: Skill, spread: float, higher_is_better: bool | None) -> list[Finding]:
     """Raters whose bias is both clear and a notable part of the consensus' `spread`."""
     bias = skill.columns["bias"]
     error = (skill.columns["bias_high"] - bias) / Z
@@ -304,8 +307,8 @@ def _find_biases(skill: Skill, spread: float, higher_is_better: bool) -> list[Fi
     details = [
         f"rates {abs(size):.2g} {'above' if size > 0 else 'below'} the consensus" for size in bias
     ]
-    harsh = (bias > 0) != higher_is_better
-    return [(notable & harsh, HARSH, details), (notable & ~harsh, LENIENT, details)]
+    above, below = BIASED[higher_is_better]
+    return [(notable & (bias > 0), above, details), (notable, below, details)]
 
 
 def steering_anchors(ratings: Ratings, anchors: Tensor) -> Tensor:
