@@ -13,7 +13,9 @@ import numpy as np
 import pandas as pd
 
 from torchcrowd.data.audio import Clip
+from torchcrowd.data.sheets.layouts import ONLY_TRAIT
 from torchcrowd.errors import InputError
+from torchcrowd.evaluation.prediction import of_trait
 from torchcrowd.report.excerpts import Spectrogram, draw, encode_excerpt, grey_png
 from torchcrowd.report.figures import FigureFiles, Picture, text_width
 
@@ -73,10 +75,17 @@ Block = str | Tabular | Heatmap | Picture | Shading | Preformatted | Card | Clip
 
 @dataclass(frozen=True)
 class Section:
-    """A heading and its blocks. A string is a paragraph; a `Clip` is an audio player."""
+    """A heading and its blocks. A string is a paragraph; a `Clip` is an audio player.
+
+    A report opens with the first `finding` on each `trait`, and then with the first `advice` on
+    what to do next. Each is a sentence for someone who did not make the run.
+    """
 
     title: str
     blocks: Sequence[Block] = ()
+    finding: str = ""
+    advice: str = ""
+    trait: str = ONLY_TRAIT
 
 
 @dataclass
@@ -118,6 +127,7 @@ def render_page(
         warnings=warnings,
         kind=lambda block: type(block).__name__,
         cell=format_cell,
+        of_trait=of_trait,
         is_number=lambda value: isinstance(value, int | float | np.number),
         save=FigureFiles(figures).save,
         draw=draw if audio else lambda _: None,  # a spectrogram is the recording too
