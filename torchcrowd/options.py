@@ -1,7 +1,7 @@
 """Declaring and checking a setting once, for the flag, the config key and the Python field."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import MISSING, Field, dataclass, field, fields
 from functools import cache
 from numbers import Real
@@ -15,6 +15,8 @@ Group = TypeVar("Group", bound="Options")
 # An `int` or a `float` field's smallest and largest value.
 Limits = tuple[float, float]
 POSITIVE: Limits = (math.ulp(0.0), math.inf)
+# Flags, joined by spaces, and in words what they need.
+Needs = Iterator[tuple[str, str]]
 
 
 def option(default: Any, help: str, within: Limits | None = None) -> Any:
@@ -32,7 +34,7 @@ def option(default: Any, help: str, within: Limits | None = None) -> Any:
 class Options:
     """A group of settings. Making one checks each field's `Literal` choices and its limits.
 
-    A group with rules between its fields extends `__post_init__`.
+    A group with rules between its fields extends `__post_init__`, or `unmet_needs`.
     """
 
     def __post_init__(self) -> None:
@@ -45,6 +47,10 @@ class Options:
                     check_choice(name, part, choices)
                 if within:
                     check_range(name, part, *within)
+
+    def unmet_needs(self) -> Needs:
+        """The flags that have no effect beside the other settings."""
+        yield from ()
 
 
 def subset(config: object, group: type[Group]) -> Group:
@@ -65,6 +71,23 @@ def changed_flags(options: Options) -> list[str]:
     return [
         entry.name for entry in fields(options) if getattr(options, entry.name) != default_of(entry)
     ]
+
+
+def unused_flags(options: Options) -> dict[str, str]:
+    """The changed flags that have no effect, and what each needs."""
+    needs = {flag: need for flags, need in options.unmet_needs() for flag in flags.split()}
+    return {flag: needs[flag] for flag in changed_flags(options) if flag in needs}
+
+
+def refuse_unused(*runs: Options) -> None:
+    """Of a sweep's several `runs`, it is enough that one uses a flag."""
+    used = {flag for run in runs for flag in changed_flags(run) - unused_flags(run).keys()}
+    for run in runs:
+        for flag, need in unused_flags(run).items():
+            if flag not in used:
+                raise InputError(
+                    f"--{flag} would go unused: it needs {need}. Add that, or drop the flag."
+                )
 
 
 def check_range(name: str, value: Any, low: float, high: float = math.inf) -> None:

@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from torchcrowd.options import Options, option
+from torchcrowd.options import Needs, Options, option
 
 Scale = Literal["nominal", "ordinal", "continuous"]
 AnnotationFormat = Literal["textgrid", "elan", "audacity", "raven", "zerospeech"]
+RECORDING_FLAGS = "tier media rename skip_bad min_samples clip_seconds"
 
 
 def as_list(values: Iterable[object]) -> str:
@@ -165,3 +166,8 @@ class DatasetOptions(LabelOptions, AudioOptions):
     clip_seconds: float | None = option(
         None, "Cut each recording into clips of this length, which share its group."
     )
+
+    def unmet_needs(self) -> Needs:
+        yield from super().unmet_needs()
+        if self.audio is None:
+            yield RECORDING_FLAGS, "--audio"

@@ -11,6 +11,7 @@ import pandas as pd
 
 from torchcrowd.data.tables import write_table
 from torchcrowd.errors import InputError
+from torchcrowd.options import refuse_unused, unused_flags
 from torchcrowd.parallel import map_tasks
 from torchcrowd.report.page import Section, Tabular
 from torchcrowd.runs.config import Request, read_request, refuse_unused_flags
@@ -34,6 +35,7 @@ def run(job: str | Path, /, **flags: Any) -> Path:
 
 def launch(request: Request, observer: Observer) -> Finished:
     refuse_unused_flags(request)
+    refuse_unused(*request.configs())
     for warning in request.warnings:
         observer.warn(warning)
     return (_run_sweep if request.sweep else run_job)(request, observer)
@@ -97,11 +99,15 @@ def _run_one(task: tuple[Request, dict[str, Any]]) -> None:
     request, swept = task
     if is_run(request.flags["out"]):  # a cluster repeats the finished tasks of a worker that dies
         return
+    # What only the sweep's other runs use would be refused here, and when this run is repeated.
+    while unused := unused_flags(*request.configs()):
+        flags = {name: value for name, value in request.flags.items() if name not in unused}
+        request = Request(request.command, flags)
     try:
         run_job(request, Observer(warn=lambda text: None))
     except InputError as error:
-        flags = ", ".join(f"{flag} {_shown(value)}" for flag, value in swept.items())
-        raise InputError(f"In the sweep's run with {flags}: {error}") from error
+        named = ", ".join(f"{flag} {_shown(value)}" for flag, value in swept.items())
+        raise InputError(f"In the sweep's run with {named}: {error}") from error
 
 
 def _shown(value: Any) -> str:
