@@ -8,8 +8,10 @@ import pytest
 import torchcrowd
 from torchcrowd import InputError
 from torchcrowd.cli import parse_request
-from torchcrowd.runs.config import Request, config_class, read_request, refuse_unused_flags
-from torchcrowd.runs.schema import RULES
+from torchcrowd.options import refuse_unused
+from torchcrowd.retrieval.corpus import read_corpus
+from torchcrowd.runs.config import build_config, read_request
+from torchcrowd.runs.schema import COMMANDS
 
 
 @pytest.mark.parametrize(
@@ -44,24 +46,41 @@ def test_a_flag_that_would_do_nothing_is_refused(command, words):
     assert f"{words.split()[-2]} would go unused" in command(*words.split(), refused=True)
 
 
-def test_the_rules_name_real_flags_and_pass_every_shipped_config(request):
-    for rule in RULES:
-        for command in rule.commands.split():
-            assert set(rule.flags.split()) <= {
-                entry.name for entry in fields(config_class(command))
-            }
+def test_python_calls_refuse_an_unused_flag_before_they_read_anything():
+    with pytest.raises(InputError, match="--pca_variance would go unused: it needs --select pca"):
+        torchcrowd.train(torchcrowd.TrainOptions(features="absent.csv", pca_variance=0.5))
+    with pytest.raises(InputError, match="--hop would go unused"):
+        read_corpus("absent", encoder="some/model", hop=0.02)
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_the_needs_name_real_flags(name):
+    known = {entry.name for entry in fields(COMMANDS[name].config)}
+    # These leave unmet the needs that the defaults meet.
+    opposite = {"sets": [], "encoder": "a", "normalise": False, "scale": "nominal", "detect": True}
+    opposite |= {"fitted": "a", "run": "a", "threshold": 1, "holdout": 0, "folds": 0}
+    opposite |= {"model": "majority"}
+    for flags in ({}, {flag: opposite[flag] for flag in known & opposite.keys()}):
+        for needing, _ in build_config(name, flags).unmet_needs():
+            assert set(needing.split()) <= known
+
+
+def test_every_shipped_config_uses_its_flags(request):
     root = request.config.rootpath
     for path in [*root.glob("configs/*.yaml"), *root.glob("tests/stored/*/configs/*.yaml")]:
-        refuse_unused_flags(read_request(path))
+        refuse_unused(*read_request(path).configs())
 
 
-def test_in_a_sweep_one_run_that_uses_a_flag_is_enough():
-    def sweep(*sets):
-        return Request("features", {"mfcc_count": 3}, {"sets": [{"sets": [name]} for name in sets]})
+def test_in_a_sweep_one_run_that_uses_a_flag_is_enough(command, study, tmp_path):
+    def sweep(models, **options):
+        config = tmp_path / "sweep.yaml"
+        config.write_text(f"job: aggregate\nmax_iter: 3\nsweep:\n  model: {models}\n")
+        return command("run", config, labels=study / "ratings.csv", **options)
 
-    refuse_unused_flags(sweep("mfcc", "voice"))
-    with pytest.raises(InputError, match="--mfcc_count"):
-        refuse_unused_flags(sweep("subband", "voice"))
+    assert "--max_iter would go unused" in sweep("[majority]", refused=True)
+    folder = sweep("[majority, one_coin]")
+    saved = [read_request(path) for path in sorted(folder.glob("*/config.yaml"))]
+    assert [request.flags["max_iter"] for request in saved] == ["100", "3"]
 
 
 def overwrite_tail(path, content):

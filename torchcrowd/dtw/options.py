@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from torchcrowd.errors import InputError
-from torchcrowd.options import POSITIVE, Options, option
+from torchcrowd.options import POSITIVE, Needs, Options, option
 
 Distance = Literal["cosine", "euclidean", "log_dot"]
 Steps = Literal["slope", "classic"]
@@ -49,6 +49,11 @@ class PreprocessOptions(Options):
     merge_frames: bool | None = option(
         None, "Average neighbouring frames, to about 50 a second. Default: for audio."
     )
+
+    def unmet_needs(self) -> Needs:
+        yield from super().unmet_needs()
+        if not self.normalises:
+            yield "normalise_seconds", "--normalise true"
 
     @property
     def normalises(self) -> bool:

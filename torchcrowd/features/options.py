@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from torchcrowd.options import Options, option
+from torchcrowd.options import Needs, Options, option
 
 TIMING = "timing"
 AUDIO_SETS = ("mfcc", "voice", "subband", "emobase", TIMING, "encoder")
@@ -16,6 +16,15 @@ RECOMMENDED_ENCODER = "openai/whisper-base@e37978b90ca9030d5170a5c07aadb050351a6
 LOWEST_RATE, HIGHEST_RATE = 100, 2_000_000
 MAX_MEL_BANDS = 512
 BIRDNET_RATE, BIRDNET_HIGHEST = 48_000, 15_000.0  # it hears nothing higher, in Hz
+# Flags, and the sets that use them.
+SET_FLAGS = {
+    "pitch_range": "voice",
+    "mfcc_count": "mfcc",
+    "mel_bands": "mfcc or emobase",
+    "pooling": "mfcc or encoder",
+    "frame": "mfcc or subband or emobase",
+    "hop band": "mfcc or subband or emobase or voice",
+}
 
 PAUSE_WORDS = {
     "kept": "",
@@ -72,6 +81,11 @@ class FrameOptions(Options):
     )
     pad_whisper = False  # not a flag: see `StoredSettings`
 
+    def unmet_needs(self) -> Needs:
+        yield from super().unmet_needs()
+        if self.encoder and not isinstance(self, FeatureOptions):  # which may measure both
+            yield "frame hop mfcc_count mel_bands", "MFCCs, not --encoder"
+
 
 @dataclass(frozen=True, kw_only=True)
 class FeatureOptions(FrameOptions):
@@ -90,6 +104,21 @@ class FeatureOptions(FrameOptions):
         False, "Measure pauses and the quiet around a sound too, as when rating fluency."
     )
     recover_faces = True  # not a flag: see `StoredSettings`
+
+    def unmet_needs(self) -> Needs:
+        yield from super().unmet_needs()
+        possible = self._possible_sets()
+        for flags, sets in SET_FLAGS.items():
+            if possible.isdisjoint(sets.split()):
+                yield flags, f"the {sets} set"
+
+    def _possible_sets(self) -> set[str]:
+        """Those that may be measured. Only some commands have --model and --formulas."""
+        if self.sets is not None:
+            return set(self.sets)
+        if self.encoder:
+            return set(AUDIO_SETS) if getattr(self, "model", None) == "auto" else {"encoder"}
+        return set() if getattr(self, "formulas", None) else set(AUDIO_SETS)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,10 +8,21 @@ from torchcrowd.data.options import DatasetOptions, Scale
 from torchcrowd.errors import InputError
 from torchcrowd.evolve.options import EvolutionOptions
 from torchcrowd.features.options import FeatureOptions
-from torchcrowd.options import option
+from torchcrowd.options import Needs, option
 
 GP_SEARCH_POINTS = 400  # these settle a length scale; the rest would only make each step slower
 BY_HELP = "Also score each value of this column, such as site or sex, into by_<column>.csv."
+# Flags, and the models that use them.
+MODEL_FLAGS = {
+    "penalty": "softmax or majority or klr",
+    "rater_model": "softmax or klr",
+    "gamma multiclass": "klr",
+    "kernel": "klr or gp",
+    "ard bias residual input_noise robust search_points": "gp",
+    "multitask": "gp or auto",
+    "max_neurons max_iterations max_inputs weight_decays": "ensemble",
+    "fusion network_space max_networks": "ensemble",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,6 +82,30 @@ class ModelOptions(EvolutionOptions):
                 "1."
             )
 
+    def unmet_needs(self) -> Needs:
+        yield from super().unmet_needs()
+        for flags, models in MODEL_FLAGS.items():
+            if self.model not in models.split():
+                yield flags, f"--model {models}"
+        if self.select is None:
+            yield "max_features", "--select genetic or pca"
+        if self.select != "pca":
+            yield "pca_variance", "--select pca"
+        if self.select != "genetic":
+            yield "seeding tie_margin", "--select genetic"
+        if not self.evolves:
+            yield (
+                "optimizer population generations crossover mutation search_folds",
+                "--select genetic or --model ensemble",
+            )
+        if self.optimizer not in ("selfcomoga", "coevolution"):
+            yield (
+                "adaptation_interval island_penalty island_floor",
+                "--optimizer selfcomoga or coevolution",
+            )
+            if self.optimizer != "spea":
+                yield "archive_size", "--optimizer spea, selfcomoga or coevolution"
+
     @property
     def evolves(self) -> bool:
         return self.select == "genetic" or self.model == "ensemble"
@@ -108,6 +143,13 @@ class TrainOptions(DatasetOptions, FeatureOptions, ModelOptions):
     higher_is_better: bool = option(
         False, "High grades are praise, not severity: swaps `harsh` and `lenient`."
     )
+
+    def unmet_needs(self) -> Needs:
+        yield from super().unmet_needs()
+        if self.folds == 0:
+            yield "by", "--folds other than 0"
+        if self.scale == "nominal":
+            yield "higher_is_better", "an ordered --scale"
 
     @property
     def parts(self) -> dict[str, str]:

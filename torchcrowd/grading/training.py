@@ -47,7 +47,7 @@ from torchcrowd.grading.scores import MAX_REFITTED_FOLDS, Evaluation, fit_baseli
 from torchcrowd.models.consensus import consensus_with_forecast, fit_consensus
 from torchcrowd.models.inputs import anchor_tensor
 from torchcrowd.models.preprocess import Examples, normalise_groups
-from torchcrowd.options import subset
+from torchcrowd.options import refuse_unused, subset
 from torchcrowd.parallel import Progress, counter, map_tasks, no_progress, side_by_side
 from torchcrowd.raters.audit import Audit, audit_raters
 from torchcrowd.raters.dependence import find_retests
@@ -105,6 +105,7 @@ def train(
 
     `dataset` is what `options` name, if the caller has already loaded it.
     """
+    refuse_unused(options)
     dataset = dataset or load_dataset(options, labelled=True, parts=options.parts)
     for ratings in dataset.traits.values():
         options.check_scale(ratings.scale)

@@ -36,7 +36,7 @@ from torchcrowd.features.settings import (
     narrowing_notes,
     resolve_settings,
 )
-from torchcrowd.options import Options, changed_flags, subset
+from torchcrowd.options import Options, changed_flags, refuse_unused, subset
 from torchcrowd.parallel import Progress, no_progress
 
 Band = tuple[float, float]
@@ -303,6 +303,7 @@ def read_corpus(audio: Path | str, runtime: Runtime | None = None, **options: An
     `options` are `CorpusSettings`. Nothing is decoded until the corpus is searched.
     """
     settings, runtime = CorpusSettings(audio=Path(audio), **options), runtime or Runtime()
+    refuse_unused(settings)
     manifest = read_manifest(Path(audio), settings)
     for note in manifest.notes:
         runtime.say(note)

@@ -15,8 +15,8 @@ import webencodings
 import yaml
 
 from torchcrowd.errors import InputError, listing
-from torchcrowd.options import alternatives, changed_flags
-from torchcrowd.runs.schema import COMMANDS, RULES, RunOptions
+from torchcrowd.options import alternatives
+from torchcrowd.runs.schema import COMMANDS, RunOptions
 
 MAX_CONFIG_BYTES = 2**20
 MAX_DEPTH = 20
@@ -156,26 +156,6 @@ def describe_type(hint: Any) -> str:
     if origin is dict:
         return f"{{{describe_type(parts[0])}:{describe_type(parts[1])},...}}"
     return {bool: "true|false", int: "INTEGER", float: "NUMBER", Path: "PATH"}.get(kinds[0], "TEXT")
-
-
-def refuse_unused_flags(request: Request) -> None:
-    """In a sweep, it is enough that one run uses a flag."""
-    configs = request.configs()
-    if configs[0].cluster and request.command in ("aggregate", "evolve") and not request.sweep:
-        raise InputError(
-            f"--cluster would go unused: one {request.command} is a single task. Drop it, or run "
-            "a sweep."
-        )
-    runs = [(config, changed_flags(config)) for config in configs]
-    for rule in RULES:
-        if request.command not in rule.commands.split():
-            continue
-        for flag in rule.flags.split():
-            given = [config for config, changed in runs if flag in changed]
-            if given and not any(map(rule.when, given)):
-                raise InputError(
-                    f"--{flag} would go unused: it needs {rule.needs}. Add that, or drop the flag."
-                )
 
 
 def settings_of(config: RunOptions) -> dict[str, Any]:

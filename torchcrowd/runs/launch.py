@@ -14,7 +14,7 @@ from torchcrowd.errors import InputError
 from torchcrowd.options import refuse_unused, unused_flags
 from torchcrowd.parallel import map_tasks
 from torchcrowd.report.page import Section, Tabular
-from torchcrowd.runs.config import Request, read_request, refuse_unused_flags
+from torchcrowd.runs.config import Request, read_request
 from torchcrowd.runs.context import Context, Outcome
 from torchcrowd.runs.executors import ALL_GPUS
 from torchcrowd.runs.folder import is_run
@@ -34,8 +34,13 @@ def run(job: str | Path, /, **flags: Any) -> Path:
 
 
 def launch(request: Request, observer: Observer) -> Finished:
-    refuse_unused_flags(request)
-    refuse_unused(*request.configs())
+    configs = request.configs()
+    refuse_unused(*configs)
+    if configs[0].cluster and request.command in ("aggregate", "evolve") and not request.sweep:
+        raise InputError(
+            f"--cluster would go unused: one {request.command} is a single task. Drop it, or run "
+            "a sweep."
+        )
     for warning in request.warnings:
         observer.warn(warning)
     return (_run_sweep if request.sweep else run_job)(request, observer)

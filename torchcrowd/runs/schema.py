@@ -1,20 +1,25 @@
-"""The commands, their flags, and which flags need which others.
+"""The commands and their flags.
 
 Nothing here imports a numerical library, so `--help` is quick.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
-from torchcrowd.data.options import AudioOptions, DatasetOptions, ExportOptions, LabelOptions
+from torchcrowd.data.options import (
+    RECORDING_FLAGS,
+    AudioOptions,
+    DatasetOptions,
+    ExportOptions,
+    LabelOptions,
+)
 from torchcrowd.dtw.options import DiscoveryOptions, PreprocessOptions, SearchOptions
 from torchcrowd.errors import InputError
 from torchcrowd.evolve.options import FormulaSearchOptions, GeneticOptions, Optimizer
 from torchcrowd.features.options import FeatureOptions, FrameOptions, ScaleOptions, SegmentOptions
 from torchcrowd.grading.options import BY_HELP, TrainOptions
-from torchcrowd.options import Options, option
+from torchcrowd.options import Needs, Options, option
 
 Model = Literal[
     "auto", "majority", "one_coin", "dawid_skene", "shrunk", "glad", "mace", "ordinal", "gaussian"
@@ -75,6 +80,19 @@ class AggregateConfig(RunOptions, LabelOptions):
         False, "High grades are praise, not severity: swaps `harsh` and `lenient`."
     )
 
+    def unmet_needs(self) -> Needs:
+        yield from super().unmet_needs()
+        if self.model == "gaussian" or self.scale == "continuous":
+            yield "calibrate", "a --model of classes"
+        if self.model == "majority":
+            yield "max_iter tol calibrate", "a --model that is fitted"
+        if self.fitted:
+            yield "model calibrate max_iter tol", "a new fit, not --fitted"
+        if self.by is None:
+            yield "group", "--by"
+        if self.scale == "nominal":
+            yield "higher_is_better", "an ordered --scale"
+
 
 @dataclass(frozen=True, kw_only=True)
 class FeaturesConfig(RunOptions, FeatureOptions, AudioOptions):
@@ -92,6 +110,11 @@ class FeaturesConfig(RunOptions, FeatureOptions, AudioOptions):
         None, "Cut each recording into clips of this length, listed in clips.csv."
     )
 
+    def unmet_needs(self) -> Needs:
+        yield from super().unmet_needs()
+        if not self.features:
+            yield "skip_missing", "--features"
+
 
 @dataclass(frozen=True, kw_only=True)
 class TrainConfig(TrainOptions, RunOptions):
@@ -108,6 +131,11 @@ class EventOptions(ExportOptions, RunOptions):
     background: list[str] | None = option(
         None, "Classes that --gold does not score. Default: `noise`, `background` and the like."
     )
+
+    def unmet_needs(self) -> Needs:
+        yield from super().unmet_needs()
+        if not self.gold:
+            yield "background", "--gold"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -152,6 +180,24 @@ class PredictConfig(EventOptions, ScaleOptions, LabelOptions):
         True, "Move the sounds that are unlike every class from events.csv to rejected.csv."
     )
 
+    def unmet_needs(self) -> Needs:
+        yield from super().unmet_needs()
+        if not self.audio:
+            yield RECORDING_FLAGS, "--audio"
+        if not self.labels:
+            yield (
+                "layout scale classes ticks items annotator_column raters sheet columns",
+                "--labels",
+            )
+            if not self.gold:
+                yield "by merge traits trait_column", "--labels or --gold"
+            if not self.features:
+                yield "skip_missing", "--features or --labels"
+        if self.detect:
+            yield "clip_seconds features labels by", "--detect false"
+        else:
+            yield "time_scale reject export add_to background", "--detect true"
+
 
 @dataclass(frozen=True, kw_only=True)
 class CorpusOptions(PreprocessOptions, FrameOptions, ExportOptions, RunOptions):
@@ -188,6 +234,11 @@ class SearchConfig(CorpusOptions, EventOptions, SearchOptions):
         None, "Word alignments, used only to score the hits by mean average precision."
     )
 
+    def unmet_needs(self) -> Needs:
+        yield from super().unmet_needs()
+        if self.threshold is not None and self.top_k is None:
+            yield "per", "--top_k beside --threshold"
+
 
 @dataclass(frozen=True, kw_only=True)
 class DiscoverConfig(CorpusOptions, NameOptions, DiscoveryOptions):
@@ -220,6 +271,11 @@ class EvolveConfig(RunOptions, FormulaSearchOptions, LabelOptions, AudioOptions)
     repeats: int = option(
         50, "Scoring trees, each on a new draw of the held-out calls.", within=(1, 1000)
     )
+
+    def unmet_needs(self) -> Needs:
+        yield from super().unmet_needs()
+        if not self.holdout:
+            yield "train_share repeats", "a --holdout above 0"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -263,6 +319,15 @@ class ListenConfig(RunOptions, AudioOptions):
                 raise InputError(
                     f"--{flag} is {names}. Give at least {least}, none blank and none twice."
                 )
+
+    def unmet_needs(self) -> Needs:
+        yield from super().unmet_needs()
+        if not self.audio:
+            yield "tier media rename", "--audio"
+        if self.run:
+            yield "traits", "a new study, with no run"
+        if not (self.run and self.annotator):
+            yield "retests", "a run and an --annotator"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -482,158 +547,3 @@ COMMANDS = {
         {"Input": "audio labels group sets", "Experiments": "sizes repeats kernels"},
     ),
 }
-
-
-class Rule(NamedTuple):
-    """In these `commands`, the `flags` are used only `when` the config passes; `needs` says so in
-    words.
-    """
-
-    commands: str
-    flags: str
-    needs: str
-    when: Callable[[Any], bool]
-
-
-def _measures(*sets: str) -> Callable[[Any], bool]:
-    """Whether one of these feature sets may be measured."""
-
-    def measures(config: Any) -> bool:
-        if config.sets is not None:
-            return bool(set(sets) & set(config.sets))
-        if config.encoder is not None and getattr(config, "model", None) != "auto":
-            return "encoder" in sets
-        return config.encoder is not None or getattr(config, "formulas", None) is None
-
-    return measures
-
-
-def _of_models(flags: str, *models: str) -> Rule:
-    return Rule("train", flags, f"--model {' or '.join(models)}", lambda c: c.model in models)
-
-
-ISLANDS = {"selfcomoga", "coevolution"}
-WITH_ARCHIVE = {"spea", *ISLANDS}
-MEASURING = "features train emotion_tables learning_curve"
-# A flag that would do nothing beside the others is refused. One at its default counts as not given.
-RULES = [
-    Rule(MEASURING, "pitch_range", "the voice set", _measures("voice")),
-    Rule(MEASURING, "mfcc_count", "the mfcc set", _measures("mfcc")),
-    Rule(MEASURING, "mel_bands", "the mfcc or emobase set", _measures("mfcc", "emobase")),
-    Rule(MEASURING, "pooling", "the mfcc or encoder set", _measures("mfcc", "encoder")),
-    Rule(
-        MEASURING,
-        "frame",
-        "the mfcc, subband or emobase set",
-        _measures("mfcc", "subband", "emobase"),
-    ),
-    Rule(
-        MEASURING,
-        "hop band",
-        "a set other than encoder",
-        _measures("mfcc", "subband", "emobase", "voice"),
-    ),
-    Rule(
-        "search discover",
-        "frame hop mfcc_count mel_bands",
-        "MFCCs, not --encoder",
-        lambda c: c.encoder is None,
-    ),
-    Rule(
-        "search discover",
-        "normalise_seconds",
-        "--normalise true",
-        lambda c: c.normalise is not False,
-    ),
-    Rule(
-        "search",
-        "per",
-        "--top_k beside --threshold",
-        lambda c: c.threshold is None or c.top_k is not None,
-    ),
-    Rule("features", "skip_missing", "--features", lambda c: c.features is not None),
-    Rule(
-        "predict", "skip_missing", "--features or --labels", lambda c: bool(c.features or c.labels)
-    ),
-    Rule(
-        "predict",
-        "by merge traits trait_column",
-        "--labels or --gold",
-        lambda c: bool(c.labels or c.gold),
-    ),
-    Rule(
-        "predict",
-        "layout scale classes ticks items annotator_column raters sheet columns",
-        "--labels",
-        lambda c: bool(c.labels),
-    ),
-    Rule(
-        "aggregate",
-        "model calibrate max_iter tol",
-        "a new fit, not --fitted",
-        lambda c: not c.fitted,
-    ),
-    Rule("aggregate", "group", "--by", lambda c: c.by is not None),
-    Rule("train", "by", "--folds other than 0", lambda c: c.folds != 0),
-    Rule(
-        "train predict",
-        "tier media rename skip_bad min_samples clip_seconds",
-        "--audio",
-        lambda c: c.audio is not None,
-    ),
-    Rule("segment predict search", "background", "--gold", lambda c: bool(c.gold)),
-    Rule(
-        "predict", "time_scale reject export add_to background", "--detect true", lambda c: c.detect
-    ),
-    Rule("predict", "clip_seconds features labels by", "--detect false", lambda c: not c.detect),
-    Rule("train", "pca_variance", "--select pca", lambda c: c.select == "pca"),
-    Rule("train", "seeding tie_margin", "--select genetic", lambda c: c.select == "genetic"),
-    _of_models("max_neurons max_iterations max_inputs weight_decays", "ensemble"),
-    _of_models("fusion network_space max_networks", "ensemble"),
-    Rule(
-        "train",
-        "optimizer population generations crossover mutation search_folds",
-        "--select genetic or --model ensemble",
-        lambda c: c.evolves,
-    ),
-    Rule(
-        "train",
-        "archive_size",
-        "--optimizer spea, selfcomoga or coevolution",
-        lambda c: c.optimizer in WITH_ARCHIVE,
-    ),
-    Rule(
-        "train",
-        "adaptation_interval island_penalty island_floor",
-        "--optimizer selfcomoga or coevolution",
-        lambda c: c.optimizer in ISLANDS,
-    ),
-    Rule("train", "max_features", "--select genetic or pca", lambda c: c.select is not None),
-    _of_models("penalty", "softmax", "majority", "klr"),
-    _of_models("rater_model", "softmax", "klr"),
-    _of_models("gamma multiclass", "klr"),
-    _of_models("kernel", "klr", "gp"),
-    _of_models("ard bias residual input_noise robust search_points", "gp"),
-    _of_models("multitask", "gp", "auto"),
-    Rule(
-        "train aggregate", "higher_is_better", "an ordered --scale", lambda c: c.scale != "nominal"
-    ),
-    Rule(
-        "aggregate",
-        "max_iter tol calibrate",
-        "a --model that is fitted",
-        lambda c: c.model != "majority",
-    ),
-    Rule(
-        "aggregate",
-        "calibrate",
-        "a --model of classes",
-        lambda c: c.model != "gaussian" and c.scale != "continuous",
-    ),
-    Rule("evolve", "train_share repeats", "a --holdout above 0", lambda c: c.holdout > 0),
-    Rule("listen", "tier media rename", "--audio", lambda c: c.audio is not None),
-    Rule("listen", "traits", "a new study, with no run", lambda c: c.run is None),
-    Rule(
-        "listen", "retests", "a run and an --annotator", lambda c: None not in (c.run, c.annotator)
-    ),
-]
