@@ -219,7 +219,7 @@ def _beside(folder: Path, name: str, value: Any, hint: Any) -> Any:
     if not isinstance(value, str):
         return value
     path = folder / Path(value.replace("\\", "/")).expanduser()
-    is_local_encoder = name == "encoder" and path.is_dir()  # otherwise it is a Hugging Face name
+    is_local_encoder = name == "encoder" and path.exists()  # otherwise it is a Hugging Face name
     return str(path) if Path in kinds or list[Path] in kinds or is_local_encoder else value
 
 

@@ -98,9 +98,9 @@ def _with_pinned_encoder(request: Request, config: RunOptions, progress: Progres
     by_default = "encoder" in (flags.get("sets") or []) and not request.sweep
     if not flags.get("encoder") and not by_default:
         return request
-    from torchcrowd.features.pretrained import pinned_name  # needs the extra `encoder`
+    from torchcrowd.features.sets import pinned_encoder  # loads torchaudio: 0.15 s
 
-    name = pinned_name(flags["encoder"] or "auto", progress)
+    name = pinned_encoder(flags["encoder"] or "auto", progress)
     return replace(request, flags=request.flags | {"encoder": name})
 
 
