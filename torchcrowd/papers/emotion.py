@@ -160,10 +160,18 @@ def _write(scores: pd.DataFrame, recorded: dict[str, Any], context: Context) -> 
             Section(title, [Tabular(grid, f"Held-out accuracy (mean number of {size})")])
         )
     best = scores.loc[scores["accuracy"].idxmax(), ["accuracy", "method", "set"]]
+    all_scores = Section(
+        "All scores",
+        [Tabular(scores, CAPTION)],
+        finding=f"The best held-out accuracy is {best.accuracy:.2f}, by {best.method} on "
+        f"{best['set']}.",
+        advice="The best of many is a little optimistic, so confirm it with `train` on new "
+        "recordings.",
+    )
     return Outcome(
         title="Selection and ensembles by feature set",
         metrics={"scores": scores.to_dict("records")} | recorded,
-        sections=[*sections, Section("All scores", [Tabular(scores, CAPTION)])],
+        sections=[*sections, all_scores],
         summary=pd.concat(grids, ignore_index=True),
         headline=best.add_prefix("best_").to_dict(),
     )

@@ -60,12 +60,19 @@ def run(config: IrisConfig, context: Context) -> Outcome:
     summary[["published_accuracy", "published_auc"]] = published
     summary = summary.reset_index()
     caption = CAPTION.format(repeats=config.repeats)
+    finding = (
+        "A model learnt the species from simulated raters with a held-out accuracy of "
+        f"{summary.accuracy.min():.2f} to {summary.accuracy.max():.2f}, depending on the panel."
+    )
+    advice = "Compare each row with the published figure beside it."
     write_table(scores, context.folder / "trials.csv")
     write_table(summary, context.folder / "experiments.csv")
     return Outcome(
         title="Simulated raters on Iris",
         metrics={"experiments": summary.to_dict("records")},
-        sections=[Section("Experiments", [Tabular(summary, caption)])],
+        sections=[
+            Section("Experiments", [Tabular(summary, caption)], finding=finding, advice=advice)
+        ],
         summary=summary[
             ["model", "raters", "accuracy", "published_accuracy", "auc", "published_auc"]
         ],

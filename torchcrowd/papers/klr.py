@@ -55,10 +55,17 @@ def run(config: LearningCurveConfig, context: Context) -> Outcome:
     else:
         caption += "No group is on both sides of a split."
     best = grid.groupby("model")[str(sizes[-1])].max()
+    section = Section(
+        "Accuracy by training size",
+        [picture, Tabular(grid, caption)],
+        finding=f"With {sizes[-1]:,} training items a class, {NAMES[best.idxmax()]} is the most "
+        f"accurate, at {best.max():.2f}.",
+        advice="Where a curve still rises, more labelled items would help.",
+    )
     return Outcome(
         title="Learning curves",
         metrics={"curve": curve.to_dict("records")} | recorded,
-        sections=[Section("Accuracy by training size", [picture, Tabular(grid, caption)])],
+        sections=[section],
         summary=grid,
         headline=best.add_suffix("_accuracy").to_dict(),
     )
@@ -172,7 +179,7 @@ def _plot(curve: pd.DataFrame) -> Picture:
     `curve` has model, kernel, size, accuracy and sd.
     """
     kernels = curve.loc[curve["model"] == "klr", "kernel"].unique()
-    figure, _ = new_figure(3.2 * len(kernels), 3.2, columns=len(kernels))
+    figure, _ = new_figure(3.6, 2.4 * len(kernels), rows=len(kernels), sharey=True)
     for panel, kernel in zip(figure.axes, kernels, strict=True):
         shown = curve[(curve["kernel"] == kernel) | (curve["model"] == "logistic")]
         for model, name in NAMES.items():
@@ -180,10 +187,7 @@ def _plot(curve: pd.DataFrame) -> Picture:
             size, accuracy, sd = line[["size", "accuracy", "sd"]].to_numpy().T
             panel.plot(size, accuracy, ".-", label=name, linewidth=1.3)
             panel.fill_between(size, accuracy - sd, accuracy + sd, alpha=0.12)
-        panel.set(title=kernel, xlabel="training items per class")
-        if panel is not figure.axes[0]:
-            panel.sharey(figure.axes[0])
-    figure.axes[0].set(ylabel="test accuracy")
+        panel.set(title=kernel, xlabel="training items per class", ylabel="test accuracy")
     figure.axes[-1].legend(fontsize=8, frameon=False, loc="lower right")
     return Picture(
         figure, "Lines are means over the splits; bands are one standard deviation either way."

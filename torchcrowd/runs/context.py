@@ -58,7 +58,8 @@ def write_traits(results: dict[str, TraitResults], title: str, folder: Path) -> 
     headline: dict[str, Any] = {}
     for trait, found in results.items():
         sections += [
-            replace(section, title=of_trait(trait, section.title)) for section in found.sections
+            replace(section, title=of_trait(trait, section.title), trait=trait)
+            for section in found.sections
         ]
         headline |= {of_trait(trait, name): value for name, value in found.headline.items()}
     summaries = {

@@ -10,7 +10,7 @@ from typing import Any
 import pandas as pd
 
 from torchcrowd.data.tables import write_table
-from torchcrowd.errors import InputError
+from torchcrowd.errors import InputError, listing
 from torchcrowd.options import refuse_unused, unused_flags
 from torchcrowd.parallel import map_tasks
 from torchcrowd.report.page import Section, Tabular
@@ -86,7 +86,11 @@ def _sweep(request: Request, keys: list[str], config: RunOptions, context: Conte
         "The best of many runs scores a little better than it will on new data. Each run has its "
         "own report."
     )
-    sections = [Section("Comparison", [Tabular(comparison), caution])]
+    finding = (
+        f"{len(rows):,} runs of `{request.command}` are compared, by their "
+        f"{listing(request.sweep)}."
+    )
+    sections = [Section("Comparison", [Tabular(comparison)], finding=finding, advice=caution)]
     if request.command in ("train", "predict"):
         # scikit-learn and the baselines would cost other commands 0.5 s.
         from torchcrowd.report.scores import compare_runs
