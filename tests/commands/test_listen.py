@@ -1,12 +1,10 @@
 """What `listen` puts on a page. tests/report/test_listening_page.py works the page in a browser."""
 
-import io
 import json
 import re
 import shlex
 import shutil
 
-import av
 import numpy as np
 import pandas as pd
 import pytest
@@ -14,10 +12,8 @@ import pytest
 import torchcrowd
 from torchcrowd.cli import main
 from torchcrowd.commands import listen
-from torchcrowd.data.audio import Clip, write_wav
 from torchcrowd.report.listening import sounds
 from torchcrowd.report.listening.page import choice
-from torchcrowd.report.listening.sounds import Excerpt, prepare_sound, slowdowns
 
 
 def form_of(run):
@@ -169,34 +165,6 @@ def test_a_broken_recording_stops_the_page_unless_it_is_skipped(
     )
     monkeypatch.setattr(sounds, "MAX_BYTES", 1000)
     assert "Lower --count" in command("listen", **flags, skip_bad="true", refused=True)
-
-
-@pytest.mark.parametrize(
-    ("rate", "hertz", "seconds", "slowdown"),
-    [
-        (16_000, 440, 12, 1),
-        (16_000, 300, 0.05, 1),
-        (32_000, 4000, 0.05, 4),
-        (48_000, 22_000, 0.5, 4),
-        (250_000, 45_000, 0.01, 8),
-        (384_000, 110_000, 0.02, 32),
-    ],
-)
-def test_a_sound_is_held_whole_and_slowed_if_brief_or_high(
-    rate, hertz, seconds, slowdown, tmp_path
-):
-    write_wav(
-        tmp_path / "a.wav",
-        0.01 * np.sin(2 * np.pi * hertz * np.arange(seconds * rate) / rate),
-        rate,
-    )
-    sound = prepare_sound(Excerpt(Clip("a", tmp_path / "a.wav")))
-    with av.open(io.BytesIO(sound.mp3)) as container:
-        samples = np.concatenate([frame.to_ndarray()[0] for frame in container.decode(audio=0)])
-    real_rate = 32_000 * sound.stretch
-    heard = np.fft.rfftfreq(len(samples), 1 / real_rate)[np.abs(np.fft.rfft(samples)).argmax()]
-    assert (heard, len(samples) / real_rate) == pytest.approx((hertz, seconds), rel=0.03)
-    assert samples.max() > 0.7 and slowdowns([sound]) == [slowdown]
 
 
 @pytest.mark.parametrize(

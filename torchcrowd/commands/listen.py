@@ -11,7 +11,6 @@ from torchcrowd.report.listening.sounds import prepare_sounds
 from torchcrowd.report.page import Preformatted, Section, Tabular
 from torchcrowd.review.forms import make_form
 from torchcrowd.runs.context import Context, Outcome
-from torchcrowd.runs.folder import RECEIPT
 from torchcrowd.runs.schema import ListenConfig
 
 MAX_MAILED_BYTES = 18e6  # attachments grow by a third, and 25 MB is a usual limit
@@ -19,6 +18,7 @@ MAX_MAILED_BYTES = 18e6  # attachments grow by a third, and 25 MB is a usual lim
 
 def run(config: ListenConfig, context: Context) -> Outcome:
     form = make_form(config, context)
+    form = form._replace(instructions=config.instructions or form.instructions)
     sounds, faults = prepare_sounds(form.excerpts(), context.progress)
     form = form.with_only(sounds)
     if faults:
@@ -32,9 +32,7 @@ def run(config: ListenConfig, context: Context) -> Outcome:
             raise InputError(f"{fact}\nMend them, or pass --skip_bad true to leave them out.")
         context.warn(f"{fact} They are left out.")
 
-    # A later round may ask a rater about the same items, and must not show the earlier answers.
-    origin = (config.run / RECEIPT).read_text("utf-8") if config.run else ""
-    page = render_form(form, sounds, config.annotator, config.instructions, origin).encode()
+    page = render_form(form, sounds, config.annotator).encode()
     (context.folder / "listen.html").write_bytes(page)
     queue = pd.DataFrame(card.about for card in form.cards)
     write_table(queue, context.folder / "queue.csv")
@@ -51,13 +49,14 @@ def run(config: ListenConfig, context: Context) -> Outcome:
         )
     command = shlex.join(["torchcrowd", *map(str, form.next_step)])
     context.say(f"With the file that it saves as SAVED.csv, go on with: {command}")
-    advice = "Open or send listen.html. With the file that it saves:"
+    finding = f"listen.html holds {len(queue):,} items, and {minutes:,.1f} minutes of sound."
+    advice = "Open or send listen.html, and run the command below with the file that it saves."
     figures = {"items": len(queue), "minutes": minutes, "megabytes": megabytes}
     return Outcome(
         title=f"{len(queue):,} to listen to, in listen.html",
         metrics=figures,
         sections=[
-            Section("Next", [advice, Preformatted(command)]),
+            Section("Next", [Preformatted(command)], finding=finding, advice=advice),
             Section("Queue", ["In the page's order. Keep this from the raters.", Tabular(queue)]),
         ],
         headline=figures,

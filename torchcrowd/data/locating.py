@@ -1,22 +1,53 @@
 """Finding the recording that a file names, though it may have been written on another computer."""
 
-import filecmp
 import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
 from itertools import combinations, product, starmap
 from pathlib import Path, PureWindowsPath
 from urllib.parse import unquote
 
+import pandas as pd
+
 from torchcrowd.data import paths
+from torchcrowd.data.audio import Clip
+from torchcrowd.data.cache import file_digest
 from torchcrowd.errors import InputError
 
+DIGEST_PREFIX = "sha256-"  # without which a spreadsheet may take one for a number
 _SUFFIXES = [suffix for lower in paths.RECORDING_SUFFIXES for suffix in (lower, lower.upper())]
 _HOMES = ("users", "home")
 # Label Studio keeps an upload as `upload/<project>/<random code>-<name>`.
 UPLOAD = re.compile(r"(?<![^/])(upload/(?:[0-9]+/|(?=[0-9a-f]{8}-)))(?:[0-9a-f]{8}-)?([^/]+)$")
 _MARKS_ENDING = re.compile(r"(?i)[_ -](annotations?|annot|labels?|marks|selections)$")
+
+
+def digest_of(path: str | Path) -> str:
+    """What a recording is known by, whatever its name and place. Blank if it cannot be read."""
+    try:
+        status = Path(path).stat()
+        return _digest(Path(path), status.st_size, status.st_ctime_ns, status.st_mtime_ns)
+    except (OSError, InputError):
+        return ""
+
+
+def span_digest(clip: Clip) -> str:
+    """As `digest_of`, with the clip's times and channel."""
+    span = [f"{part:.3f}" if part else "" for part in (clip.start, clip.end)]
+    channel = "" if clip.channel is None else clip.channel + 1
+    return f"{digest_of(clip.path)}/{'/'.join(span)}/{channel}".rstrip("/")
+
+
+def with_digests(spans: pd.DataFrame) -> pd.DataFrame:
+    """With the column `digest`, by which an answer in a row follows its recording."""
+    return spans.assign(digest=spans.path.map(cache(digest_of)).astype("str"))
+
+
+@cache
+def _digest(path: Path, *_version: int) -> str:
+    return DIGEST_PREFIX + file_digest(path)[:16]
 
 
 class Recordings:
@@ -43,7 +74,7 @@ class Recordings:
             if path.resolve() in self.files:
                 candidates = [path.resolve()]
             elif path.is_file():
-                candidates = [file for file in namesakes if filecmp.cmp(path, file, shallow=False)]
+                candidates = [file for file in namesakes if digest_of(file) == digest_of(path)]
             else:
                 candidates = [file for file in namesakes if file.parent.name == path.parent.name]
                 if not candidates and names[path.stem] == 1:
@@ -73,6 +104,8 @@ def find_moved(manifest: Path, written: str, audio: Path | None) -> Path | None:
     """
     name = served_path(written)
     if paths.is_local(written):
+        if (moved := paths.moved_with_run(manifest.absolute().parent, written)) != written:
+            return Path(moved)
         rooted = PureWindowsPath(written).root or UPLOAD.search(name)
         parent = paths.local_path(manifest.parent, written).parent
         # Unlike Path.is_dir, this never raises.

@@ -3,15 +3,17 @@
 import bz2
 import glob
 import gzip
+import json
 import lzma
 import os
+import posixpath
 import re
 import unicodedata
 import zipfile
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from contextlib import contextmanager, suppress
+from pathlib import Path, PureWindowsPath
 from typing import IO, Any
 
 import webencodings
@@ -35,6 +37,7 @@ HTK_SUFFIXES = (".htk", ".mfc", ".mfcc", ".plp", ".fea")
 FRAME_SUFFIXES = (".npy", *HTK_SUFFIXES, ".txt")
 COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zip")
 MAX_UNPACKED_BYTES = 2**30
+RECEIPT = ".torchcrowd.json"  # marks a finished run, and says what was written, and where
 
 _OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 _AS_CSV = "Export the table as CSV."
@@ -136,6 +139,19 @@ def local_path(folder: Path, written: str) -> Path:
     return on_disk
 
 
+def moved_with_run(folder: Path, written: str) -> str:
+    """A path that a file in a run's `folder` names. If it is gone, it may have moved along."""
+    if not PureWindowsPath(written).root or _is_there(written):
+        return written
+    for run in folder.parent, folder:  # a sweep's runs lie inside it
+        with suppress(OSError, KeyError):  # no run, or one of 0.2.0
+            place = json.loads((run / RECEIPT).read_bytes())["place"]
+            moved = os.path.normpath(run / posixpath.relpath(written.replace("\\", "/"), place))
+            if _is_there(moved):
+                return moved
+    return written
+
+
 def unpacked_name(path: Path) -> Path:
     """The path without a suffix of compression."""
     return path.with_suffix("") if path.suffix.lower() in COMPRESSED_SUFFIXES else path
@@ -200,6 +216,10 @@ def refuse_unread_format(path: Path, head: bytes, suffix: str | None = None) -> 
             raise InputError(f"{path}: this is {name}, which torchcrowd does not read. {remedy}")
     if head.startswith(b"\x1f\x8b"):
         raise InputError(f"{path}: this file is compressed with gzip. Add .gz to its name.")
+
+
+def _is_there(pattern: str) -> bool:
+    return os.path.exists(pattern) or any(glob.iglob(pattern, recursive=True))  # noqa: PTH110, PTH207
 
 
 def _is_visible(relative_path: str) -> bool:

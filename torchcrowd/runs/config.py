@@ -14,6 +14,7 @@ from typing import Any, ClassVar, Literal, get_args, get_origin, get_type_hints
 import webencodings
 import yaml
 
+from torchcrowd.data.paths import moved_with_run
 from torchcrowd.errors import InputError, listing
 from torchcrowd.options import alternatives
 from torchcrowd.runs.schema import COMMANDS, RunOptions
@@ -218,7 +219,7 @@ def _beside(folder: Path, name: str, value: Any, hint: Any) -> Any:
         return [_beside(folder, name, part, Path) for part in value]
     if not isinstance(value, str):
         return value
-    path = folder / Path(value.replace("\\", "/")).expanduser()
+    path = folder / Path(moved_with_run(folder, value).replace("\\", "/")).expanduser()
     is_local_encoder = name == "encoder" and path.exists()  # otherwise it is a Hugging Face name
     return str(path) if Path in kinds or list[Path] in kinds or is_local_encoder else value
 

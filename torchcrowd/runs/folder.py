@@ -14,10 +14,10 @@ from pathlib import Path, PurePosixPath
 import yaml
 from filelock import BaseFileLock, FileLock, Timeout
 
+from torchcrowd.data.paths import RECEIPT
 from torchcrowd.errors import InputError
 from torchcrowd.runs.schema import RunOptions
 
-RECEIPT = ".torchcrowd.json"  # marks a finished run, and lists what torchcrowd wrote in it
 LOCK = ".torchcrowd.lock"  # marks work in progress
 HELD = "held.lock"  # is open, and locked, while a run works
 VERDICTS = "verdicts.csv"  # torchcrowd writes it, but it is the user's work
@@ -44,6 +44,11 @@ def command_of(folder: Path) -> str | None:
     return None if "sweep" in config else config["job"]
 
 
+def is_edited(path: Path) -> bool:
+    """Whether a file in a run is not as it was written."""
+    return _written(path.parent).get(path.name) != _digest(path)
+
+
 def is_continued(path: Path, command: str, config: RunOptions) -> bool:
     """Whether an input is the run in --out, or a table in it, whose answers carry over."""
     given = vars(config).get("queries") or vars(config).get("names")
@@ -67,7 +72,7 @@ def writing_run(
 
     Checkpoints under `key` outlive a failure.
     """
-    out = out.resolve()
+    place, out = out.absolute(), out.resolve()
     partial = out.parent / f"{out.name}.partial"
     _check_inputs_survive(out, inputs)
     _check_destination(out, overwrite)
@@ -83,7 +88,7 @@ def writing_run(
         workspace.scratch.mkdir(exist_ok=True)
         try:
             yield workspace
-            _seal(workspace.output)
+            _seal(workspace.output, place)
             _check_destination(out, overwrite)
             if out.exists():
                 for name, kept_as in _carry_over_users_files(out, workspace.output).items():
@@ -169,10 +174,10 @@ def _files(folder: Path) -> list[str]:
     )
 
 
-def _seal(output: Path) -> None:
+def _seal(output: Path, place: Path) -> None:
     """Flushed before the rename, so that a power cut cannot leave a run of empty files."""
     digests = {name: _digest(output / name) for name in _files(output)}
-    receipt = json.dumps({"format": FORMAT_VERSION, "files": digests})
+    receipt = json.dumps({"format": FORMAT_VERSION, "place": place.as_posix(), "files": digests})
     (output / RECEIPT).write_text(receipt, encoding="utf-8")
     for name in _files(output):
         with (output / name).open("r+b") as file:
@@ -204,10 +209,16 @@ def _carry_over_users_files(old: Path, new: Path) -> dict[str, str]:
     return renamed
 
 
-def _users_files(old: Path, new: Path) -> list[str]:
-    written = json.loads((old / RECEIPT).read_bytes())["files"] if is_run(old) else {}
+def _written(run: Path) -> dict[str, str]:
+    """The digest that each of a run's files had."""
+    written = json.loads((run / RECEIPT).read_bytes())["files"] if is_run(run) else {}
     if isinstance(written, list):
-        written = {name: _digest(old / name) for name in written if name.endswith(NEVER_EDITED)}
+        return {name: _digest(run / name) for name in written if name.endswith(NEVER_EDITED)}
+    return written
+
+
+def _users_files(old: Path, new: Path) -> list[str]:
+    written = _written(old)
     if not _lines(old / VERDICTS) <= _lines(new / VERDICTS):
         written.pop(VERDICTS, None)
     names = [name for name in _files(old) if name != RECEIPT]

@@ -4,6 +4,7 @@ import base64
 import hashlib
 import json
 import math
+import secrets
 from collections.abc import Collection, Sequence
 from importlib.resources import files
 from typing import Any, Literal, NamedTuple
@@ -36,7 +37,8 @@ class Form(NamedTuple):
     """`mode` says how answers become rows (see answers.js); `other_rows` are saved as they are.
 
     A question has a `kind` (see questions.js), a `text` and perhaps a `trait`.
-    `next_step` is the command that reads the saved table, and stays off the page.
+    `next_step` is the command that reads the saved table, and stays off the page. `labels` are
+    those in use, which the page offers.
     """
 
     mode: Literal["ratings", "verdicts", "names"]
@@ -45,6 +47,8 @@ class Form(NamedTuple):
     columns: list[str]
     next_step: list
     other_rows: Sequence[dict] = ()
+    labels: Sequence[str] = ()
+    instructions: str | None = None
 
     def excerpts(self) -> list[Excerpt]:
         """Each once, though many cards may share an example."""
@@ -76,28 +80,25 @@ def choice(trait: str, classes: Sequence[str]) -> dict:
     spare = (key for key in (LETTERS if has_numbers else KEYS) if key not in spelt)
     keys = [name if name in spelt else next(spare, "") for name in names]
     kind = "choice" if len(classes) <= len(KEYS) else "list"
-    return _question(kind, trait, options=list(zip(keys, classes, strict=True)))
+    options = list(zip(keys, classes, strict=True))
+    return _question(kind, trait, {"classes": classes}, options=options)
 
 
 def slider(trait: str, ends: Any) -> dict:
     low, high = ends
     step = 10.0 ** math.floor(math.log10((high - low) / MIN_SLIDER_STEPS))
-    return _question("slider", trait, limits=(low, high, step))
+    return _question("slider", trait, {"range": ends}, limits=(low, high, step))
 
 
-def _question(kind: str, trait: str, **details: object) -> dict:
+def _question(kind: str, trait: str, scale: dict, **details: object) -> dict:
+    """The `scale` is saved with each rating, for the next round."""
     text = "Your answer" if trait == ONLY_TRAIT else trait
-    return {"kind": kind, "text": text, "trait": trait} | details
+    saved = json.dumps(scale, ensure_ascii=False)
+    return {"kind": kind, "text": text, "trait": trait, "scale": saved} | details
 
 
-def render_form(
-    form: Form,
-    sounds: dict[Excerpt, Sound],
-    annotator: str | None,
-    instructions: str | None,
-    origin: str,
-) -> str:
-    """A browser files answers under the page's id, a digest of its data, sounds and `origin`."""
+def render_form(form: Form, sounds: dict[Excerpt, Sound], annotator: str | None) -> str:
+    """A browser files answers under the page's id, which no other page has."""
     numbers: dict = {excerpt: number for number, excerpt in enumerate(sounds)}
     cards = [
         {
@@ -109,6 +110,9 @@ def render_form(
         for card in form.cards
     ]
     data = {
+        "id": f"page-{secrets.token_hex(6)}",
+        "instructions": form.instructions,
+        "labels": form.labels,
         "mode": form.mode,
         "annotator": annotator,
         "questions": form.questions,
@@ -116,16 +120,12 @@ def render_form(
         "columns": form.columns,
         "other_rows": form.other_rows,
     }
-    digest = hashlib.sha256(json.dumps([origin, data]).encode())
-    for sound in sounds.values():
-        digest.update(sound.mp3)
-
     script = "\n".join(map(_asset, SCRIPTS))
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     return environment.from_string(_asset("page.html")).render(
         form=form,
-        instructions=instructions,
-        data=data | {"id": f"page-{digest.hexdigest()[:12]}"},
+        instructions=form.instructions,
+        data=data,
         sounds=map(_sound_data, sounds.values(), slowdowns(sounds.values())),
         style=_asset("page.css"),
         script=script,
