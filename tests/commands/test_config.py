@@ -94,6 +94,16 @@ def test_a_config_may_come_from_notepad(tmp_path, encoding):
     assert configured("run", tmp_path / "a.yaml").classes == ["légère", "no"]
 
 
+@pytest.mark.parametrize("name", ["~$ratings.csv", "[2020] ratings.csv"])
+def test_a_name_may_begin_with_a_tilde_or_a_bracket(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / name).touch()
+    (tmp_path / "a.yaml").write_text(f"job: aggregate\nlabels: '{name}'\nsheet: '{name}'")
+    assert configured("aggregate", "--labels", name).labels == tmp_path / name
+    from_file = configured("run", tmp_path / "a.yaml")
+    assert (from_file.labels, from_file.sheet) == (tmp_path / name, name)
+
+
 def test_the_resolved_config_reads_back_equal(tmp_path):
     request = parse_request(
         ["train", "--classes", "['null',no,007]", "--merge", "{a: [1,2]}", "--audio", "é x"]
@@ -110,13 +120,14 @@ def test_the_resolved_config_reads_back_equal(tmp_path):
         ("job: train\nsweep: {model: gp}", "list of values"),
         ("labels: a.csv", "`job` must name a command"),
         ("", "key: value"),
-        ("job: train\nseed: 1\nseed: 2", "line 3: seed is set twice"),
+        ("job: train\nseed: 1\nseed: 2", "line 3: seed is set twice. Keep one.\n"),
+        ("job: train\nsweep: {a: [{seed: 1, seed: 2}]}", "line 2: seed is set twice"),
         ("job: train\n\tseed: 1", "line 2: not valid YAML"),
         ("job: train\nseed: many", "--seed cannot be 'many'"),
         ("job: train\nmodel: forest", "auto|softmax"),
         ("job: !!python/object/apply:os.getcwd []", "not valid YAML"),
         ("job: train\nsets: " + "[" * 5000, "20 levels"),
-        ("job: train\nsets: &a [*a]", "inside itself"),
+        ("job: train\nsets: &a [*a]", "20 levels"),
         (
             "a0: &a0 [x,x]\n"
             + "".join(f"a{k}: &a{k} [*a{k - 1},*a{k - 1}]\n" for k in range(1, 60)),

@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import os
 from collections.abc import Container, Iterable
 from dataclasses import asdict, dataclass, field, fields, replace
 from functools import reduce
@@ -219,7 +220,7 @@ def _beside(folder: Path, name: str, value: Any, hint: Any) -> Any:
         return [_beside(folder, name, part, Path) for part in value]
     if not isinstance(value, str):
         return value
-    path = folder / Path(moved_with_run(folder, value).replace("\\", "/")).expanduser()
+    path = folder / _at_home(moved_with_run(folder, value).replace("\\", "/"))
     is_local_encoder = name == "encoder" and path.exists()  # otherwise it is a Hugging Face name
     return str(path) if Path in kinds or list[Path] in kinds or is_local_encoder else value
 
@@ -246,7 +247,7 @@ def _readings(name: str, value: Any, hint: Any) -> list[Any]:
     if not isinstance(value, str):
         return [value, [value]] if takes_several(hint) else [value]
     if takes_several(hint):
-        if value.lstrip().startswith(("[", "{")):
+        if value.lstrip().startswith(("[", "{")) and not os.path.lexists(value):
             return [_parse_yaml(value, f"--{name}")]
         return [value, [part.strip() for part in value.split(",")]]
     if not value.isdecimal():
@@ -257,7 +258,12 @@ def _readings(name: str, value: Any, hint: Any) -> list[Any]:
 def _absolute(value: Any) -> Any:
     if isinstance(value, list):
         return [_absolute(part) for part in value]
-    return value.expanduser().absolute() if isinstance(value, Path) else value
+    return _at_home(value).absolute() if isinstance(value, Path) else value
+
+
+def _at_home(path: str | Path) -> Path:
+    """`Path.expanduser` would fail on a name such as `~$ratings.xlsx`, which is no user's."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
 class _Null(str):
@@ -279,9 +285,16 @@ _TextLoader.add_constructor(KEPT_TAGS[0], lambda _, node: _Null(node.value))
 def _parse_yaml(text: str, source: object) -> Any:
     """Nested dicts and lists of text."""
     try:
-        _check_size(text, source)
-        _check_keys(yaml.compose(text, _TextLoader), source)
+        for node in _nodes(yaml.compose(text, _TextLoader)):
+            _check_keys(node, source)
         return yaml.load(text, _TextLoader)
+    except InputError:
+        raise
+    except (RecursionError, OverflowError) as error:
+        raise InputError(
+            f"{source} is past the limits of {MAX_DEPTH} levels of nesting and {MAX_VALUES:,} "
+            "values, aliases expanded. Simplify it."
+        ) from error
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise InputError(
@@ -294,42 +307,25 @@ def _parse_yaml(text: str, source: object) -> Any:
         ) from error
 
 
-def _check_size(text: str, source: object) -> None:
-    """Count what the document would expand to, from the parser's events, which build nothing."""
-    sizes: dict[str | None, int] = {}
-    opened: list[tuple[str | None, int]] = []
-    total = 0
-    for event in yaml.parse(text, _TextLoader):
-        if isinstance(event, yaml.AliasEvent):
-            if any(anchor == event.anchor for anchor, _ in opened):
-                raise InputError(
-                    f"{source}: the alias *{event.anchor} is inside itself. Remove it."
-                )
-            total += sizes.get(event.anchor, 1)
-        elif isinstance(event, yaml.ScalarEvent):
-            total += 1
-        elif isinstance(event, yaml.CollectionStartEvent):
-            opened.append((event.anchor, total))
-            total += 1
-        elif isinstance(event, yaml.CollectionEndEvent):
-            anchor, before = opened.pop()
-            sizes[anchor] = total - before
-        if len(opened) > MAX_DEPTH or total > MAX_VALUES:
-            raise InputError(
-                f"{source} is past the limits of {MAX_DEPTH} levels of nesting and {MAX_VALUES:,} "
-                "values, aliases expanded. Simplify it."
-            )
+def _nodes(root: yaml.Node) -> list[yaml.Node]:
+    """All of them, with aliases expanded, which could otherwise fill the memory."""
+    found = [(root, 0)]
+    for node, depth in found:
+        if isinstance(node, yaml.MappingNode):
+            found += [(part, depth + 1) for pair in node.value for part in pair]
+        elif isinstance(node, yaml.SequenceNode):
+            found += [(part, depth + 1) for part in node.value]
+        if depth > MAX_DEPTH or len(found) > MAX_VALUES:
+            raise OverflowError
+    return [node for node, _ in found]
 
 
-def _check_keys(node: yaml.Node | None, source: object) -> None:
+def _check_keys(node: yaml.Node, source: object) -> None:
     """PyYAML would silently keep the last of two equal keys."""
-    if not isinstance(node, yaml.MappingNode):
-        return
     seen = set()
-    for key, value in node.value:
+    for key, _ in node.value if isinstance(node, yaml.MappingNode) else []:
         if str(key.value) in seen:
             raise InputError(
                 f"{source}, line {key.start_mark.line + 1}: {key.value} is set twice. Keep one."
             )
         seen.add(str(key.value))
-        _check_keys(value, source)
