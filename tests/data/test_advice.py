@@ -238,6 +238,49 @@ def test_a_class_of_counts_is_not_dropped_for_its_name(name, save):
         assert read(path, f"--layout counts --classes {name},trill") == expected
 
 
+@pytest.mark.parametrize("name", ["speaker", "sentence", "Age", "id", "duration_s", "year"])
+def test_a_column_of_other_numbers_is_no_class_of_counts(name, save):
+    panels = [5] * 10 if name == "year" else range(5, 15)  # only even panels give `year` away
+    lines = [f"v{k},{20 + k // 2},{k % 4},{size - k % 4}" for k, size in enumerate(panels)]
+    path = save("\n".join([f"item,{name},happy,sad", *lines]))
+    assert advice("--classes", path, "--layout counts") == '--classes "[happy,sad]"'
+
+
+def test_a_rater_is_not_dropped_for_their_initials(save):
+    def raters(header, flags=""):
+        return {rater for _, rater, _ in read(save(f"{header}\na,1,1\nb,2,3\nc,3,3\n"), flags)}
+
+    assert raters("item,AB,RT") == {"AB", "RT"}
+    assert raters("item,Singer,Start", "--raters Singer,Start") == {"Singer", "Start"}
+    timed = save("item,mood,RT\na,calm,512\nb,tense,730\nc,calm,644\n")
+    with pytest.raises(InputError, match=r"not raters: .*RT.*--label_column"):
+        read(timed)
+
+
+def test_a_raters_sheet_is_not_taken_for_notes(tmp_path):
+    def book(other):
+        with pd.ExcelWriter(tmp_path / "a.xlsx") as writer:
+            FRAME[::2].drop(columns="annotator").to_excel(writer, sheet_name="Ann", index=False)
+            pd.DataFrame(other).to_excel(writer, sheet_name="Ben", index=False)
+        return tmp_path / "a.xlsx"
+
+    assert len(read(book({"Instructions": ["Listen twice."]}))) == 2
+    with pytest.raises(InputError, match="sheet Ben: no column is called item"):
+        read(book({"Voice": ["a", "b"], "label": ["calm", "calm"]}))
+
+
+@pytest.mark.parametrize("last", ["Grand Total", "All", "SD", "Median:"])
+def test_a_summary_row_is_no_item(last, save):
+    with pytest.raises(InputError, match="looks like a summary"):
+        read(save(f"item,happy,sad\na,3,0\nb,1,2\n{last},4,2\n"), "--layout counts")
+
+
+def test_a_trait_is_not_split_by_typing(save):
+    path = save("item,annotator,trait,label\na,1,G,1\na,1,R,2\nb,1,g,0\nb,1,R,1\nc,1,G,2\n")
+    with pytest.raises(InputError, match="the traits G and g differ only in case"):
+        read(path)
+
+
 def test_a_class_of_counts_is_not_taken_for_the_ids(save):
     path = save("file,statement,question\na,3,1\nb,0,4\n")
     for flags in ("--layout counts", "--layout counts --classes statement,question"):

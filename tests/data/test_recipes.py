@@ -135,8 +135,9 @@ def test_mechanical_turk(save):
 
 
 def test_toloka(save):
-    text = "INPUT:audio\tOUTPUT:result\tGOLDEN:result\tASSIGNMENT:worker_id\n"
-    text += "".join(f"{item}\t{label}\t\t{rater}\n" for item, rater, label in EXPECTED)
+    text = "INPUT:audio\tOUTPUT:result\tGOLDEN:result\tASSIGNMENT:worker_id\tASSIGNMENT:status\n"
+    text += "".join(f"{item}\t{label}\t\t{rater}\tAPPROVED\n" for item, rater, label in EXPECTED)
+    text += "a.wav\ttense\t\tp3\tREJECTED\n"
     assert read(save(text, "a.tsv"), recipe("Toloka")) == EXPECTED
 
 

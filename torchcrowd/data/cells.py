@@ -25,7 +25,7 @@ NOT_A_NUMBER = ("NA", "N/A", "n/a", "#N/A", "NaN", "nan", "<NA>", "null", "NULL"
 _NUMBER = r"[+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?"
 _FORMULA = r"'*\s*[=+\-@]"
 _INVISIBLE = "\N{ZERO WIDTH SPACE}\N{ZERO WIDTH NO-BREAK SPACE}"
-_SUMMARIES = ("total", "totals", "sum", "mean", "average")
+_SUMMARY = re.compile(r"(?i)((grand )?totals?|all|sum|mean|average|median|sd|std|stdev):?")
 
 
 @dataclass(frozen=True, eq=False)
@@ -147,7 +147,7 @@ class Table:
     def refuse_summary_row(self, column: str | None = None) -> None:
         ids = self.ids if column is None else self.text(column)
         last = ids.iloc[-1]
-        if last.casefold().rstrip(":") in _SUMMARIES and (ids == last).sum() == 1:
+        if _SUMMARY.fullmatch(last) and (ids == last).sum() == 1:
             raise InputError(
                 f"{self.place(-1)}: '{last}' looks like a summary. Delete it or, if it is an "
                 "item, move it up."

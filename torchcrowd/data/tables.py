@@ -116,9 +116,19 @@ def read_sheets(
 
 
 def sheets_with_items(tables: list[Table]) -> list[Table]:
-    """A workbook's only sheet with a column of ids is its table: the others are notes."""
+    """A workbook's only sheet with a column of ids is its table, and the others are notes.
+
+    One that begins with the same ids under another heading is no note.
+    """
     with_items = [table for table in tables if table.find_item_column() is not None]
-    return with_items if len(with_items) == 1 else tables
+    if len(tables) == 1 or len(with_items) != 1:
+        return tables
+    ids = with_items[0].ids
+    return [
+        table
+        for table in tables
+        if table in with_items or table.text(table.columns[0]).isin(ids).mean() > 0.5
+    ]
 
 
 def _writable(cells: pd.Series) -> Column:

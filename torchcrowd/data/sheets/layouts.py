@@ -26,6 +26,8 @@ _NOT_A_RATER = re.compile(
     r"|avg|median|mode|sd|total|sum|summary|consensus|majority|gold|truth)(?![a-z])(?!.*\d$)"
 )
 _DESCRIPTIVE = names.BOOKKEEPING + names.SITTING
+_ABOUT_ITEMS = (*names.SPEAKER, "sentence")
+_NUMBERINGS = (*_DESCRIPTIVE, *_ABOUT_ITEMS, "id", "index", "row", "trial", "take")
 # jsPsych and Gorilla log every screen. Each has a column that says which kind a row is, and a mark.
 _ROW_KINDS = {"trialtype": "timeelapsed", "zonetype": "eventindex", "responsetype": "eventindex"}
 
@@ -130,7 +132,9 @@ def _columns_of_table(
     spare = names.without(spare, [*(options.ignore_columns or []), *options.item_columns])
     candidates = names.without(spare, reserved)
     if options.layout != "counts":
-        candidates = names.without(candidates, _DESCRIPTIVE)
+        # In capitals, RT may as well be a rater's initials as a reaction time.
+        descriptive = set(names.among(candidates, _DESCRIPTIVE)) - {"RT", *chosen_raters(options)}
+        candidates = names.without(candidates, descriptive)
     trait_column = _trait_column(table, options, candidates)
     candidates = [column for column in candidates if column != trait_column]
     # Beside a column of traits, --traits chooses among its values.
@@ -197,6 +201,11 @@ def _by_trait(
             f"{table}: no trait is called {listing(unknown)}. Choose --traits from: "
             f"{listing(offered)}."
         )
+    for twin, trait in spellings.twins_among([] if options.traits else traits).items():
+        raise InputError(
+            f"{table}: the traits {trait} and {twin} differ only in case or typing. Correct one, "
+            "or keep both by listing every trait in --traits."
+        )
     if len(traits) > MAX_TRAITS:
         raise InputError(
             f"{table}: {trait_column} names {len(offered):,} traits, and the limit is "
@@ -215,7 +224,8 @@ def _columns_of_labels(
 ) -> list[RatingColumn]:
     """In the long, plain or wide layout."""
     # Who spoke, or what was said, is the label only if nothing else can be.
-    candidates = names.without(candidates, [*names.SPEAKER, "sentence"]) or candidates
+    about_items = names.without(_ABOUT_ITEMS, chosen_raters(options))
+    candidates = names.without(candidates, about_items) or candidates
     if options.layout != "wide" and (labels := _label_columns(table, options, candidates)):
         _refuse_doubtful_ids(table, [name for name in candidates if name not in labels.values()])
         layout = "long" if rater_column or options.layout == "long" else "plain"
@@ -360,15 +370,17 @@ def _count_columns(table: Table, options: LabelOptions, candidates: list[str]) -
             f"{table}: no column holds vote counts. Check --layout, or name the columns with "
             "--classes."
         )
-    sums = wide.ColumnSample(table, whole, options).summary_columns(means=False)
+    counts = wide.ColumnSample(table, whole, options)
     totals = set(names.among(whole, names.TOTAL))
     numeric = list(compress(candidates, np.isfinite(sample.values).any(1)))
     # A column of numbers called `note` is a class, but one called `fold` holds numbers anyway.
-    numbering = names.without(names.among(numeric, _DESCRIPTIVE), names.REMARKS)
-    if doubtful := sorted(totals.symmetric_difference(sums)) + numbering:
+    doubtful = {*names.among(numeric, _NUMBERINGS), *filter(_NOT_A_RATER.search, numeric)}
+    doubtful -= {*totals, *names.among(numeric, names.REMARKS)}
+    doubtful |= totals.symmetric_difference(counts.summary_columns(means=False))
+    if doubtful := doubtful or set(counts.beside_even_votes()) - totals:
         likely = set(numeric).difference(doubtful, totals)
         raise InputError(
-            f"{table}: it is unclear whether these are classes: {listing(doubtful)}. Pass "
+            f"{table}: it is unclear whether these are classes: {listing(sorted(doubtful))}. Pass "
             f"--classes {as_list(column for column in whole if column in likely)} if they are "
             "not, and add to that list any that is."
         )

@@ -39,6 +39,7 @@ _VOID = {
     "status": r".*(preview|survey test|spam).*|1|2|8|9|12|17|40",
     "distributionchannel": "preview|test",
     "assignmentstatus": "rejected",  # Mechanical Turk
+    "assignment:status": "rejected",  # Toloka
 }
 
 Paths = str | Path | Sequence[str | Path]

@@ -15,7 +15,7 @@ from torchcrowd.data import names
 from torchcrowd.data.cells import NOT_A_NUMBER, Table
 from torchcrowd.data.options import LabelOptions, as_list
 from torchcrowd.data.paths import RECORDING_SUFFIXES
-from torchcrowd.data.sheets.spellings import missing_and_numbers
+from torchcrowd.data.sheets.spellings import MIN_VALUES, missing_and_numbers
 from torchcrowd.errors import InputError, listing
 
 _SAMPLE_ROWS = 2000
@@ -69,6 +69,13 @@ class ColumnSample:
             return False
         counts = np.nan_to_num(self.values)
         return counts.sum(0).var() < counts.var(1).sum() * (0.5 if numbered else 1)
+
+    def beside_even_votes(self) -> list[str]:
+        """Those without which the other columns give every item one number of votes."""
+        counts = np.nan_to_num(self.values)
+        rest = counts.sum(0) - counts
+        can_tell = len(counts) > 2 and counts.shape[1] >= MIN_VALUES
+        return list(compress(self.columns, can_tell & (rest.std(1) == 0) & counts.any(1)))
 
     def odd_columns(self) -> list[str]:
         """Those that mostly hold words of their own, or numbers far from the other columns'."""
