@@ -8,7 +8,7 @@ import torch
 
 import torchcrowd
 from torchcrowd.report import methods
-from torchcrowd.report.references import REFERENCES
+from torchcrowd.report.methods import REFERENCES
 
 
 def paragraph(run):

@@ -8,8 +8,9 @@ from sklearn.linear_model import Ridge
 from sklearn.model_selection import PredefinedSplit, cross_val_predict
 
 from torchcrowd.data.ratings import Ratings
-from torchcrowd.grading.auto import Screen
+from torchcrowd.grading.auto import Learner, Screen
 from torchcrowd.grading.blend import blend_or_best, is_clear_gain
+from torchcrowd.grading.options import ModelOptions
 from torchcrowd.models.predictors import held_out_errors
 from torchcrowd.models.preprocess import Examples
 
@@ -50,6 +51,25 @@ def test_timing_joins_only_where_clips_have_pauses_and_it_tells(tells, pauses, j
     examples = Examples(table, {"voice": ["f"], "timing": list(table)[1:]}, {"label": truth})
     finalists = Screen(examples, np.arange(100) % 5, 0).finalists([("voice",), ("timing",)])
     assert [choice.sets for choice in finalists] == [("voice", "timing") if joins else ("voice",)]
+
+
+@pytest.mark.parametrize(
+    ("voice", "encoder", "weights"),
+    [(1, 1, {"voice": 0.5, "encoder": 0.5}), (1, 0, {"voice": 1}), (0, 1, {"encoder": 1})],
+)
+def test_an_encoder_and_other_features_are_averaged_unless_one_is_clearly_better(
+    voice, encoder, weights
+):
+    truth, *errors = np.random.default_rng(0).normal(size=(4, 150))
+    tells = {"voice": voice, "encoder": encoder, "mfcc": 0}
+    table = pd.DataFrame(
+        np.outer(truth, list(tells.values())) + np.transpose(errors), columns=tells
+    )
+    ratings = Ratings.coerce(truth, scale="continuous")
+    examples = Examples(table, {name: [name] for name in tells}, {"label": ratings})
+    blend = Learner(ModelOptions(), [(name,) for name in tells], "cpu").fit(examples)
+    assert {part.sets[0]: weight for part, weight in blend.components_of("label")} == weights
+    assert blend.leaderboard.weight.sum() == 1
 
 
 def test_a_gain_is_not_clear_if_one_group_has_it_all():

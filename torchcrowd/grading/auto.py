@@ -1,7 +1,7 @@
 """Learning a blend from examples: fitting a named model, or the choice that `auto` makes.
 
-`auto` screens the ways to prepare the features by kernel ridge regression, fits models on the
-finalists, and stacks them.
+`auto` screens the ways to prepare the features by kernel ridge regression, stacks the models of
+each finalist, and averages the finalists.
 """
 
 from dataclasses import dataclass, field, replace
@@ -41,7 +41,7 @@ from torchcrowd.parallel import Progress, counter, no_progress
 Candidate = tuple[str, tuple[str, ...]]  # a model and its traits
 
 INNER_FOLDS = 5
-# What `auto` compares. The first of each tries every finalist of the screen.
+# What `auto` compares. The first of each is the quickest, and is always fitted.
 CONTENDERS = {
     "nominal": ["lda", "softmax", "klr"],
     "ordinal": ["gp", "softmax"],
@@ -50,12 +50,13 @@ CONTENDERS = {
 # With more classes, tuning a softmax takes minutes or hours. With more grades the GP is as good.
 MAX_TUNED_CLASSES = {"nominal": 50, "ordinal": 5}
 MANY_COLUMNS = 300  # over more than this, and than half the items, a tuned softmax is slow
-FEW_ITEMS, FINALISTS_OF_FEW_ITEMS = 500, 3  # fits are then cheap, and the screen is unsure
+FEW_ITEMS = 500  # fits are then cheap
 # The flags that are parameters of the same name, for each estimator that has one.
 MODEL_FLAGS = ("class_weight", "penalty", "kernel", "gamma", "multiclass")
 GP_FLAGS = ("ard", "bias", "residual", "input_noise", "robust", "search_points")
 
 MAX_SCREENED_ITEMS = 600
+DECISIVE = 2.0  # standard errors
 GAMMA = 0.25  # the kernel is exp(-GAMMA x the mean squared difference of two items' z-scores)
 PENALTIES = (0.1, 1.0)
 MAX_RANKED_CELLS = 3_000_000  # items x columns; beyond, ranks cost more than the fit
@@ -143,8 +144,7 @@ class _Fitting:
         candidates = self._first_pass()
         if joint := self._multitask():
             candidates = joint + [(model, traits) for model, traits in candidates if model != "gp"]
-        choice = Choice(self.learner.combinations[0])
-        components = self._fit_all([(candidate, choice) for candidate in candidates])
+        components = self._fit_all(candidates, Choice(self.learner.combinations[0]))
         weights = {
             trait: [float(trait in part.traits) for part in components]
             for trait in self.examples.traits
@@ -152,18 +152,24 @@ class _Fitting:
         return Blend(components, weights)
 
     def best_blend(self, fold: np.ndarray) -> Blend:
-        learner, examples = self.learner, self.examples
-        screen = Screen(examples, fold, learner.seed)
+        """The mean, over the screen's finalists, of the best model or stack of models on each."""
+        learner = self.learner
+        screen = Screen(self.examples, fold, learner.seed)
         finalists = [Choice(learner.combinations[0])]
         if learner.options.select is None:
-            count = FINALISTS_OF_FEW_ITEMS if len(examples) <= FEW_ITEMS else 1
-            finalists = screen.finalists(learner.combinations, self.progress)[:count]
+            finalists = screen.finalists(learner.combinations, self.progress)
 
-        best = finalists[0]
-        plan = [(candidate, choice) for choice in finalists for candidate in self._first_pass()]
-        plan += [(candidate, best) for candidate in self._multitask() + self._second_pass(best)]
-        components = self._fit_all(plan)
-        weights, leaderboard = self._stack(components, fold)
+        components, stacks, leaderboards = [], [], []
+        for choice in finalists:
+            candidates = self._first_pass() + self._multitask() + self._second_pass(choice)
+            rivals = self._fit_all(candidates, choice)
+            stack, leaderboard = self._stack(rivals, fold)
+            components += rivals
+            stacks.append(stack)
+            leaderboards.append(leaderboard)
+        weights = pd.concat(stacks) / len(finalists)
+        leaderboard = pd.concat(leaderboards)
+        leaderboard["weight"] /= len(finalists)
         kept = np.flatnonzero(weights.any(axis=1))
         kept_weights = weights.iloc[kept].to_dict("list")
         return Blend([components[k] for k in kept], kept_weights, screen.annotate(leaderboard))
@@ -200,10 +206,10 @@ class _Fitting:
         columns = ["trait", "model", "features", "log_likelihood", "weight"]
         return weights, pd.DataFrame(rows, columns=columns)
 
-    def _fit_all(self, plan: list[tuple[Candidate, Choice]]) -> list[Component]:
-        advance = counter(self.progress, "Fitting models", len(plan))
+    def _fit_all(self, candidates: list[Candidate], choice: Choice) -> list[Component]:
+        advance = counter(self.progress, "Fitting models", len(candidates))
         components = []
-        for (model, traits), choice in plan:
+        for model, traits in candidates:
             estimator = self.learner.make_estimator(model)
             options = {}
             if model == "ensemble":
@@ -283,34 +289,25 @@ class Screen:
     def finalists(
         self, combinations: list[Combination], progress: Progress = no_progress
     ) -> list[Choice]:
-        """The best choice, then those that are not clearly worse.
+        """The best hand-made features and the encoder, less either if it is clearly the worse.
 
-        The scores are noisy, so the best of many would mostly be the luckiest. A challenger must
-        therefore gain clearly on a favourite, which is an encoder with all its layers if possible.
+        With hundreds of items, the higher of two close scores is mostly the luckier. The two kinds
+        err differently, so their mean beats a pick. For the same reason, the encoder keeps all its
+        layers unless some of them are clearly better.
         """
         plain = [Choice(sets) for sets in combinations if sets != (TIMING,)] or [Choice((TIMING,))]
-        advance = counter(progress, "Screening features", len(plain) + 1)
+        advance = counter(progress, "Screening features", len(plain))
+        best_of_kind: dict[bool, Choice] = {}
         for choice in plain:
-            self.errors(choice)
+            kind = "encoder" in choice.sets
+            narrowed = [Choice(sets) for sets in self.examples.narrowed(choice.sets)]
+            entrant = self._challenged(choice, narrowed, DECISIVE)
+            best_of_kind[kind] = max(best_of_kind.get(kind, entrant), entrant, key=self.r_squared)
             advance()
-        layered = [choice for choice in plain if self.examples.narrowed(choice.sets)]
-        best = self._challenged(layered[0], layered) if layered else max(plain, key=self.r_squared)
-        rivals = [*(layered or plain), *map(Choice, self.examples.narrowed(best.sets))]
-        best = self._challenged(best, rivals + plain)
-        if (TIMING,) in combinations[1:]:
-            has_pauses = self.examples.table[f"{TIMING}.log_stretches"] > 0
-            if has_pauses.mean() >= MIN_PAUSING_SHARE:
-                best = self._challenged(best, [Choice((*best.sets, TIMING))])
-        if len(self.examples.columns_of(best.sets)) * self.items <= MAX_RANKED_CELLS:
-            best = max(best, Choice(best.sets, ranked=True), key=self.r_squared)
-        advance()
-
-        runners_up = [
-            Choice(rival.sets, best.ranked)
-            for rival in sorted(rivals, key=self.r_squared, reverse=True)
-            if rival.sets != best.sets and not self._beats(best, rival)
-        ]
-        return [best, *runners_up]
+        best, *others = sorted(best_of_kind.values(), key=self.r_squared, reverse=True)
+        close = [other for other in others if not self._beats(best, other, DECISIVE)]
+        may_add_timing = (TIMING,) in combinations[1:]
+        return [self._refined(choice, may_add_timing) for choice in (best, *close)]
 
     def errors(self, choice: Choice) -> np.ndarray:
         """[items]: held-out squared errors of the plain vote or mean, as shares of its variance."""
@@ -339,12 +336,23 @@ class Screen:
         table = pd.DataFrame(leaderboard.to_dict("records") + rows)
         return table.assign(screen_r2=table.features.map(scores))
 
-    def _challenged(self, favourite: Choice, challengers: list[Choice]) -> Choice:
-        best = max(favourite, *challengers, key=self.r_squared)
-        return best if self._beats(best, favourite) else favourite
+    def _refined(self, choice: Choice, may_add_timing: bool) -> Choice:
+        """With timing, and as ranks, where those score better."""
+        if may_add_timing:
+            has_pauses = self.examples.table[f"{TIMING}.log_stretches"] > 0
+            if has_pauses.mean() >= MIN_PAUSING_SHARE:
+                choice = self._challenged(choice, [Choice((*choice.sets, TIMING))], 1)
+        if len(self.examples.columns_of(choice.sets)) * self.items > MAX_RANKED_CELLS:
+            return choice
+        return max(choice, Choice(choice.sets, ranked=True), key=self.r_squared)
 
-    def _beats(self, choice: Choice, other: Choice) -> bool:
-        return is_clear_gain(self.errors(other) - self.errors(choice), self.examples.groups)
+    def _challenged(self, favourite: Choice, challengers: list[Choice], margin: float) -> Choice:
+        best = max([favourite, *challengers], key=self.r_squared)
+        return best if self._beats(best, favourite, margin) else favourite
+
+    def _beats(self, choice: Choice, other: Choice, margin: float) -> bool:
+        gains = self.errors(other) - self.errors(choice)
+        return is_clear_gain(gains, self.examples.groups, margin)
 
     def _ridge(self, kernel: Tensor, ratings: Ratings) -> Tensor:
         """`errors` of one trait, at its better penalty. An unrated item has none."""

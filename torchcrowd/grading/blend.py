@@ -253,11 +253,11 @@ def stacking_weights(log_likelihoods: np.ndarray, counts: np.ndarray) -> np.ndar
     return weights / weights.sum()
 
 
-def is_clear_gain(gains: np.ndarray, groups: np.ndarray | None) -> bool:
-    """Whether the sum of `gains` [items] passes its standard error, taken over whole groups."""
+def is_clear_gain(gains: np.ndarray, groups: np.ndarray | None, margin: float = 1) -> bool:
+    """Whether the sum of `gains` [items] passes `margin` standard errors, taken over groups."""
     if groups is not None:
         gains = np.bincount(pd.factorize(groups, use_na_sentinel=False)[0], gains)
-    return len(gains) > 1 and gains.sum() > gains.std(ddof=1) * np.sqrt(len(gains))
+    return len(gains) > 1 and gains.sum() > margin * gains.std(ddof=1) * np.sqrt(len(gains))
 
 
 def _mixed_log_likelihood(

@@ -20,7 +20,14 @@ from pydantic import TypeAdapter
 from torchcrowd.data.dataset import Dataset
 from torchcrowd.data.options import DatasetOptions
 from torchcrowd.errors import InputError, listing
-from torchcrowd.features.options import AUDIO_SETS, EXTENT, TIMING, FeatureOptions, StoredSettings
+from torchcrowd.features.options import (
+    AUDIO_SETS,
+    EXTENT,
+    TIMING,
+    FeatureOptions,
+    StoredSettings,
+    is_birdnet,
+)
 from torchcrowd.grading.options import ModelOptions
 from torchcrowd.models.preprocess import PART, Combination, normalise_groups
 from torchcrowd.options import subset
@@ -285,8 +292,8 @@ def _measured_combinations(
         return [tuple(features.sets)]
     compares = model.model == "auto" and model.select is None
     if features.encoder is not None:
-        if compares and not has_formulas:
-            return [*DEFAULT_COMBINATIONS, ("encoder",), ("voice", "encoder")]
+        if compares and not has_formulas and not is_birdnet(features.encoder):
+            return [*DEFAULT_COMBINATIONS, ("encoder",)]
         return [("encoder",)]
     if has_formulas:
         return [()]

@@ -1,19 +1,21 @@
 """A run's methods paragraph, from its config and from what it recorded in metrics.json."""
 
 import platform
+import tomllib
 from collections.abc import Callable, Iterable, Iterator
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 from torchcrowd import __version__
 from torchcrowd.data.sheets.layouts import ONLY_TRAIT
-from torchcrowd.features.options import PAUSE_WORDS
+from torchcrowd.features.options import PAUSE_WORDS, is_birdnet
 from torchcrowd.grading.options import TrainOptions
-from torchcrowd.report.references import references_of
 
 Metrics = dict[str, Any]
 Sentences = Iterator[str]
 
+REFERENCES = tomllib.loads(Path(__file__).with_name("references.toml").read_text("utf-8"))
 FEATURE_SETS = {
     "mfcc": (
         "mel-frequency cepstral coefficients (Davis and Mermelstein, 1980) with energy and deltas"
@@ -124,7 +126,7 @@ def describe_run(command: str, config: Any, metrics: Metrics) -> list[str]:
         sentences.append(f"Results are also given for each {config.by}.")
     sentences += _software(command, config, metrics)
     paragraph = " ".join(sentences)
-    return [paragraph, *references_of(paragraph)]
+    return [paragraph, *(work for citation, work in REFERENCES.items() if citation in paragraph)]
 
 
 def _train(config: TrainOptions, metrics: Metrics) -> Sentences:
@@ -157,6 +159,11 @@ def _train(config: TrainOptions, metrics: Metrics) -> Sentences:
         )
     if metrics["screening"]:
         yield from _screening(**metrics["screening"])
+        if {"encoder", "emobase"} <= set(metrics["columns"]) and not config.sets:
+            yield (
+                "Models of the encoder and of the best other features are averaged, unless one "
+                "screens better by two standard errors."
+            )
     yield _models(metrics)
     if points := metrics["search_points"]:
         yield f"A Gaussian process learns its kernel on at most {points:,} random training items."
@@ -186,23 +193,21 @@ def _models(metrics: Metrics) -> str:
     models, compared = [], False
     for trait in _traits(metrics).values():
         models += [f"{MODELS[name][_has_raters(trait)]} [{name}]" for name in trait["estimators"]]
-        compared |= sum(bool(row["model"]) for row in trait.get("leaderboard", [])) > 1
+        compared |= len(trait["estimators"]) > 1
     listed = _and(dict.fromkeys(models))
     if not compared:
         return f"The model is {listed}."
     return (
         f"Fits of {listed} are compared by their likelihood in an inner cross-validation, and "
-        "blended only if that gains more than one standard error over the best."
+        "stacked (after Yao et al., 2018) only if that gains more than one standard error over the "
+        "best."
     )
 
 
 def _final_model(trait: Metrics) -> Sentences:
     if len(trait["model"]) > 1:
         members = _and(f"{name} (weight {weight:.2f})" for name, weight in trait["model"].items())
-        yield (
-            f"On all items this gives {members}, stacked by their held-out likelihood (after Yao "
-            "et al., 2018)."
-        )
+        yield f"On all items this gives {members}."
     elif "leaderboard" in trait:
         yield f"On all items this gives {_and(trait['model'])}."
 
@@ -419,6 +424,8 @@ def _features(metrics: Metrics) -> str:
 def _feature_set(name: str, settings: Metrics) -> str:
     if name != "encoder":
         return FEATURE_SETS[name]
+    if is_birdnet(settings["encoder"]):
+        return "the mean of BirdNET's embeddings of 3 s windows (Kahl et al., 2021)"
     layers = settings["layer"]
     states = "hidden states"
     if settings["posteriorgram"]:
@@ -483,7 +490,9 @@ def _software(command: str, config: Any, metrics: Metrics) -> Sentences:
         libraries.append(f"GPyTorch {version('gpytorch')} (Gardner et al., 2018)")
     if command == "emotion_tables" or (command == "train" and config.evolves):
         libraries.append(f"pymoo {version('pymoo')} (Blank and Deb, 2020)")
-    if encoder:
+    if is_birdnet(encoder):
+        libraries.append(f"LiteRT {version('ai-edge-litert')}")
+    elif encoder:
         libraries.append(f"Transformers {version('transformers')}")
         if "whisper" in encoder.lower():
             yield "Whisper is described by Radford et al., 2023."
