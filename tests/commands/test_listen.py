@@ -110,7 +110,7 @@ def test_labels_that_were_in_the_manifest_stay_in_later_rounds(command, study, t
 def test_a_panel_shares_some_items_of_a_new_study(command, study):
     flags = {"audio": study / "audio", "classes": "[a,b]", "count": 10, "panel": "[ann,ben]"}
     ann, ben = (command("listen", **flags, annotator=name) for name in ("ann", "ben"))
-    assert len(set(items_of(ann)) & set(items_of(ben))) == 2
+    assert len(set(items_of(ann)) & set(items_of(ben))) == 4
     assert form_of(ann)["id"] != form_of(ben)["id"]
 
 

@@ -106,8 +106,8 @@ def test_unrated_recordings_come_first_with_some_shared(command, half_rated):
     queue = next_items(
         command("aggregate", labels=flags["labels"]), "new", 20, audio=flags["audio"]
     )
-    assert list(queue.table.reason) == ["unrated"] * 16 + ["shared"] * 4
-    assert list(queue.table.item.isin(frame.item)) == [False] * 16 + [True] * 4
+    assert list(queue.table.reason) == ["unrated"] * 12 + ["shared"] * 8
+    assert list(queue.table.item.isin(frame.item)) == [False] * 12 + [True] * 8
     assert [clip.path.stem for clip in queue.clips] == list(queue.table.item)
 
 

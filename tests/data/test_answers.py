@@ -4,7 +4,7 @@ import pandas as pd
 import pytest
 
 from torchcrowd.data.options import LabelOptions
-from torchcrowd.data.sheets.answers import undecided
+from torchcrowd.data.sheets.answers import what_pages_say
 from torchcrowd.data.sheets.labels import read_labels
 from torchcrowd.errors import InputError
 
@@ -114,7 +114,7 @@ def test_a_page_saved_twice_counts_once_and_another_page_is_a_retest(tmp_path):
         ("d", "ann", "y"),
     ]
     assert read(tmp_path)["label"] == expected
-    assert undecided(LabelOptions(labels=tmp_path)) == [("b", "ann")]
+    assert what_pages_say(LabelOptions(labels=tmp_path))[0] == [("b", "ann")]
 
 
 def test_nothing_but_cannot_tell_is_refused(tmp_path):

@@ -160,9 +160,12 @@ def test_the_forecast_gain_is_what_a_replay_gains(scale):
 def test_a_round_is_the_best_choice_that_has_its_share_of_links(count, seed):
     rng = np.random.default_rng(seed)
     priority, offered, links = rng.random(30), rng.random(30) < 0.8, rng.random(30) < 0.2
-    rows, only_links = next_round(priority, offered, links, np.zeros(30), count, seed)
+    links &= offered  # so the rater has heard no link yet
+    rows, only_links = next_round(
+        priority, offered, links, np.zeros(30), count, rng.random(30), ~offered
+    )
     best = sorted(np.flatnonzero(offered), key=lambda row: -priority[row])
-    shared = [row for row in best if links[row]][: round(count / 5)]
+    shared = [row for row in best if links[row]][: -(-2 * count // 5)]
     assert sorted(rows) == sorted((shared + [row for row in best if row not in shared])[:count])
     assert set(rows[only_links]) == set(rows) - set(best[:count])
 

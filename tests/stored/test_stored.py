@@ -24,6 +24,10 @@ LATER_RUNS = {
     "listen_train": ("listen finished/train --annotator x --count 3", "queue.csv"),
     "listen_search": ("listen finished/search --count 3", "queue.csv"),
     "listen_segment": ("listen finished/segment", "queue.csv"),
+    "saved_ratings": (
+        "aggregate --labels call_labels.csv saved/ratings.csv --model majority",
+        "consensus.csv",
+    ),
     "search": ("search --audio calls --queries finished/search", "hits.csv"),
     "segment": (
         "segment --audio calls --clusters 3 --time_scale 0.04 --names finished/segment",
@@ -102,6 +106,25 @@ def test_a_later_command_reads_a_run_folder_as_it_did(path, stored_study, comman
     wanted = pd.read_csv(path)
     found = pd.read_csv(command(*words.split()) / table)
     pd.testing.assert_frame_equal(found[wanted.columns], wanted, check_dtype=False, atol=2e-3)
+
+
+@pytest.mark.parametrize("path", [HERE / "v2"])
+@pytest.mark.parametrize("moved", [False, True])
+def test_the_files_that_its_pages_saved_count_as_they_did(moved, stored_study, command):
+    """The verdicts and names are those that 0.2.0 itself took from these files."""
+    study = stored_study.rename(stored_study.with_name("moved")) if moved else stored_study
+    flags = {"audio": study / "calls", "report_audio": False}
+    runs, saved = study / "finished", study / "saved"
+    search = command("search", "--queries", runs / "search", saved / "verdicts.csv", **flags)
+    verdicts = pd.read_csv(search / "verdicts.csv").sort_values(["path", "start"])
+    assert " ".join(verdicts.label + ":" + verdicts.verdict) == (
+        "rise:yes rise:no fall:yes rise:yes fall:? rise:no"
+    )
+    assert "3 confirmed and 2 rejected" in (search / "metrics.json").read_text()
+    flags |= {"clusters": 3, "time_scale": 0.04}
+    segment = command("segment", "--names", runs / "segment", saved / "names.csv", **flags)
+    labels = pd.read_csv(segment / "segments.csv").label
+    assert labels.value_counts().to_dict() == {"ŋá": 6, "trill": 5, "type03": 5}
 
 
 @pytest.mark.parametrize(

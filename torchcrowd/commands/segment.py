@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from torchcrowd.data.annotations.writing import Exporter
 from torchcrowd.data.dataset import Dataset, load_dataset
+from torchcrowd.data.locating import with_digests
 from torchcrowd.data.options import DatasetOptions
 from torchcrowd.data.tables import write_table
 from torchcrowd.errors import InputError, listing
@@ -41,7 +42,7 @@ def run(config: SegmentConfig, context: Context) -> Outcome:
         )
     sounds = carry_over(sounds, known, "segment", context)
 
-    write_table(segment_manifest(sounds), context.folder / "segments.csv")
+    write_table(with_digests(segment_manifest(sounds)), context.folder / "segments.csv")
     exporter.write(sounds, context.folder, config.out)
     scores = gold.score(sounds) if gold else {}
     headline = {"sounds": len(sounds), "clusters": sounds.label.nunique()} | scores
@@ -72,8 +73,8 @@ def run_detection(grader: "Grader", config: PredictConfig, context: Context) -> 
     sounds, recordings = detections.sounds, detections.recordings
     rejected = detections.rejected.drop_duplicates("event")
 
-    write_table(event_table(detections.events), context.folder / "events.csv")
-    write_table(event_table(detections.rejected), context.folder / "rejected.csv")
+    write_table(with_digests(event_table(detections.events)), context.folder / "events.csv")
+    write_table(with_digests(event_table(detections.rejected)), context.folder / "rejected.csv")
     write_table(recordings, context.folder / "recordings.csv")
     exporter.write(sounds, context.folder, config.out)
     scales = list(grader.scales.values())

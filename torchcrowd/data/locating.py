@@ -14,7 +14,7 @@ import pandas as pd
 from torchcrowd.data import paths
 from torchcrowd.data.audio import Clip
 from torchcrowd.data.cache import file_digest
-from torchcrowd.errors import InputError
+from torchcrowd.errors import InputError, listing
 
 DIGEST_PREFIX = "sha256-"  # without which a spreadsheet may take one for a number
 _SUFFIXES = [suffix for lower in paths.RECORDING_SUFFIXES for suffix in (lower, lower.upper())]
@@ -43,6 +43,18 @@ def span_digest(clip: Clip) -> str:
 def with_digests(spans: pd.DataFrame) -> pd.DataFrame:
     """With the column `digest`, by which an answer in a row follows its recording."""
     return spans.assign(digest=spans.path.map(cache(digest_of)).astype("str"))
+
+
+def refuse_changed(source: Path, files: pd.Series, digests: pd.Series) -> None:
+    """A table's spans and labels are not for another recording that has taken a file's place."""
+    ours = digests.str.startswith(DIGEST_PREFIX)
+    now = files[ours].map(cache(digest_of))
+    if len(changed := files[ours][(now != "") & (now != digests[ours])].unique()):
+        raise InputError(
+            f"{source}: {len(changed):,} recordings are not those that it was made for "
+            f"({listing(changed, 3)}). Restore them, or correct the paths. If they were only "
+            "converted or tagged, delete the column digest."
+        )
 
 
 @cache
@@ -111,6 +123,8 @@ def find_moved(manifest: Path, written: str, audio: Path | None) -> Path | None:
         # Unlike Path.is_dir, this never raises.
         if not rooted or os.path.isdir(parent):  # noqa: PTH112
             return None
+    if (manifest.parent / paths.RECEIPT).exists():  # A run's recordings lie around its folder.
+        audio = audio if audio and audio.is_dir() else manifest.absolute().parent.parent
     without_code = UPLOAD.sub(r"\1\2", name)
     return find_recording(manifest, [written.partition("?")[0], name, without_code], audio)
 

@@ -21,7 +21,7 @@ from torchcrowd.data.audio import AudioInfo, Clip, read_clips, stream_audio
 from torchcrowd.data.cache import FeatureCache
 from torchcrowd.data.cells import NOT_A_NUMBER, Table
 from torchcrowd.data.frames import is_frame_file
-from torchcrowd.data.locating import find_moved, find_recording, refuse_shared
+from torchcrowd.data.locating import find_moved, find_recording, refuse_changed, refuse_shared
 from torchcrowd.data.options import AudioOptions
 from torchcrowd.data.tables import TABLE_SUFFIXES, open_table
 from torchcrowd.errors import InputError, listing
@@ -364,6 +364,8 @@ def table_manifest(table: Table, options: AudioOptions) -> Manifest:
     notes = list(table.notes)
     written = table.filled(path_column)
     files = written.map(_locate(table, written, flags.audio, notes))
+    if column := table.find(["digest"]):
+        refuse_changed(table.path, files, table.text(column))
     ignored = [table.find([name]) for name in flags.ignore_columns or []]
     rows, span_roles = spans.read_spans(_without(table, ignored), files)
     rows["path"] = files

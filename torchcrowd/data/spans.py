@@ -128,16 +128,6 @@ def overlaps(
     return pairs.sort_values(["first", "second"], ignore_index=True)
 
 
-def latest(spans: pd.DataFrame, on: Sequence[str]) -> pd.DataFrame:
-    """The rows that no later row replaces, under their index, which must be unique.
-
-    It does if they agree `on` these columns, and share half of the shorter span.
-    """
-    pairs = overlaps(spans, spans, on)
-    is_replaced = (pairs["first"] < pairs.second) & (pairs.shared >= pairs.shorter / 2)
-    return spans.drop(index=spans.index[pairs["first"][is_replaced]])
-
-
 def numbered_ids(recordings: pd.Series, spans: pd.Series) -> pd.Series:
     """`name#1`, `name#2` and so on. Rows with equal numbers in `spans` get one id."""
     ranks = spans.groupby(recordings.to_numpy()).rank(method="dense")

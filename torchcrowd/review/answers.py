@@ -1,20 +1,17 @@
 """The store of listeners' answers about spans of recordings, and what `search` keeps in it.
 
-An answer table is a span table (data/spans.py) with a row for each `answer` that a `listener` gave
-to a `question`, the oldest first. Ids change from run to run and spans do not, so an answer belongs
-to its span. `read_rows` reads one from a run's table or a saved page, and `merge_answers` keeps the
-latest. None of those files names its listener, so `listener` is blank.
+An answer table is a span table (data/spans.py) with a row for each `answer` to a `question`.
+Ids, names and paths change, so an answer belongs to its span of the recording with its `digest`.
+An answer from a page also says who it was `heard_by`, on which `listen_page`, and its `timestamp`.
 
-In a search, the question is the query and the answer is a verdict. A run keeps what it was given in
-examples.csv and verdicts.csv; new verdicts are written in its hits.csv or review.csv, or come in a
-table of their own. review/clusters.py has the questions about clusters.
+For a hit or a detection, the question is its query or class, and the answer is a verdict. Beside a
+no, `label` may say what it is instead. A run keeps what it was given in examples.csv and
+verdicts.csv. review/clusters.py has the answers about clusters.
 """
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache
-from os.path import realpath
 from pathlib import Path
 
 import numpy as np
@@ -24,23 +21,25 @@ from torchcrowd.data.annotations.reading import find_reader
 from torchcrowd.data.audio import Clip
 from torchcrowd.data.cells import Table
 from torchcrowd.data.frames import is_frame_file
-from torchcrowd.data.locating import Recordings
+from torchcrowd.data.locating import with_digests
 from torchcrowd.data.manifest import label_column, read_manifest, table_manifest
 from torchcrowd.data.options import AudioOptions
 from torchcrowd.data.sheets.answers import as_paths
-from torchcrowd.data.spans import SPAN_COLUMNS, as_manifest, latest, span_table
+from torchcrowd.data.spans import SPAN_COLUMNS, as_manifest, overlaps, span_table
 from torchcrowd.data.tables import TABLE_SUFFIXES, open_table, write_table
-from torchcrowd.errors import InputError
-from torchcrowd.retrieval.spans import NO, UNSURE, YES, is_among
+from torchcrowd.errors import InputError, listing
+from torchcrowd.retrieval.spans import NO, UNSURE, YES
 from torchcrowd.review.study import read_config
 from torchcrowd.runs.context import Context
-from torchcrowd.runs.folder import VERDICTS, command_of
+from torchcrowd.runs.folder import VERDICTS, command_of, is_edited
 from torchcrowd.runs.schema import SearchConfig
 
 EXAMPLES = "examples.csv"
-VERDICT_TABLES = VERDICTS, "hits.csv", "review.csv"
+HIT_TABLES = "hits.csv", "review.csv"
 EXAMPLE = "example"  # the answer in a row that is one of a query's examples
-FILE_SPAN = SPAN_COLUMNS[1:]  # without the id
+FILE_SPAN = [*SPAN_COLUMNS[1:], "digest"]  # without the id
+ORIGIN = ["heard_by", "listen_page", "timestamp"]
+CARRIED = ["digest", "query", "cluster", "said", "own", "confidence", *ORIGIN]
 SPELLINGS = (
     dict.fromkeys(("yes", "y", "true", "1", "1.0", "x", "ok"), YES)
     | dict.fromkeys(("no", "n", "false", "0", "0.0"), NO)
@@ -49,25 +48,25 @@ SPELLINGS = (
 
 
 def answer_table(clips: Sequence[Clip] = (), **columns: object) -> pd.DataFrame:
-    """Columns that are not given are blank. The question is the `label`, or else the `item`."""
-    blanks = dict.fromkeys(("listener", "answer", "label", "cluster", "own"), "")
-    rows = span_table(clips).assign(**blanks | columns)
-    return rows.assign(question=rows.label.mask(rows.label == "", rows["item"]))
+    """Columns that are not given are blank. The question is the `query`, `label` or `item`.
+
+    A row without a `digest` is about the file that is at its path now.
+    """
+    rows = span_table(clips).assign(**dict.fromkeys(["answer", "label", *CARRIED], "") | columns)
+    rows.update(with_digests(rows[rows.digest == ""]).digest)
+    return rows.assign(question=_or_else(rows["query"], _or_else(rows.label, rows["item"])))
 
 
 def read_rows(table: Table) -> pd.DataFrame:
-    """A manifest, which may repeat an id, with each row's verdict as its answer.
-
-    Its `label`, `cluster`, `own` and any `group` go along.
-    """
-    numbered = table.cells.drop_columns({"item"} & set(table.columns))
-    numbered = numbered.append_column("item", [np.arange(len(table)).astype(str)])
+    """A manifest, which may repeat an id and name lost files, with each verdict as its answer."""
+    columns = {name: table.find([name]) for name in ("group", *CARRIED)}
+    columns.update(
+        item=table.find_item_column(), label=label_column(table), answer=table.find(["verdict"])
+    )
+    spans = table.cells.drop_columns({"item", columns["digest"]} & set(table.columns))
+    spans = spans.append_column("item", [np.arange(len(table)).astype(str)])
     options = AudioOptions(rename=getattr(table.options, "rename", None))
-    clips = table_manifest(replace(table, cells=numbered), options).clips
-    columns = {name: table.find([name]) for name in ("cluster", "group", "own")}
-    columns["item"] = table.find_item_column()
-    columns["label"] = table.find(["query"]) or label_column(table)
-    columns["answer"] = table.find(["verdict"])
+    clips = table_manifest(replace(table, cells=spans), options).clips
     texts = {name: table.text(column) for name, column in columns.items() if column}
     rows = answer_table(clips, **{"item": ""} | texts)
     verdicts = rows.answer.str.lower().map(SPELLINGS)
@@ -80,11 +79,11 @@ def read_rows(table: Table) -> pd.DataFrame:
     return rows.assign(answer=verdicts)
 
 
-def read_run_table(path: Path, only_with: str | None = None) -> pd.DataFrame:
-    """No rows if the table is missing or empty, or lacks the column `only_with`."""
+def read_run_table(path: Path) -> pd.DataFrame:
+    """No rows if the table is missing or empty, or has no paths, as in release 0.1.0."""
     if path.is_file() and len(path.read_bytes().strip().splitlines()) > 1:
         table = open_table(path, AudioOptions(decimal="point"))
-        if only_with is None or table.find([only_with]):
+        if table.find(["path"]):
             return read_rows(table)
     return answer_table()
 
@@ -93,26 +92,75 @@ def write_rows(rows: pd.DataFrame, columns: list[str], path: Path) -> None:
     write_table(as_manifest(rows[columns]).rename(columns={"answer": "verdict"}), path)
 
 
-def merge_answers(answers: pd.DataFrame, on: Sequence[str] = ()) -> pd.DataFrame:
-    """Each listener's latest answer to each question about a span. A blank withdraws the earlier.
+def same_sounds(first: pd.DataFrame, second: pd.DataFrame, *on: str) -> pd.DataFrame:
+    """The `overlaps` in one recording that `share` half of the longer span.
 
-    Two spans are the same if they share half of the shorter, and agree `on` any further columns.
+    So a phrase is not the word that it holds. A lost file without a digest is known by its path.
     """
-    answers = _with_recordings(answers.reset_index(drop=True))
-    current = latest(answers, ["recording", "channel", "listener", "question", *on])
-    return current[current.answer != ""].reset_index(drop=True)
+    first, second = (rows.assign(file=_or_else(rows.digest, rows.path)) for rows in (first, second))
+    pairs = overlaps(first, second, ["file", "channel", *on])
+    return pairs.assign(share=pairs.shared / pairs.longer).query("share >= 0.5")
+
+
+def is_among(rows: pd.DataFrame, others: pd.DataFrame) -> np.ndarray:
+    """Which rows have the span and the question of one of the others."""
+    return np.isin(range(len(rows)), same_sounds(rows, others, "question")["first"])
+
+
+def in_time_order(rows: pd.DataFrame) -> pd.DataFrame:
+    """An answer without a time, such as a typed one, is later than all the rows before it."""
+    times = _or_else(rows.timestamp, rows.timestamp.cummax())
+    rows = rows.assign(timestamp=times, is_typed=rows.listen_page == "")
+    return rows.sort_values(["timestamp", "is_typed"], ignore_index=True)
+
+
+def standing(history: pd.DataFrame) -> pd.DataFrame:
+    """The one verdict that counts on each span and question, which is also its `label`.
+
+    A blank was undone. "Cannot tell" withdraws its listener's verdict or, if it names no listener,
+    anybody's. Another label is a yes for that label.
+    """
+    said = _latest(history[history.answer != ""], "heard_by")
+    others = said[(said.answer == NO) & (said.label != said.question)]
+    said = pd.concat([said, others.assign(question=others.label, answer=YES)])
+    is_binding = (said.answer != UNSURE) | (said.heard_by == "")
+    verdicts = _latest(said.iloc[np.lexsort((said.index, is_binding))])
+    return verdicts.assign(label=verdicts.question)
 
 
 def follow_moves(rows: pd.DataFrame, clips: Sequence[Clip]) -> pd.DataFrame:
-    """With each file that is gone replaced by the one among `clips` that it has become."""
-    matches = Recordings(clip.path for clip in clips).match(map(Path, rows.path.unique()))
-    moved = {str(old): str(new) for old, new in matches.items() if not old.exists()}
-    return rows.assign(path=rows.path.map(moved).astype("str").fillna(rows.path))
+    """With the path of the clip that has each row's recording, if one has."""
+    files = _files(clips)
+    stays = rows.path.isin(files.path) & is_found(rows)
+    moved = rows.digest.map(dict(zip(files.digest, files.path, strict=True))).astype("str")
+    return rows.assign(path=moved.mask(stays).fillna(rows.path))
 
 
-def _with_recordings(rows: pd.DataFrame) -> pd.DataFrame:
-    """A `recording` is known by its real path."""
-    return rows.assign(recording=rows.path.map(cache(realpath)))
+def is_found(rows: pd.DataFrame) -> pd.Series:
+    """Whether each row's recording is at its path."""
+    return (rows.digest != "") & (rows.digest == with_digests(rows).digest)
+
+
+def only_found(
+    rows: pd.DataFrame, remedy: str, skip: bool, warn: Callable[[str], None]
+) -> pd.DataFrame:
+    """Stop if a row's recording is gone or has changed; or else `skip` that row."""
+    found = is_found(rows)
+    if len(lost := rows.path[~found].unique()):
+        fact = f"{len(lost):,} recordings are gone, or have changed ({listing(lost, 3)}). {remedy}"
+        if not skip:
+            raise InputError(fact)
+        warn(fact)
+    return rows[found]
+
+
+def recall_verdicts(
+    paths: Path | list[Path], clips: Sequence[Clip], context: Context
+) -> pd.DataFrame:
+    """What was said of detections: a span table with `label`, and a `verdict` of yes or no."""
+    tables = [open_table(path, AudioOptions()) for path in as_paths(paths)]
+    history = _keep(pd.concat(map(_read_verdicts, tables)), clips, context)
+    return _verdicts_on(history, clips, context).query("verdict != @UNSURE")
 
 
 def recall_search(
@@ -126,59 +174,105 @@ def recall_search(
     rows = _read_queries(config, context.say)
     if config.out and command_of(config.out) == "search":
         rows = pd.concat([_continued(read_search(config.out), rows), rows])
-    examples = follow_moves(examples_in(rows), clips)
-    verdicts = follow_moves(verdicts_in(rows), clips)
-    # "Cannot tell" gives way to any other verdict.
-    verdicts = merge_answers(verdicts.iloc[np.argsort(verdicts.answer != UNSURE, kind="stable")])
-    verdicts["label"] = verdicts.question
+    history = _keep(rows[rows.answer != EXAMPLE], clips, context)
+    verdicts = _verdicts_on(history, clips, context)
 
-    # A query that comes without its examples starts from its first confirmed hit.
-    orphans = verdicts[~verdicts.question.isin(examples.question)]
-    firsts = orphans[orphans.answer == YES].drop_duplicates("question")
-    examples = _with_recordings(pd.concat([examples, firsts.assign(item=firsts.label + "#1")]))
-    examples = examples.drop_duplicates(
-        ["recording", *FILE_SPAN[1:], "question"], ignore_index=True
-    )
+    given = follow_moves(rows[rows.answer == EXAMPLE], clips)
+    given = given.drop_duplicates([*FILE_SPAN, "question"])
+    write_rows(given, ["item", *FILE_SPAN, "label"], context.folder / EXAMPLES)
+    remedy = "They hold examples. Restore them or correct their paths, or pass --skip_bad true."
+    given = only_found(given, remedy, config.skip_bad, context.warn)
+    examples = with_first_hits(given, verdicts)
     if examples.empty:
         raise InputError(
             "--queries: no row is confirmed, and there is no example. Write yes in the verdict "
             "column of the hits that are right, or list the run that found them too, as in "
             "--queries '[runs/hits,verdicts.csv]'."
         )
-    if len(orphans):
+    if len(orphans := verdicts.question[~verdicts.question.isin(given.question)].unique()):
         context.say(
-            f"{orphans.question.nunique():,} queries have verdicts but no example, so only those "
-            "with a confirmed hit are sought. To keep the examples, list the run that found the "
-            "hits in --queries too."
+            f"{len(orphans):,} labels have verdicts but no example ({listing(orphans, 5)}), so "
+            "each is sought from its first confirmed hit, if it has one. If they had examples, "
+            "list the run that found the hits in --queries too."
         )
     columns = [*SPAN_COLUMNS, "label"]
-    write_rows(examples, columns, context.folder / EXAMPLES)
-    if len(verdicts):
-        write_rows(verdicts, [*FILE_SPAN, "label", "answer"], context.folder / VERDICTS)
-    return (
-        examples[columns].assign(query=examples.question),
-        verdicts[columns].assign(verdict=verdicts.answer),
-    )
+    return examples[columns].assign(query=examples.question), verdicts[[*columns, "verdict"]]
+
+
+def with_first_hits(examples: pd.DataFrame, verdicts: pd.DataFrame) -> pd.DataFrame:
+    """A query that has no example starts from its first confirmed hit."""
+    orphans = verdicts[(verdicts.answer == YES) & ~verdicts.question.isin(examples.question)]
+    firsts = orphans.drop_duplicates("question")
+    return pd.concat([examples, firsts.assign(item=firsts.label + "#1")], ignore_index=True)
 
 
 def read_search(run: Path) -> pd.DataFrame:
-    """What a search was given, and the verdicts that have been written in its tables since."""
+    """What a search was given, and the verdicts that have been typed into its tables since."""
     given = read_run_table(run / EXAMPLES).assign(answer=EXAMPLE)
-    if given.empty:  # release 0.1.0 kept only the path of its queries
+    if not (run / EXAMPLES).exists():  # release 0.1.0 kept only the path of its queries
         with suppress(InputError, RecursionError):
             given = _read_queries(read_config(run), lambda _: None)
-    rows = pd.concat([given, *(read_run_table(run / name, "verdict") for name in VERDICT_TABLES)])
-    # A confirmed hit stands in all three tables, and may have been rejected in just one.
-    return rows.iloc[np.argsort(rows.answer == NO, kind="stable")]
+    history = _history(read_run_table(run / VERDICTS))
+    edited = [read_run_table(run / name) for name in HIT_TABLES if is_edited(run / name)]
+    typed = pd.concat([answer_table(), *edited], ignore_index=True)
+
+    # The tables also list the earlier verdicts, except a no. A cell that was cleared withdraws.
+    earlier = standing(history)
+    pairs = same_sounds(typed, earlier, "question")
+    was = pd.Series(earlier.answer.array[pairs.second], pairs["first"]).groupby(level=0).last()
+    was = was.reindex(typed.index, fill_value="")
+    typed.loc[(was == YES) & (typed.answer == "") & ~is_own(typed), "answer"] = UNSURE
+    typed = typed[(typed.answer != "") & (typed.answer != was) & (was != NO)]
+    return pd.concat([given, history, typed])
 
 
-def examples_in(rows: pd.DataFrame) -> pd.DataFrame:
-    return rows[rows.answer == EXAMPLE]
+def is_own(hits: pd.DataFrame) -> pd.Series:
+    """Which hits are their query's examples."""
+    return hits.own.str.lower() == "true"
 
 
-def verdicts_in(rows: pd.DataFrame) -> pd.DataFrame:
-    """In these files a blank is a hit that is not yet judged, and withdraws nothing."""
-    return rows[rows.answer.isin([YES, NO, UNSURE])]
+def _or_else(texts: pd.Series, others: pd.Series) -> pd.Series:
+    return texts.mask(texts == "", others)
+
+
+def _files(clips: Sequence[Clip]) -> pd.DataFrame:
+    return with_digests(span_table(clips)[["path"]].drop_duplicates()).query("digest != ''")
+
+
+def _latest(rows: pd.DataFrame, *by: str) -> pd.DataFrame:
+    """Without each row that a later one about the same span and question replaces."""
+    replaced = same_sounds(rows, rows, "question", *by).query("first < second")["first"]
+    return rows.reset_index(drop=True).drop(index=replaced)
+
+
+def _history(verdicts: pd.DataFrame) -> pd.DataFrame:
+    """Each listener's last word on each page, the oldest first.
+
+    A blank from a page is kept, since it undoes an answer in any earlier file of that page. Other
+    blanks are hits that nobody has judged.
+    """
+    verdicts = verdicts[(verdicts.answer != "") | (verdicts.listen_page != "")]
+    verdicts = verdicts.assign(
+        query=verdicts.question, label=_or_else(verdicts.label, verdicts.question)
+    )
+    return _latest(in_time_order(verdicts), "heard_by", "listen_page")
+
+
+def _keep(verdicts: pd.DataFrame, clips: Sequence[Clip], context: Context) -> pd.DataFrame:
+    """Their history, which the new run stores."""
+    history = follow_moves(_history(verdicts), clips)
+    if len(history):
+        columns = [*FILE_SPAN, "query", "label", "answer", *ORIGIN]
+        write_rows(history, columns, context.folder / VERDICTS)
+    return history
+
+
+def _verdicts_on(history: pd.DataFrame, clips: Sequence[Clip], context: Context) -> pd.DataFrame:
+    """Those that count, once for each copy of their recording among the `clips`."""
+    remedy = f"{VERDICTS} keeps the verdicts on them, which count once their paths are right."
+    verdicts = only_found(standing(history), remedy, True, context.warn)
+    copies = verdicts.merge(_files(clips), "left", "digest", suffixes=("_judged", ""))
+    return copies.assign(path=copies.path.fillna(copies.path_judged), verdict=copies.answer)
 
 
 def _read_queries(config: SearchConfig, say: Callable[[str], None]) -> pd.DataFrame:
@@ -198,15 +292,8 @@ def _read_queries(config: SearchConfig, say: Callable[[str], None]) -> pd.DataFr
                 say(note)
             labels = manifest.table["label"].array if "label" in manifest.table else ""
             parts.append(answer_table(manifest.clips, label=labels, answer=EXAMPLE))
-        elif table is not None and not (is_search and path.name in VERDICT_TABLES):
-            verdicts = verdicts_in(read_rows(table))
-            nameless = verdicts.index[verdicts.question == ""]
-            if len(nameless):
-                raise InputError(
-                    f"{table.place(nameless[0])}: the verdict names no query. Give it in a column "
-                    "called label."
-                )
-            parts.append(verdicts)
+        elif table is not None and not (is_search and path.name in (VERDICTS, *HIT_TABLES)):
+            parts.append(_read_verdicts(table))
     return pd.concat(parts)
 
 
@@ -218,10 +305,22 @@ def _verdict_table(path: Path, options: AudioOptions) -> Table | None:
     return table if table.find(["verdict"]) else None
 
 
+def _read_verdicts(table: Table) -> pd.DataFrame:
+    if not table.find(["verdict"]):
+        raise InputError(f"{table}: no column is called verdict. Give a file that `listen` saved.")
+    rows = read_rows(table)
+    if len(nameless := rows.index[(rows.question == "") & (rows.answer != "")]):
+        raise InputError(
+            f"{table.place(nameless[0])}: the verdict names no query. Give it in a column called "
+            "label."
+        )
+    return rows
+
+
 def _continued(replaced: pd.DataFrame, rows: pd.DataFrame) -> pd.DataFrame:
     """The part of a replaced run that `rows` go on with. A query's name may now be another's."""
-    before, now = examples_in(replaced), examples_in(rows)
+    before, now = (table[table.answer == EXAMPLE] for table in (replaced, rows))
     if now.empty:
         return replaced
-    same_queries = before.question[is_among(before, now, ["question"])]
-    return verdicts_in(replaced[replaced.question.isin(same_queries)])
+    same_queries = before.question[is_among(before, now)]
+    return replaced[replaced.question.isin(same_queries) & (replaced.answer != EXAMPLE)]

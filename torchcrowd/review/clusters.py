@@ -1,8 +1,8 @@
 """What `discover` and `segment` keep from run to run: each cluster's id, name and outliers.
 
-A listener is asked two questions about a member: its name, and whether it belongs. A new cluster is
-known by the spans that it shares with an earlier one. A run lists its members in members.csv, so
-that the rows that were renamed in its manifest, or deleted from it, can be told.
+What was `said` of a member is yes (it has this name), no (it is an outlier) or ? (it has no name).
+A new cluster is known by the spans that it shares with an earlier one. A run lists its members in
+members.csv, so that the rows that were renamed in its manifest, or deleted from it, can be told.
 """
 
 from collections.abc import Iterable, Sequence
@@ -13,17 +13,20 @@ import numpy as np
 import pandas as pd
 
 from torchcrowd.data.audio import Clip
+from torchcrowd.data.locating import with_digests
 from torchcrowd.data.sheets.answers import as_paths
 from torchcrowd.data.tables import open_table
 from torchcrowd.errors import InputError, listing
-from torchcrowd.retrieval.spans import NO, UNSURE, same_spans
+from torchcrowd.retrieval.spans import NO, UNSURE, YES
 from torchcrowd.review.answers import (
     FILE_SPAN,
+    ORIGIN,
     answer_table,
     follow_moves,
-    merge_answers,
+    in_time_order,
     read_rows,
     read_run_table,
+    same_sounds,
     write_rows,
 )
 from torchcrowd.runs.context import Context
@@ -36,7 +39,8 @@ MANIFESTS: dict = {"discover": "terms.csv", "segment": "segments.csv"}
 ID_FORMATS = {"discover": ("term", 4), "segment": ("type", 2)}
 # A member is in the run's manifest; or was struck out; or was found only by an earlier run.
 LISTED, OUTLIER, NOT_FOUND = "", NO, UNSURE
-MIN_SHARE = 0.5  # of the longer span: a phrase is not the word that it holds
+DELETED = "deleted"  # from a manifest, which no page overrules: it may have been made before
+ANSWER = ["label", "answer", "said", *ORIGIN]
 # A term that shares just one span with a named one is another word a third of the time.
 MIN_MAJORITY, MIN_MATCHED = 2 / 3, 2
 
@@ -54,28 +58,26 @@ def recall_clusters(command: str, config: NameOptions, clips: Sequence[Clip]) ->
     sources = [read_members(run) for run in runs] + [_read_page(page, config) for page in pages]
     if not sources:
         return answer_table()
-    sources = [follow_moves(rows, clips) for rows in sources]
 
     known = sources[max(len(runs) - 1, 0)]  # the last run, or else the first page
-    answers = answer_table()
+    answers = []
     for number, rows in enumerate(sources):
         # Members may overlap, so each answer is tied to one. An answer about another span adds it.
         member = _best_matches(rows, known)
         is_new = (member < 0) & _is_answered(rows)
         member[is_new] = len(known) + np.arange(is_new.sum())
         known = pd.concat([known, rows[is_new].assign(cluster="")], ignore_index=True)
-        heard = rows.set_axis(member)[member >= 0]
-        if number >= len(runs):
-            heard = pd.concat([_unheard(heard, known), heard])
+        answers.append(rows.assign(member=member, is_saved=number >= len(runs))[member >= 0])
+    latest = _latest_answers(pd.concat(answers))
 
-        spans = known.loc[heard.index].assign(member=heard.index)
-        names = spans.assign(question="name", answer=heard.label)[heard.label != ""]
-        outliers = spans.assign(question="belongs", answer=NO)[heard.answer == OUTLIER]
-        answers = merge_answers(pd.concat([answers, names, outliers]), on=["member"])
-        names = answers[answers.question == "name"].set_index("member").answer
-        known["label"] = names.reindex(known.index, fill_value="")
-    known.loc[answers.member[answers.question == "belongs"], "answer"] = OUTLIER
-    return known
+    # A cluster's name reaches the members that no page held, unless they have one of their own.
+    usual = known.label.groupby(known.cluster).transform(mode)
+    known[ANSWER] = latest[ANSWER]
+    named = known[latest.is_saved & (known.said + known.listen_page != "")]
+    names = named.query("answer != @OUTLIER and cluster != ''").groupby("cluster").label.agg(mode)
+    unheard = known[(known.said == "") & ((known.label == "") | (known.label == usual))]
+    known.update(unheard.cluster.map(names).rename("label"))
+    return follow_moves(known, clips)
 
 
 def carry_over(
@@ -85,7 +87,7 @@ def carry_over(
 
     They come with a `label` for each cluster. This writes members.csv.
     """
-    earlier = _best_matches(spans, known, one_each=False)
+    earlier = _best_matches(with_digests(spans), known, one_each=False)
     before = known.reindex(earlier).set_axis(spans.index).assign(new=spans.label)
     is_kept = before.answer != OUTLIER
     before = before[is_kept]
@@ -93,14 +95,16 @@ def carry_over(
     if len(known):
         ids = ids.map(_lasting_ids(before, known, *ID_FORMATS[command])).astype("str")
     agreed = before.new.map(_agreed_names(before)).astype("str").fillna("")
-    names = before.label.mask(before.label == "").fillna(agreed)
-    members = spans[is_kept].assign(cluster=ids, label=names, answer=LISTED)
+    said = before[ANSWER].fillna("")
+    names = said.label.where(_is_answered(said), agreed)
+    members = with_digests(spans[is_kept]).assign(**said)
+    members = members.assign(cluster=ids, label=names, answer=LISTED)
 
     # The answers about spans that are absent now must be there when those come back.
     absent = known.drop(earlier[is_kept], errors="ignore")
     absent = absent[_is_answered(absent) | ~absent.cluster.isin(ids)]
     rows = pd.concat([members, absent.replace({"answer": {LISTED: NOT_FOUND}})])
-    write_rows(rows, [*FILE_SPAN, "cluster", "label", "answer"], context.folder / MEMBERS)
+    write_rows(rows, [*FILE_SPAN, "cluster", *ANSWER], context.folder / MEMBERS)
     if len(known):
         _describe(members, known[known.answer != OUTLIER], (~is_kept).sum(), context)
     return spans[is_kept].assign(cluster=ids, label=names.mask(names == "", ids))
@@ -112,14 +116,22 @@ def read_members(run: Path) -> pd.DataFrame:
     if not manifest.is_file():
         return members
     listed = read_run_table(manifest)
+    # A manifest without digests means the recordings that the run read.
+    digests = dict(zip(members.path, members.digest, strict=True))
+    listed.update(listed.path.map(digests).rename("digest"))
     written = members[members.answer == LISTED].reset_index(drop=True)
     source = _best_matches(listed, written)
-    listed["cluster"] = written.cluster.reindex(source, fill_value="").array
+    before = written[["cluster", *ANSWER]].reindex(source, fill_value="").reset_index(drop=True)
     if members.empty:  # release 0.1.0 has a term's id only in those of its rows
         ids = listed["item"].str.extract(r"^(term\d+)#", expand=False)
-        listed["cluster"] = ids.fillna(listed.label)
-    deleted = written.drop(source, errors="ignore").assign(answer=OUTLIER)
-    in_order = _as_members(listed).iloc[np.argsort(source, kind="stable")]
+        before["cluster"] = ids.fillna(listed.label)
+    kept = ["cluster", "said", *ORIGIN]
+    listed = _as_members(listed.assign(**before[kept]))
+    listed.loc[listed.answer == OUTLIER, "said"] = DELETED
+    is_renamed = (listed.label != before.label) & (listed.answer == LISTED)
+    listed.loc[is_renamed, ["said", *ORIGIN]] = YES, "", "", ""
+    deleted = written.drop(source, errors="ignore").assign(answer=OUTLIER, said=DELETED)
+    in_order = listed.iloc[np.argsort(source, kind="stable")]
     return pd.concat([in_order, deleted, members[members.answer != LISTED]], ignore_index=True)
 
 
@@ -143,16 +155,20 @@ def _sources(paths: list[Path]) -> tuple[list[Path], list[Path]]:
 
 def _read_page(path: Path, options: NameOptions) -> pd.DataFrame:
     rows = read_rows(open_table(path, options))
-    if (rows.label + rows.answer == "").all():
+    if (rows.label + rows.answer + rows.listen_page == "").all():
         raise InputError(
             f"{path}: it has no name or verdict. Give names in the column label, and no under "
             "verdict."
         )
-    return _as_members(rows)
+    members = _as_members(rows).assign(said=rows.answer)
+    # A table without times, as 0.2.0 saved, cannot tell a new name from one that it only repeats.
+    members.loc[(rows.listen_page + rows.answer == "") & (members.label != ""), "said"] = YES
+    members.loc[rows.timestamp == "", "listen_page"] = ""
+    return members
 
 
 def _as_members(rows: pd.DataFrame) -> pd.DataFrame:
-    """A cluster's id is no name, and the only verdict that counts is no."""
+    """A cluster's id is no name, and only a no takes a member out."""
     return rows.assign(
         label=rows.label.mask(rows.label == rows.cluster, ""),
         answer=rows.answer.where(rows.answer == OUTLIER, LISTED),
@@ -160,22 +176,27 @@ def _as_members(rows: pd.DataFrame) -> pd.DataFrame:
 
 
 def _is_answered(rows: pd.DataFrame) -> pd.Series:
-    return (rows.label != "") | (rows.answer == OUTLIER)
+    return (rows.label + rows.said + rows.listen_page != "") | (rows.answer == OUTLIER)
 
 
-def _unheard(heard: pd.DataFrame, known: pd.DataFrame) -> pd.DataFrame:
-    """A cluster's name reaches its other members, unless they have a name of their own."""
-    known = known[known.cluster != ""]
-    names = heard.label[heard.answer != OUTLIER].groupby(known.cluster).agg(mode)
-    usual = known.label.groupby(known.cluster).transform(mode)
-    others = known[(known.label == "") | (known.label == usual)].drop(heard.index, errors="ignore")
-    return others.cluster.map(names).dropna().to_frame("label")
+def _latest_answers(rows: pd.DataFrame) -> pd.DataFrame:
+    """By `member`: what was last said of it, or else a name that it had.
+
+    A later file of a page replaces an earlier one, also where it says nothing: that is an undo.
+    """
+    rows = in_time_order(rows)
+    rows = rows[~rows.duplicated(["member", "heard_by", "listen_page"], "last") | rows.is_typed]
+    ranks = _is_answered(rows.assign(listen_page="")), rows.said != "", rows.said == DELETED
+    latest = rows.iloc[np.lexsort(ranks)].drop_duplicates("member", keep="last")
+    return latest.set_index("member").sort_index()
 
 
 def _best_matches(spans: pd.DataFrame, members: pd.DataFrame, one_each: bool = True) -> np.ndarray:
     """Each span's position in `members`, or -1. With `one_each`, no member serves twice."""
-    pairs = same_spans(spans, members).query("share >= @MIN_SHARE")[["first", "second"]].to_numpy()
-    matches = _one_to_one(pairs) if one_each else dict(pairs[::-1])
+    pairs = same_sounds(spans, members)
+    is_copy = spans.path.array[pairs["first"]] != members.path.array[pairs.second]
+    best_first = pairs[["first", "second"]].to_numpy()[np.lexsort((is_copy, -pairs.share))]
+    matches = _one_to_one(best_first) if one_each else dict(best_first[::-1])
     return np.array([matches.get(span, -1) for span in range(len(spans))], int)
 
 

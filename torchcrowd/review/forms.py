@@ -4,16 +4,18 @@ import json
 import math
 import shutil
 import zlib
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
 from torchcrowd.data.audio import Clip
+from torchcrowd.data.locating import span_digest
 from torchcrowd.data.manifest import read_manifest
 from torchcrowd.data.options import AudioOptions
 from torchcrowd.data.ratings import Ratings
-from torchcrowd.data.sheets.answers import COLUMNS, as_paths
+from torchcrowd.data.sheets.answers import COLUMNS, LATER_COLUMNS, as_paths
 from torchcrowd.data.sheets.layouts import ONLY_TRAIT
 from torchcrowd.data.spans import as_manifest, span_clips
 from torchcrowd.data.tables import write_table
@@ -22,25 +24,33 @@ from torchcrowd.evaluation.prediction import stack_traits
 from torchcrowd.options import changed_flags, subset
 from torchcrowd.report.listening.page import Card, Form, choice, slider
 from torchcrowd.report.listening.sounds import Excerpt
-from torchcrowd.retrieval.spans import NO, YES, is_among
+from torchcrowd.retrieval.spans import NO, YES
 from torchcrowd.review.answers import (
+    EXAMPLE,
     FILE_SPAN,
-    examples_in,
+    ORIGIN,
+    follow_moves,
+    is_among,
+    is_found,
+    is_own,
+    only_found,
     read_run_table,
     read_search,
-    verdicts_in,
+    standing,
+    with_first_hits,
 )
 from torchcrowd.review.clusters import read_members
 from torchcrowd.review.queue import first_items, next_items
-from torchcrowd.review.study import read_config
+from torchcrowd.review.study import read_config, systems_of
 from torchcrowd.runs.context import Context
-from torchcrowd.runs.folder import command_of
+from torchcrowd.runs.folder import VERDICTS, command_of
 from torchcrowd.runs.schema import ListenConfig
 
-COMMANDS = "train", "aggregate", "search", "discover", "segment"
-RATING_FLAGS = "audio", "classes", "range", "traits", "panel", "retests"
+COMMANDS = "train", "aggregate", "search", "discover", "segment", "predict"
+RATING_FLAGS = "classes", "range", "traits", "panel", "retests"
 SAVED = "SAVED.csv"  # stands for the file that the page saves
 EARLIER = "earlier.csv"
+ANSWER_COLUMNS = ["verdict", *ORIGIN, "seconds_heard"]
 # An excerpt's margin, and the width of its picture.
 HIT_VIEW, MEMBER_VIEW = (3.0, 480), (0.25, 200)
 # A cluster's most typical members show what it is, and its least typical are the likely outliers.
@@ -63,7 +73,8 @@ def make_form(config: ListenConfig, context: Context) -> Form:
             raise InputError(
                 f"--{flag} would go unused: it is for ratings, not for a run of {command}. Drop it."
             )
-    return (_verdicts if command == "search" else _names)(config.run, config, context)
+    form = {"search": _hits, "predict": _detections}.get(command, _names)
+    return form(config.run, config, context)
 
 
 def _rerun(run: Path, *flags: object) -> list:
@@ -80,7 +91,12 @@ def _new_study(config: ListenConfig, context: Context) -> Form:
     for note in manifest.notes:
         context.say(note)
     queue = first_items(
-        manifest.items, config.annotator, config.count, panel=config.panel, seed=config.seed
+        manifest.items,
+        config.annotator,
+        config.count,
+        panel=config.panel,
+        systems=systems_of(manifest),
+        seed=config.seed,
     )
     clips = [manifest.clips[row] for row in manifest.items.get_indexer(queue["item"])]
     questions = [
@@ -112,7 +128,7 @@ def _next_ratings(run: Path, config: ListenConfig, context: Context) -> Form:
     )
     if queue.clips is None:
         raise InputError(f"{run} was run without recordings. Pass them with --audio.")
-    questions = _questions_like(queue.traits, config)
+    questions = _questions_like(queue.traits, queue.scales, config)
 
     assert config.out
     labels, copy = as_paths(earlier.labels), config.out / EARLIER
@@ -124,17 +140,23 @@ def _next_ratings(run: Path, config: ListenConfig, context: Context) -> Form:
     next_step = _rerun(run, "--labels", *labels or [copy])
     if earlier.raters and config.annotator not in earlier.raters:
         next_step += "--raters", *earlier.raters, config.annotator or "NAME"
-    return _ratings(queue.table, queue.clips, questions, next_step, config)
+    form = _ratings(queue.table, queue.clips, questions, next_step, config)
+    return form._replace(instructions=queue.instructions)
 
 
-def _questions_like(traits: dict[str, Ratings], config: ListenConfig) -> list[dict]:
-    """For each trait, the run's classes, or a slider between round numbers around its ratings."""
+def _questions_like(traits: dict[str, Ratings], scales: dict, config: ListenConfig) -> list[dict]:
+    """For each trait, the scale of its last page.
+
+    Failing that, the run's classes, or a slider between round numbers around its ratings.
+    """
     questions, offered = [], set()
     for trait, ratings in traits.items():
-        if ratings.classes is None:
-            questions.append(slider(trait, config.range or _round_limits(ratings.value.numpy())))
+        scale = scales.get(trait, {})
+        if ratings.classes is None or "range" in scale:
+            ends = config.range or scale.get("range") or _round_limits(ratings.value.numpy())
+            questions.append(slider(trait, ends))
         else:
-            classes = ratings.classes.astype(str).tolist()
+            classes = scale.get("classes") or ratings.classes.astype(str).tolist()
             offered.update(classes)
             questions.append(choice(trait, config.classes or classes))
     if config.range and not any("limits" in question for question in questions):
@@ -171,52 +193,102 @@ def _ratings(
     """A blind page. Each rater has their own order, so fatigue and contrast fall on other items."""
     rng = np.random.default_rng([config.seed, zlib.crc32((config.annotator or "").encode())])
     cards = [
-        Card([Excerpt(clip)], [{"item": row["item"]}], row)
+        Card([Excerpt(clip)], [{"item": row["item"], "digest": span_digest(clip)}], row)
         for clip, row in zip(clips, queue.to_dict("records"), strict=True)
     ]
     rng.shuffle(cards)
     has_traits = [question["trait"] for question in questions] != [ONLY_TRAIT]
-    columns = [column for column in COLUMNS if has_traits or column != "trait"]
+    columns = [column for column in (*COLUMNS, *LATER_COLUMNS) if has_traits or column != "trait"]
     return Form("ratings", questions, cards, columns, next_step)
 
 
 def hits_to_judge(run: Path) -> pd.DataFrame:
-    """A search's hits that have no verdict: every query's best, then its second, and so on.
-
-    `example` is a clip of the query, or None if that is lost.
-    """
-    answers, hits = read_search(run), read_run_table(run / "review.csv")
-    hits = hits[hits.own.str.lower() != "true"]
-    hits = hits[~is_among(hits, verdicts_in(answers), ["question"])]
-    examples = examples_in(answers).drop_duplicates("question")
-    example_of = dict(zip(examples.question, span_clips(examples), strict=True))
+    """A search's hits that have no verdict: every query's best, then its second, and so on."""
+    hits = read_run_table(run / "review.csv")
+    hits = hits[~is_own(hits) & ~is_among(hits, _examples_and_verdicts(run)[1])]
     rank = hits.groupby("question").cumcount() + 1
-    hits = hits.assign(
-        item=hits.label + "#" + rank.astype(str), example=list(map(example_of.get, hits.question))
-    )
+    hits = hits.assign(item=hits.label + "#" + rank.astype(str))
     return hits.iloc[np.argsort(rank, kind="stable")].reset_index(drop=True)
 
 
-def _verdicts(run: Path, config: ListenConfig, context: Context) -> Form:
-    """A query's hits come together, for the ear's sake, but not by rank, which would sway it."""
-    unjudged = hits_to_judge(run)
-    if unjudged.empty:
+def _examples_and_verdicts(run: Path) -> tuple[pd.DataFrame, pd.DataFrame]:
+    rows = read_search(run).reset_index(drop=True)
+    verdicts = standing(rows[rows.answer != EXAMPLE])
+    return with_first_hits(rows[rows.answer == EXAMPLE], verdicts), verdicts
+
+
+def _hits(run: Path, config: ListenConfig, context: Context) -> Form:
+    hits = hits_to_judge(run)
+    if hits.empty:
         raise InputError(
             f"{run} has no hit without a verdict. Search again, perhaps with a higher --top_k."
         )
-    hits = unjudged.head(config.count).sample(frac=1, random_state=config.seed)
+    examples, _ = _examples_and_verdicts(run)
+    form = _verdicts(hits, examples, config, context, _rerun(run, "--queries", run))
+    return form._replace(labels=sorted(set(examples.question)))
+
+
+def _detections(run: Path, config: ListenConfig, context: Context) -> Form:
+    """In turn, the least confident of the events, and the most confident of the rejected."""
+    events, rejected = (read_run_table(run / name) for name in ("events.csv", "rejected.csv"))
+    found = pd.concat([events, rejected], keys=[1, -1]).query("confidence != ''")
+    side = found.index.get_level_values(0)
+    rank = (found.confidence.astype(float) * side).groupby(side).rank(method="first")
+    found = found.iloc[np.argsort(rank, kind="stable")]
+    model = read_config(run).run
+    unjudged = found[~is_among(found, standing(read_run_table(model / VERDICTS)))]
+    if unjudged.empty:
+        raise InputError(
+            f"{run} has no detection of a class without a verdict. Give a run of predict --detect "
+            "true, perhaps with a lower --threshold."
+        )
+    next_step = ["train", "--detect", "true", "--audio", "MARKS", "--labels", SAVED]
+    if command_of(model) and getattr(trained := read_config(model), "detect", False):
+        next_step = _rerun(model, "--labels", *as_paths(trained.labels))
+    form = _verdicts(unjudged, found[:0], config, context, next_step)
+    return form._replace(labels=sorted(set(found.label)))
+
+
+def _verdicts(
+    unjudged: pd.DataFrame,
+    examples: pd.DataFrame,
+    config: ListenConfig,
+    context: Context,
+    next_step: list,
+) -> Form:
+    """A query's hits come together, for the ear's sake, but not by rank, which would sway it."""
+    hits = _playable(unjudged.head(config.count), config, context)
+    hits = hits.sample(frac=1, random_state=config.seed)
     hits = hits.iloc[np.argsort(hits.label.factorize()[0], kind="stable")]
     context.say(
         f"The page asks about {len(hits):,} of the {len(unjudged):,} hits that have no verdict."
     )
-    rows = _saved_rows(hits)
+    examples = _relocated(examples.drop_duplicates("question"), config).loc[is_found]
+    example_of = dict(zip(examples.question, span_clips(examples), strict=True))
+    rows = _saved_rows(hits.assign(query=hits.question), "query")
     cards = []
-    for row, clip, example in zip(rows, span_clips(hits), hits.example, strict=True):
+    for row, clip in zip(rows, span_clips(hits), strict=True):
+        example = example_of.get(row["query"])
         beside = example and Excerpt(example, *HIT_VIEW)
         about = {"item": clip.item} | row
-        cards.append(Card([Excerpt(clip, *HIT_VIEW)], [row], about, row["label"], beside))
+        cards.append(Card([Excerpt(clip, *HIT_VIEW)], [row], about, row["query"], beside))
     question = choice("", [YES, NO]) | {"text": "Is the boxed sound what was sought?"}
-    return Form("verdicts", [question], cards, [*rows[0], "verdict"], _rerun(run, "--queries", run))
+    return Form("verdicts", [question], cards, [*rows[0], *ANSWER_COLUMNS], next_step)
+
+
+def _relocated(rows: pd.DataFrame, config: ListenConfig) -> pd.DataFrame:
+    """Recordings that are not where the run found them are sought in --audio, or in the run's."""
+    if config.run and not is_found(rows).all():
+        options = config if config.audio else read_config(config.run)
+        with suppress(InputError):
+            return follow_moves(rows, read_manifest(options.audio, options).clips)
+    return rows
+
+
+def _playable(rows: pd.DataFrame, config: ListenConfig, context: Context) -> pd.DataFrame:
+    rows = _relocated(rows, config)
+    remedy = "Say with --audio where they are now, or leave them out with --skip_bad true."
+    return only_found(rows, remedy, config.skip_bad and is_found(rows).any(), context.warn)
 
 
 def members_to_name(run: Path) -> pd.DataFrame:
@@ -232,6 +304,7 @@ def _names(run: Path, config: ListenConfig, context: Context) -> Form:
     members = members_to_name(run)
     if members.empty:
         raise InputError(f"{run} found nothing, so there is nothing to name.")
+    members = _playable(members, config, context).reset_index(drop=True)
     rows, clips = _saved_rows(members, "cluster", "item", "group"), span_clips(members)
     unnamed_first = members.sort_values("label", key=lambda names: names != "", kind="stable")
     clusters = unnamed_first.groupby(["cluster", "label"], sort=False).label
@@ -250,7 +323,10 @@ def _names(run: Path, config: ListenConfig, context: Context) -> Form:
     context.say(f"The page asks about {len(cards):,} of the {clusters.ngroups:,} clusters.")
     question = {"kind": "name", "text": "Its name"}
     next_step = _rerun(run, "--names", run)
-    return Form("names", [question], cards, [*rows[0], "verdict"], next_step, other_rows)
+    names = sorted(set(members.label) - {""})
+    return Form(
+        "names", [question], cards, [*rows[0], *ANSWER_COLUMNS], next_step, other_rows, names
+    )
 
 
 def _saved_rows(spans: pd.DataFrame, *others: str) -> list[dict]:

@@ -22,7 +22,9 @@ from torchcrowd.options import check_range
 from torchcrowd.raters.panels import find_panels
 from torchcrowd.review.study import Say, Study, read_study
 
-LINKING_SHARE = 0.2
+# A fifth of a page's items link its rater to the others, and up to two fifths until 30 do.
+# With fewer, the audit takes each rater for a panel apart, and cannot tell their bias.
+LINKING_SHARE, ENOUGH_LINKS = 0.2, 30
 # What is left of an item's value for each colleague who is also asked about it.
 LEFT_AFTER_ASKING = 0.25
 
@@ -32,12 +34,14 @@ class Queue:
     """`table` has `item`, `reason`, `ratings` and `priority`: the best item first, retests last.
 
     `clips` are in its order, or None for a study without recordings. `traits` holds all the ratings
-    so far.
+    so far. `scales` and `instructions` are those of the last page.
     """
 
     table: pd.DataFrame
     clips: list[Clip] | None
     traits: dict[str, Ratings]
+    scales: dict[str, dict]
+    instructions: str
 
 
 def next_items(
@@ -56,7 +60,7 @@ def next_items(
     """The `count` items where this rater's answer has most value, after `train` or `aggregate`.
 
     `annotator` may be new, or None for anyone new. Of the items, `retests` are drawn from those
-    that they have rated, and a fifth of the rest have other raters. `panel` names all who rate in
+    that they have rated, and some of the rest have other raters. `panel` names all who rate in
     this round, so that they get different items. `audio` replaces the run's recordings. The ids in
     `exclude` are never offered, nor those to which this rater answered "cannot tell".
     """
@@ -70,9 +74,10 @@ def next_items(
     playable = study.items.isin(study.clips or study.items)
 
     asked = np.zeros(len(study.items))
+    lots = _deal(study.systems.reindex(study.items, fill_value=""), seed).argsort()
     for colleague in colleagues:
         value, heard, links = _prospects(study, colleague)
-        rows, _ = next_round(value, playable & ~heard, links, asked, count - retests, seed)
+        rows, _ = next_round(value, playable, links, asked, count - retests, lots, heard)
         asked[rows] += 1
 
     value, heard, links = _prospects(study, name)
@@ -85,7 +90,7 @@ def next_items(
     repeats = np.random.default_rng(seed).permutation(np.flatnonzero(offered & heard))[:retests]
     if len(repeats) < retests:
         say(f"There are only {len(repeats):,} rated items to retest, not {retests:,}.")
-    new, only_links = next_round(value, offered & ~heard, links, asked, count - len(repeats), seed)
+    new, only_links = next_round(value, offered, links, asked, count - len(repeats), lots, heard)
     rows = np.r_[new, repeats]
     if not len(rows):
         raise InputError(
@@ -103,7 +108,7 @@ def next_items(
         priority=value[rows],
     )
     clips = [study.clips[item] for item in table["item"]] if study.clips else None
-    return Queue(table, clips, traits)
+    return Queue(table, clips, traits, study.scales, study.instructions)
 
 
 def first_items(
@@ -112,19 +117,21 @@ def first_items(
     count: int,
     *,
     panel: Sequence[str] | None = None,
+    systems: pd.Series | None = None,
     seed: int = 0,
 ) -> pd.DataFrame:
     """A rater's `count` items in a new study, with the `reason`: `shared` by all, or their `own`.
 
-    A fifth are shared, and the others lie on a ring. The raters of a `panel` take consecutive arcs,
+    Some are shared, and the others lie on a ring. The raters of a `panel` take consecutive arcs,
     so they cover as many items as they can. Without it, the name chooses where the arc begins.
+    Any arc has its share of each of the `systems`, which are by item.
     """
     check_range("count", count, 1)
     name, colleagues = _place_in_panel(annotator, panel)
     ids = pd.Index(items).unique().sort_values()
     count = min(count, len(ids))
-    order = np.random.default_rng(seed).permutation(len(ids))
-    shared, ring = np.split(order, [math.ceil(LINKING_SHARE * count)])
+    order = _deal(pd.Series(systems, ids, "str").fillna(""), seed)
+    shared, ring = np.split(order, [_link_count(count)])
     length = count - len(shared)
     start = len(colleagues) * length if panel else zlib.crc32(name.encode())
     arc = np.roll(ring, -start)[:length]
@@ -138,17 +145,17 @@ def next_round(
     links: np.ndarray,
     asked: np.ndarray,
     count: int,
-    seed: int,
+    lots: np.ndarray,
+    heard: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The positions of the best `count` items on offer, and which are there only to link the rater.
+    """The positions of the best `count` unheard items on offer, and which only link the rater.
 
     All arrays are [items]. A share of the choice comes from `links`. `asked` counts the colleagues
-    who get each item.
+    who get each item, and `lots` break ties.
     """
-    lots = np.random.default_rng(seed).random(len(value))
     order = np.lexsort((lots, asked, -value * LEFT_AFTER_ASKING**asked))
-    order = order[offered[order]]
-    linking = np.flatnonzero(links[order])[: round(LINKING_SHARE * count)]
+    order = order[(offered & ~heard)[order]]
+    linking = np.flatnonzero(links[order])[: _link_count(count, (links & heard).sum())]
     others = np.delete(np.arange(len(order)), linking)[: count - len(linking)]
     ranks = np.union1d(linking, others)
     return order[ranks], ranks >= count
@@ -159,6 +166,19 @@ def linking_items(ratings: Ratings, is_rater: np.ndarray) -> np.ndarray:
     panel = find_panels(ratings)
     elsewhere = _rated_by(ratings, ~np.isin(panel, panel[is_rater]))
     return elsewhere if elsewhere.any() else _rated_by(ratings, ~is_rater)
+
+
+def _link_count(count: int, linked: int = 0) -> int:
+    usual = LINKING_SHARE * count
+    return math.ceil(max(usual, min(2 * usual, ENOUGH_LINKS - linked)))
+
+
+def _deal(systems: pd.Series, seed: int) -> np.ndarray:
+    """The items' positions in a random order, along which each system is spread evenly."""
+    order = np.random.default_rng(seed).permutation(len(systems))
+    system = pd.Series(systems.array[order].factorize()[0])
+    turn = (system.groupby(system).cumcount() + 0.5) / system.map(system.value_counts())
+    return order[np.lexsort((system, turn))]
 
 
 def _rated_by(ratings: Ratings, raters: np.ndarray) -> np.ndarray:

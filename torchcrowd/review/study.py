@@ -11,13 +11,15 @@ import numpy as np
 import pandas as pd
 import torch
 
+from torchcrowd.data import names
 from torchcrowd.data.audio import Clip
 from torchcrowd.data.dataset import load_dataset, recordings_of
 from torchcrowd.data.ids import match_ids, near_matches
-from torchcrowd.data.manifest import read_manifest
+from torchcrowd.data.manifest import Manifest, read_manifest
 from torchcrowd.data.options import AudioOptions, DatasetOptions, TableOptions
+from torchcrowd.data.paths import moved_with_run
 from torchcrowd.data.ratings import Ratings
-from torchcrowd.data.sheets.answers import undecided
+from torchcrowd.data.sheets.answers import what_pages_say
 from torchcrowd.data.sheets.labels import read_answers, read_labels
 from torchcrowd.data.sheets.layouts import ONLY_TRAIT
 from torchcrowd.data.sheets.spellings import TAG_CLASSES
@@ -35,6 +37,7 @@ from torchcrowd.runs.schema import AggregateConfig, TrainConfig
 STUDY_FILE = "study.safetensors"
 FORMAT = 1
 NO_FORECASTS = pd.DataFrame(columns=["item", "trait"], dtype="str")
+NO_SYSTEMS = pd.Series(dtype="str")
 
 Say = Callable[[str], None]
 
@@ -44,13 +47,17 @@ class Study:
     """Each trait's posterior covers all `items`, the rated ones first.
 
     `clips` has those with a recording, and is empty for a study without any. `undecided`
-    lists each item and rater whose answer was "cannot tell".
+    lists each item and rater whose answer was "cannot tell". `scales` and `instructions` are
+    those of the last page, and `systems` are by item.
     """
 
     items: pd.Index
     posteriors: dict[str, LabelPosterior]
     clips: dict[str, Clip]
     undecided: list[list[str]]
+    scales: dict[str, dict]
+    instructions: str
+    systems: pd.Series
     ignore_case: bool
 
 
@@ -62,7 +69,7 @@ def save_study(
     `traits` are of whole recordings, before any is cut or left out.
     """
     rated = next(iter(traits.values())).items
-    clips = _find_clips(rated, subset(config, DatasetOptions))
+    clips, _ = _find_clips(rated, subset(config, DatasetOptions))
     save_bundle(_pack(traits, config, clips), folder / STUDY_FILE)
 
 
@@ -82,12 +89,16 @@ def read_study(run: Path, audio: AudioOptions, device: str, say: Say) -> Study:
     changes = {flag: getattr(audio, flag) for flag in changed_flags(audio)}
     options = replace(subset(config, DatasetOptions), **changes)
     try:
-        clips = _find_clips(rated, options)  # anew, since --audio may have grown
+        clips, systems = _find_clips(rated, options)  # anew, since --audio may have grown
     except InputError as error:
         if changes or not lists["clips"]:
             raise
         say(f"The recordings are sought where the run found them. {error}")
-        clips = {item: Clip(item, Path(path), *span) for item, path, *span in lists["clips"]}
+        clips = {
+            item: Clip(item, Path(moved_with_run(run, path)), *span)
+            for item, path, *span in lists["clips"]
+        }
+        systems = NO_SYSTEMS
     unrated = pd.Index(list(clips), dtype="str").difference(rated, sort=False)
     absent = rated[~rated.isin(clips)]
     if clips and len(absent):
@@ -112,12 +123,20 @@ def read_study(run: Path, audio: AudioOptions, device: str, say: Say) -> Study:
             forecast=_predictions_for(ratings, trait, forecasts).to_numpy(),
             anchors=pd.Series(packed["anchors"], dtype=float).reindex(range(len(items))).to_numpy(),
         )
-    return Study(items, posteriors, clips, lists["undecided"], config.ignore_case)
+    return Study(items, posteriors, clips, *lists["pages"], systems, config.ignore_case)
 
 
 def read_config(run: Path) -> Any:
     request = read_request(run / "config.yaml")
     return build_config(request.command, request.flags)
+
+
+def systems_of(manifest: Manifest) -> pd.Series:
+    """By item: the manifest's column `system` or `condition`, or else the recording's folder."""
+    table = manifest.table
+    if column := names.find(list(table), ["system", "condition"]):
+        return table[column]
+    return pd.Series([str(clip.path.parent) for clip in manifest.clips], table.index)
 
 
 def add_expected_gain(
@@ -181,7 +200,7 @@ def _pack(traits: dict[str, Ratings], config: Any, clips: dict[str, Clip]) -> di
     lists = {
         "items": ratings.items.tolist(),
         "annotators": ratings.annotators.tolist(),
-        "undecided": undecided(config),
+        "pages": what_pages_say(config),
         "clips": [astuple(clip) for clip in clips.values()],
     }
     text = json.dumps(lists, default=str).encode()
@@ -248,22 +267,24 @@ def _migrate(run: Path, config: Any) -> dict:
         ) from error
 
 
-def _find_clips(rated: pd.Index, options: DatasetOptions) -> dict[str, Clip]:
+def _find_clips(rated: pd.Index, options: DatasetOptions) -> tuple[dict[str, Clip], pd.Series]:
+    """And their systems."""
     if options.audio is None:
-        return {}
+        return {}, NO_SYSTEMS
     manifest = read_manifest(options.audio, options)
     items = _under_rated_ids(manifest.items, rated, options)
-    return {
+    clips = {
         item: replace(clip, item=item) for item, clip in zip(items, manifest.clips, strict=True)
     }
+    return clips, systems_of(manifest).set_axis(items)
 
 
 def _under_rated_ids(ids: pd.Index, rated: pd.Index, options: DatasetOptions) -> pd.Index:
     """The same items, called what the ratings call them."""
     rows = match_ids(rated, ids, options, options.audio or options.features)
-    names = ids.array.copy()
-    names[rows[rows >= 0]] = rated[rows >= 0]
-    return pd.Index(names)
+    renamed = ids.array.copy()
+    renamed[rows[rows >= 0]] = rated[rows >= 0]
+    return pd.Index(renamed)
 
 
 def _forecast_unrated(

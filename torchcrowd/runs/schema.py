@@ -282,15 +282,15 @@ class EvolveConfig(RunOptions, FormulaSearchOptions, LabelOptions, AudioOptions)
 class ListenConfig(RunOptions, AudioOptions):
     run: Path | None = option(
         None,
-        "A run of train, aggregate, search, discover or segment. It may also come first, without "
-        "the flag.",
+        "A run of train, aggregate, search, discover, segment or predict --detect. It may also "
+        "come first, without the flag.",
     )
     annotator: str | None = option(
         None, "Who will listen, as the ratings name them. Default: the page asks."
     )
     count: int = option(50, "The most items, hits or clusters on the page.", within=(1, 10_000))
     panel: list[str] = option(
-        [], "Everyone who rates in this round. Their pages then share only a few items."
+        [], "Everyone who rates in this round. Their pages share enough items to link them."
     )
     retests: int = option(
         0, "How many of the items are ones that this rater has rated.", within=(0, 10_000)
@@ -304,7 +304,9 @@ class ListenConfig(RunOptions, AudioOptions):
     traits: list[str] | None = option(
         None, "What a new study rates, if several things, such as [G,R,B]."
     )
-    instructions: str | None = option(None, "Text to show above every item.")
+    instructions: str | None = option(
+        None, "Text to show above every item. Default: that of the last round."
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

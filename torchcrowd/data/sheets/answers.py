@@ -3,24 +3,29 @@
 They have one layout, whatever the flags say of the files beside them.
 """
 
+import json
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from torchcrowd.data import names
 from torchcrowd.data.cells import Table
+from torchcrowd.data.ids import match_ids
 from torchcrowd.data.options import LabelOptions
 from torchcrowd.data.paths import visible_files, with_suffixes
 from torchcrowd.data.sheets.layouts import ONLY_TRAIT, RatingColumn
-from torchcrowd.data.spans import latest
 from torchcrowd.data.tables import open_table
 from torchcrowd.errors import InputError, listing
 
 PAGE_COLUMN = "listen_page"
 COLUMNS = ("item", "annotator", "trait", "label", PAGE_COLUMN, "timestamp")
+LATER_COLUMNS = ("seconds_heard", "undone", "scale", "instructions", "digest")  # than 0.2.0
 MAX_HEADER_BYTES = 1000
 
 
@@ -34,13 +39,22 @@ def is_saved(rated: RatingColumn) -> bool:
     return PAGE_COLUMN in rated.table.columns
 
 
+def holds_names(rated: RatingColumn, options: LabelOptions) -> bool:
+    """Whether these are the labels of clusters or hits, and no flag says how to read them."""
+    find = rated.table.find
+    is_ours = find(["path"]) and find(["start"]) and find(["cluster", "verdict"])
+    flags = options.classes, options.merge, options.missing, options.ticks
+    is_plain = not any(flags) and options.scale in (None, "nominal")
+    return bool(is_ours) and rated.column == "label" and is_plain
+
+
 def answer_columns(
     files: Sequence[Path], options: LabelOptions, beside: Sequence[RatingColumn]
 ) -> list[RatingColumn]:
     """A column for each file and trait. `beside` are the other ratings."""
     if not files:
         return []
-    pages = [_open_page(file, options) for file in files]
+    pages = _open_pages(files, options)
     columns = []
     for number, answers in _latest_answers(pages).groupby(level=0):
         table = pages[number].keep(np.isin(range(len(pages[number])), answers.droplevel(0).index))
@@ -63,14 +77,28 @@ def answer_columns(
     return columns
 
 
-def undecided(options: LabelOptions) -> list[tuple[str, str]]:
-    """Each item and rater whose answer, to every question, is "cannot tell"."""
+def with_scale(files: Sequence[Path], options: LabelOptions) -> LabelOptions:
+    """Ratings from sliders are continuous, however few and round, unless a flag says otherwise."""
+    if not files or options.scale or options.classes or options.merge:
+        return options
+    scales = _latest_answers([_open_page(file, options) for file in files]).scale
+    from_sliders = len(scales) and scales.str.startswith('{"range"').all()
+    return replace(options, scale="continuous") if from_sliders else options
+
+
+def what_pages_say(options: LabelOptions) -> tuple[list, dict[str, dict], str]:
+    """Each item and rater with only "cannot tell"; each trait's last scale; the instructions."""
     files = [file for path in as_paths(options.labels) for file in answer_files(path)]
     if not files:
-        return []
-    answers = _latest_answers([_open_page(file, options) for file in files])
+        return [], {}, ""
+    answers = _latest_answers(_open_pages(files, options))
     labels = answers.groupby(["item", "annotator"]).label.max()
-    return list(labels.index[labels == ""])
+    last = answers[answers.scale != ""].drop_duplicates("trait", keep="last")
+    scales = {}
+    for row in last.itertuples():
+        with suppress(ValueError):  # It only saves typing a flag.
+            scales[row.trait or ONLY_TRAIT] = json.loads(row.scale)
+    return list(labels.index[labels == ""]), scales, "".join(last.instructions[-1:])
 
 
 def as_paths(paths: Path | list[Path] | None) -> list[Path]:
@@ -80,13 +108,55 @@ def as_paths(paths: Path | list[Path] | None) -> list[Path]:
 def _is_saved_page(file: Path) -> bool:
     with file.open("rb") as content:
         beginning = names.name_key(content.read(MAX_HEADER_BYTES).decode("ascii", "ignore"))
-    return names.name_key(PAGE_COLUMN) in beginning and "timestamp" in beginning
+    # Verdicts and names, which have `heard_by`, are no ratings.
+    return "listenpage" in beginning and "timestamp" in beginning and "heardby" not in beginning
+
+
+def _open_pages(files: Sequence[Path], options: LabelOptions) -> list[Table]:
+    """With each rating under the id that its sound has now, which no other sound may have."""
+    pages = [_open_page(file, options) for file in files]
+    if getattr(options, "audio", None):
+        pages = _under_present_ids(pages, options)
+    heard = _latest_answers(pages).query("digest != ''").drop_duplicates(["item", "digest"])
+    if len(shared := heard["item"][heard["item"].duplicated()]):
+        raise InputError(
+            f"{listing(files)}: {len(shared):,} ids stand for different sounds in different files "
+            f"({listing(shared, 5)}). Give each sound its own id in the column item."
+        )
+    return pages
+
+
+def _under_present_ids(pages: list[Table], options: Any) -> list[Table]:
+    # 0.05 s of imports, which `aggregate` is spared.
+    from torchcrowd.data.locating import span_digest
+    from torchcrowd.data.manifest import read_manifest
+
+    manifest = read_manifest(options.audio, options)
+    digest_at = cache(lambda row: span_digest(manifest.clips[row]))
+    for number, page in enumerate(pages):
+        if "digest" not in page.columns:
+            continue
+        items, digests = page.text("item"), page.text("digest")
+        rows = match_ids(pd.Index(items), manifest.items, options, page)
+        astray = (digests != "") & (digests != [row >= 0 and digest_at(row) for row in rows])
+        if astray.any():
+            id_of = {digest_at(row): item for row, item in enumerate(manifest.items)}
+            renamed = digests[astray].map(id_of)
+            if len(changed := items[astray & (rows >= 0) & ~digests.isin(id_of)].unique()):
+                raise InputError(
+                    f"{page}: {len(changed):,} items in {options.audio} are not the sounds that "
+                    f"were rated ({listing(changed, 5)}). Pass the rated recordings as --audio. If "
+                    "these are the same, only converted or trimmed, delete the column digest."
+                )
+            items.update(renamed)
+            pages[number] = page.with_text("item", items)
+    return pages
 
 
 def _open_page(file: Path, options: LabelOptions) -> Table:
     """With the headings spelt as the page wrote them."""
     table = open_table(file, replace(options, item_column=None))
-    spelling = {table.find([column]): column for column in COLUMNS}
+    spelling = {table.find([column]): column for column in (*COLUMNS, *LATER_COLUMNS)}
     headings = [spelling.get(column, column) for column in table.columns]
     if absent := [column for column in COLUMNS if column not in (*headings, "trait")]:
         raise InputError(
@@ -100,7 +170,9 @@ def _open_page(file: Path, options: LabelOptions) -> Table:
 
 def _latest_answers(pages: list[Table]) -> pd.DataFrame:
     """By file and row. A page that is saved half-way and again at the end counts once."""
-    frames = [page.frame([name for name in COLUMNS if name in page.columns]) for page in pages]
-    answers = pd.concat(frames, keys=range(len(pages))).reindex(columns=[*COLUMNS, "start", "end"])
-    in_order = answers.sort_values("timestamp", kind="stable")
-    return latest(in_order, ["item", "annotator", "trait", PAGE_COLUMN])
+    columns = [*COLUMNS, *LATER_COLUMNS]
+    frames = [page.frame([name for name in columns if name in page.columns]) for page in pages]
+    answers = pd.concat(frames, keys=range(len(pages))).reindex(columns=columns)
+    in_order = answers.astype("str").fillna("").sort_values("timestamp", kind="stable")
+    latest = in_order.drop_duplicates(["item", "annotator", "trait", PAGE_COLUMN], keep="last")
+    return latest[latest.undone == ""]
