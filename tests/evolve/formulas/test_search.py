@@ -14,8 +14,7 @@ from sklearn.tree import DecisionTreeClassifier
 
 from torchcrowd import FormulaEvolver, InputError
 from torchcrowd.evolve.formulas.fitness import TreeFitness, coarsened
-from torchcrowd.evolve.formulas.search import FormulaSearch
-from torchcrowd.evolve.formulas.selection import ForwardSelection, Pool
+from torchcrowd.evolve.formulas.search import FormulaSearch, ForwardSelection, Pool
 from torchcrowd.evolve.options import FormulaSearchOptions
 from torchcrowd.features.formulas.language import X, analyse, parse
 

@@ -23,7 +23,7 @@ from torchcrowd.features.formulas.formula_set import MAX_RATE, FormulaSet, Prove
 from torchcrowd.features.frames import as_clips
 from torchcrowd.models.consensus import fit_consensus
 from torchcrowd.models.inputs import align_ratings, group_array
-from torchcrowd.options import subset
+from torchcrowd.options import check_range, subset
 from torchcrowd.parallel import Progress, no_progress
 
 _DEFAULTS = FormulaSearchOptions()
@@ -127,10 +127,7 @@ class FormulaEvolver(TransformerMixin, BaseEstimator):
             if not clips:
                 raise InputError("Waveforms need their sample rate. Pass rate= to FormulaEvolver.")
             rate = min(probe(path).rate for path in {clip.path for clip in clips})
-        if not 100 <= rate <= MAX_RATE:
-            raise InputError(
-                f"--rate {rate} is out of range. Pass a rate in Hz from 100 to {MAX_RATE:,}."
-            )
+        check_range("rate", rate, 100, MAX_RATE)
         return int(rate)
 
 

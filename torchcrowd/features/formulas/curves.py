@@ -1,4 +1,4 @@
-"""Operators that keep the last axis a curve: scaling, windows, crops, frames and filters."""
+"""Operators that remove no axis: arithmetic, scaling, windows, crops, frames and filters."""
 
 import math
 from collections.abc import Callable
@@ -7,6 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from torchcrowd.features.formulas import statistics
 from torchcrowd.features.formulas.series import (
     FREQUENCY,
     TIME,
@@ -25,9 +26,9 @@ from torchcrowd.features.formulas.series import (
     power_of_two,
     seconds,
 )
-from torchcrowd.features.formulas.statistics import deviation
 from torchcrowd.features.ragged import take
 
+FLOOR = 1e-10  # keeps the logarithm of digital silence finite
 _SLACK = 1e-6  # so that 0.3 of 10 points is 3, however the product rounds
 
 PERIODS = 4  # a kernel reaches this many periods of its lowest edge or narrowest band to each side
@@ -35,6 +36,49 @@ FILTER_COST = 10
 
 _BANDS = count("bands", 2, 64, (3, 4, 6, 8))
 MAX_FRAME = 2**16
+
+
+def _pointwise(name: str, function: Callable[[Tensor], Tensor], cost: float = 1) -> Operator:
+    """An operator that takes any value, even a single number."""
+    return Operator(name, "pointwise", lambda v: function(v.values), on=(), cost=cost)
+
+
+def _arithmetic(name: str, function: Callable[[Tensor, Tensor], Tensor]) -> Operator:
+    return Operator(name, "pair", lambda a, b: function(a.values, b.values), on=(), arity=2)
+
+
+absolute = _pointwise("Abs", torch.abs)
+rectify = _pointwise("Rectify", lambda values: values.clamp(min=0))
+square_root = _pointwise("Sqrt", lambda values: values.abs().sqrt_())
+square = _pointwise("Square", torch.square)
+
+
+@operator(
+    "Power",
+    "pointwise",
+    Constant("exponent", "number", -8, 8, (0.1, 0.25, 0.75, 1.5, 3, 4)),
+    on=(),
+    cost=4,
+)
+def power(v: Series, exponent: float) -> Tensor:
+    """The magnitude to a power."""
+    return v.values.abs().pow_(exponent)
+
+
+def _floored_log10(values: Tensor) -> Tensor:
+    return values.abs().clamp_(min=FLOOR).log10_()
+
+
+log10 = _pointwise("Log10", _floored_log10, cost=2)
+decibels = _pointwise("Db", lambda values: _floored_log10(values).mul_(20), cost=2)
+inverse = _pointwise("Inverse", torch.reciprocal)
+arcsin = _pointwise("Arcsin", lambda values: values.clamp(-1, 1).asin_(), cost=2)
+tanh = _pointwise("Tanh", torch.tanh, cost=2)
+
+addition = _arithmetic("Addition", torch.add)
+subtraction = _arithmetic("Subtraction", torch.sub)
+multiplication = _arithmetic("Multiplication", torch.mul)
+division = _arithmetic("Division", torch.div)
 
 
 @operator("Normalize", "curve", cost=2)
@@ -52,7 +96,7 @@ def remove_mean(v: Series) -> Tensor:
 @operator("Standardize", "curve", cost=5)
 def standardize(v: Series) -> Tensor:
     """Subtract the mean and divide by the standard deviation."""
-    return (v.values - v.average()) / deviation(v).values[..., None]
+    return (v.values - v.average()) / statistics.deviation(v).values[..., None]
 
 
 @operator("Integration", "curve", cost=2)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
-from torchcrowd.features.formulas import curves, pointwise, spectra, statistics
+from torchcrowd.features.formulas import curves, spectra, statistics
 from torchcrowd.features.formulas.series import (
     Constant,
     FormulaError,
@@ -21,7 +21,7 @@ from torchcrowd.features.formulas.series import (
 # A seeded search draws from these in this order.
 OPERATORS: dict[str, Operator] = {
     value.name: value
-    for module in (pointwise, statistics, curves, spectra)
+    for module in (curves, statistics, spectra)
     for value in vars(module).values()
     if isinstance(value, Operator)
 }

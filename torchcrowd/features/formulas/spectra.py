@@ -10,6 +10,8 @@ from torchcrowd.features.formulas.curves import (
     MAX_FRAME,
     band,
     below_nyquist,
+    decibels,
+    division,
     fast_size,
     framed_shape,
     hann,
@@ -17,7 +19,6 @@ from torchcrowd.features.formulas.curves import (
     split_overlap,
     swapped_shape,
 )
-from torchcrowd.features.formulas.pointwise import decibels, division
 from torchcrowd.features.formulas.series import (
     FREQUENCY,
     TIME,

@@ -5,10 +5,26 @@ import math
 import torch
 from torch import Tensor
 
-from torchcrowd.features.formulas.series import TIME, Series, count, fraction, reducer
+from torchcrowd.features.formulas.series import (
+    TIME,
+    Series,
+    count,
+    fraction,
+    operator,
+    reduced,
+    reducer,
+)
 from torchcrowd.features.ragged import first_greatest, quantiles, take
 
 SORT_COST = 40
+
+
+@operator("Correlation", "pair", rule=reduced, cost=6, arity=2)
+def correlation(a: Series, b: Series) -> Tensor:
+    """Pearson's correlation along the last axis, which it removes."""
+    first, second = a.centred(), b.centred()
+    norms = torch.linalg.vector_norm(first, dim=-1) * torch.linalg.vector_norm(second, dim=-1)
+    return (first * second).sum(-1) / norms
 
 
 @reducer("Sum")
