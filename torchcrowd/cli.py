@@ -6,14 +6,15 @@ import inspect
 import io
 import re
 import sys
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import Field, fields, is_dataclass
 from pathlib import Path
-from typing import Any, NoReturn, get_type_hints
+from typing import Any, NoReturn
 
 import torchcrowd
 from torchcrowd.errors import InputError
-from torchcrowd.options import alternatives, default_of
+from torchcrowd.options import alternatives, default_of, hints_of
 from torchcrowd.runs.config import (
     Request,
     build_config,
@@ -27,11 +28,9 @@ from torchcrowd.runs.schema import COMMANDS, EVERYDAY_RUN_FLAGS
 
 RUN_HELP = "Run a YAML config: torchcrowd run CONFIG [--flag value ...]"
 POSITIONAL = "run"  # the run folder of `predict RUN`
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise InputError(f"{message}. See `{self.prog} --help`.")
+HELP = {"-h", "--help"}
+# `-1e-3` and `-9,-99` are values, which argparse would take for flags.
+FLAG = re.compile(r"(?s)--?([A-Za-z][\w-]*)(?:=(.*))?")
 
 
 def main(arguments: Sequence[object] | None = None) -> int:
@@ -45,8 +44,8 @@ def main(arguments: Sequence[object] | None = None) -> int:
 
         run_in_terminal(request)
         return 0
-    except SystemExit as stop:  # after --help
-        return int(stop.code or 0)
+    except SystemExit:  # after --help or --version
+        return 0
     except InputError as error:
         status, message = 2, str(error)
     except OSError as error:
@@ -70,19 +69,14 @@ def program() -> NoReturn:
 
 
 def parse_request(words: list[str]) -> Request:
-    if not words or words[0].startswith("-"):
-        _main_parser().parse_args(words or ["--help"])
-        raise InputError("Name a command first. See `torchcrowd --help`.")
-    command, *rest = words
+    command, *rest = words or ["--help"]
+    if command == "--version":
+        _answer(f"torchcrowd {torchcrowd.__version__}")
+    if command in HELP or (command == "run" and HELP.issuperset(rest[:1])):
+        _answer(_main_help())
     if command != "run":
         return Request(command, _parse_flags(command, rest))
-    parser = _Parser(
-        prog="torchcrowd run", description="Run a YAML config. Flags after it override its keys."
-    )
-    parser.add_argument(
-        "config", type=Path, help="its `job:` key names the command; its other keys are the flags"
-    )
-    request = read_request(parser.parse_args(rest[:1]).config)
+    request = read_request(Path(rest[0]))
     return request.overridden(_parse_flags(request.command, rest[1:]))
 
 
@@ -127,7 +121,7 @@ def _command_help(command: str, *, everyday: bool) -> str:
             for heading, names in headings.items()
         }
         page.epilog = f"`torchcrowd {command} --help all` lists all {len(entries)} flags."
-    hints = get_type_hints(schema)
+    hints = hints_of(schema)
     for heading, group in groups.items():
         section = page.add_argument_group(heading)
         for entry in group:
@@ -135,85 +129,61 @@ def _command_help(command: str, *, everyday: bool) -> str:
             section.add_argument(
                 f"--{entry.name}", metavar=describe_type(hints[entry.name]), help=text
             )
-    return page.format_help()
+    return page.format_help().rstrip()
 
 
-def _command_parser(command: str) -> _Parser:
-    schema = config_class(command)
-    parser = _Parser(
-        f"torchcrowd {command}",
-        argument_default=argparse.SUPPRESS,
-        allow_abbrev=False,
-        add_help=False,
-    )
-    parser.add_argument("-h", "--help", nargs="?", const="")
-    if hasattr(schema, POSITIONAL):
-        parser.add_argument("folder", nargs="?")
-    hints = get_type_hints(schema)
-    for entry in fields(schema):
-        if takes_several(hints[entry.name]):
-            parser.add_argument(f"--{entry.name}", nargs="+")
-        elif bool in alternatives(hints[entry.name]):
-            parser.add_argument(f"--{entry.name}", nargs="?", const="true")
-        else:
-            parser.add_argument(f"--{entry.name}")
-    return parser
-
-
-def _main_parser() -> _Parser:
+def _main_help() -> str:
     summaries = {name: command.summary for name, command in COMMANDS.items()} | {"run": RUN_HELP}
     listed = "\n".join(f"  {name:16}{summary}" for name, summary in summaries.items())
-    parser = _Parser(
-        prog="torchcrowd",
-        usage="torchcrowd COMMAND [--flag value ...]",
-        description=(
-            f"Learn from audio whose labels are disputed, scarce or absent.\n\ncommands:\n{listed}"
-        ),
-        epilog=(
-            "`torchcrowd COMMAND --help` lists a command's everyday flags, and `--help all` the "
-            "rest."
-        ),
-        formatter_class=argparse.RawDescriptionHelpFormatter,
+    return (
+        "usage: torchcrowd COMMAND [--flag value ...]\n       torchcrowd --version\n\n"
+        f"Learn from audio whose labels are disputed, scarce or absent.\n\ncommands:\n{listed}\n\n"
+        "`torchcrowd COMMAND --help` lists a command's everyday flags, and `--help all` the rest."
     )
-    parser.add_argument(
-        "--version", action="version", version=f"torchcrowd {torchcrowd.__version__}"
-    )
-    return parser
+
+
+def _answer(text: str) -> NoReturn:
+    print(text)
+    raise SystemExit
 
 
 def _parse_flags(command: str, words: list[str]) -> dict[str, Any]:
-    parser = _command_parser(command)
-    words = [_normalised(word) for word in words]
-    parsed, unknown = parser.parse_known_args(words)
-    if "help" in parsed:
-        print(_command_help(command, everyday=parsed.help != "all"), end="")
-        parser.exit()
-    check_names(command, [word[2:].partition("=")[0] for word in unknown if word.startswith("--")])
-    if unknown:
-        parser.error(f"{unknown[0]} belongs to no flag")
-    given = [word.partition("=")[0] for word in words if word.startswith("--")]
-    flags = vars(parsed)
-    if "folder" in flags:
-        given.append(f"--{POSITIONAL}")
-        flags[POSITIONAL] = flags.pop("folder")
-    for flag in given:
-        if given.count(flag) > 1:
-            parser.error(
-                f"{flag} is given twice. Give it once; a flag that takes several values takes them "
-                "as [a,b]"
+    hints = hints_of(config_class(command))
+    if HELP.intersection(words):
+        _answer(_command_help(command, everyday="all" not in words))
+    flags: dict[str, Any] = {}
+    waiting = deque(words)
+    while waiting:
+        word = waiting.popleft()
+        name, values = POSITIONAL, [word]
+        if flag := FLAG.fullmatch(word):
+            name = flag[1].replace("-", "_")
+            check_names(command, [name])
+            values = _take_values(waiting, hints[name]) if flag[2] is None else [flag[2]]
+        elif POSITIONAL not in hints:
+            raise InputError(f"{word} belongs to no flag. See `torchcrowd {command} --help`.")
+        if name in flags:
+            raise InputError(
+                f"--{name} is given twice, the second time by {word}. Give it once; a flag that "
+                "takes several values takes them as [a,b]."
             )
-    for name, value in flags.items():
-        if isinstance(value, list) and len(value) == 1:
-            flags[name] = value[0]
-        # `null` unsets a flag, but it is also what jsPsych writes for a missing answer.
-        if flags[name] == "null" and name != "missing":
-            flags[name] = None
+        flags[name] = _value_of(name, values, hints[name])
     return flags
 
 
-def _normalised(word: str) -> str:
-    """`--skip-missing` is `--skip_missing`."""
-    name, equals, value = word.partition("=")
-    if re.match(r"-\.?\d.*,", word):  # argparse would take `-9,-99` for a flag
-        return f"[{word}]"
-    return f"--{name[2:].replace('-', '_')}{equals}{value}" if word.startswith("--") else word
+def _take_values(waiting: deque[str], hint: Any) -> list[str]:
+    """The next word or, for a list, all words up to the next flag."""
+    values: list[str] = []
+    while waiting and not FLAG.fullmatch(waiting[0]) and (takes_several(hint) or not values):
+        values.append(waiting.popleft())
+    return values
+
+
+def _value_of(name: str, words: list[str], hint: Any) -> Any:
+    if len(words) > 1:
+        return words
+    if not words and bool not in alternatives(hint):
+        raise InputError(f"--{name} needs a value: {describe_type(hint)}.")
+    (word,) = words or ["true"]
+    # `null` unsets a flag, but it is also what jsPsych writes for a missing answer.
+    return None if word == "null" and name != "missing" else word

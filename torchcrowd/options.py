@@ -18,6 +18,8 @@ POSITIVE: Limits = (math.ulp(0.0), math.inf)
 # Flags, joined by spaces, and in words what they need.
 Needs = Iterator[tuple[str, str]]
 
+hints_of = cache(get_type_hints)
+
 
 def option(default: Any, help: str, within: Limits | None = None) -> Any:
     """A dataclass field with the text that `--help` and the reference show.
@@ -38,15 +40,16 @@ class Options:
     """
 
     def __post_init__(self) -> None:
-        for name, choices, within in _constraints(self.__class__):  # type: ignore[arg-type]
-            value = getattr(self, name)
+        hints = hints_of(type(self))
+        for entry in fields(self):
+            value = getattr(self, entry.name)
             if value is None:
                 continue
             for part in value if isinstance(value, list | tuple) else [value]:
-                if choices:
-                    check_choice(name, part, choices)
-                if within:
-                    check_range(name, part, *within)
+                if choices := _choices(hints[entry.name]):
+                    check_choice(entry.name, part, choices)
+                if within := entry.metadata.get("within"):
+                    check_range(entry.name, part, *within)
 
     def unmet_needs(self) -> Needs:
         """The flags that have no effect beside the other settings."""
@@ -112,15 +115,6 @@ def alternatives(hint: Any) -> tuple[Any, ...]:
 
 
 @cache
-def _constraints(group: type) -> list[tuple[str, tuple[Any, ...], Limits | None]]:
-    hints = get_type_hints(group)
-    constraints = [
-        (entry.name, _choices(hints[entry.name]), entry.metadata.get("within"))
-        for entry in fields(group)
-    ]
-    return [(name, choices, within) for name, choices, within in constraints if choices or within]
-
-
 def _choices(hint: Any) -> tuple[Any, ...]:
     """The values of a `Literal`, or of a list of one. A type that admits anything else has none."""
     kinds = [kind for kind in alternatives(hint) if kind is not type(None)]

@@ -104,5 +104,27 @@ def test_damaged_weights_are_refused(command, study, tmp_path, request):
         torchcrowd.load(released)
 
 
-def test_a_list_of_negative_markers_is_no_flag():
-    assert parse_request(["aggregate", "--missing", "-9,-99"]).flags == {"missing": "[-9,-99]"}
+@pytest.mark.parametrize(
+    ("words", "flags"),
+    [
+        ("aggregate --missing -9,-99", {"missing": "-9,-99"}),
+        ("search --threshold -1e-3 --overwrite", {"threshold": "-1e-3", "overwrite": "true"}),
+        ("aggregate --classes a b -scale ordinal", {"classes": ["a", "b"], "scale": "ordinal"}),
+        ("predict --labels=a.csv here --by null", {"labels": "a.csv", "run": "here", "by": None}),
+        ("predict --audio a here", {"audio": "a", "run": "here"}),
+    ],
+)
+def test_each_word_goes_to_its_flag(words, flags):
+    assert parse_request(words.split()).flags == flags
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("train --audio my clips", "clips belongs to no flag"),
+        ("train --audio --model gp", "--audio needs a value"),
+        ("--audio a train", "There is no command --audio"),
+    ],
+)
+def test_a_word_that_has_no_place_is_refused(command, words, cause):
+    assert cause in command(*words.split(), refused=True)

@@ -4,20 +4,20 @@ import difflib
 import json
 import os
 from collections.abc import Container, Iterable
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import reduce
 from itertools import product
 from math import prod
 from operator import or_
 from pathlib import Path
-from typing import Any, ClassVar, Literal, get_args, get_origin, get_type_hints
+from typing import Any, ClassVar, Literal, get_args, get_origin
 
 import webencodings
 import yaml
 
 from torchcrowd.data.paths import moved_with_run
 from torchcrowd.errors import InputError, listing
-from torchcrowd.options import alternatives
+from torchcrowd.options import alternatives, hints_of
 from torchcrowd.runs.schema import COMMANDS, RunOptions
 
 MAX_CONFIG_BYTES = 2**20
@@ -88,7 +88,7 @@ def read_request(path: Path) -> Request:
         )
     if version not in (None, str(FORMAT)):
         raise InputError(f"{path} has the format {version}, not {FORMAT}. Upgrade torchcrowd.")
-    hints = get_type_hints(config_class(command))
+    hints = hints_of(config_class(command))
     warnings = []
     # Before format 3, a saved config left the default encoder unnamed.
     is_unnamed = isinstance(values.get("encoder"), _Null) and "encoder" not in sweep
@@ -124,13 +124,13 @@ def config_class(command: str) -> type[RunOptions]:
 def build_config(command: str, values: dict[str, Any]) -> RunOptions:
     """Check names and types, converting text as the schema says. Paths become absolute."""
     schema = config_class(command)
-    hints = get_type_hints(schema)
+    hints = hints_of(schema)
     check_names(command, values)
     return schema(**{name: _convert(name, value, hints[name]) for name, value in values.items()})
 
 
 def check_names(command: str, names: Iterable[str], place: str = "") -> None:
-    known = [entry.name for entry in fields(config_class(command))]
+    known = hints_of(config_class(command))
     for name in names:
         if name not in known:
             raise InputError(
