@@ -111,11 +111,6 @@ def load_dataset(
         sheet = open_table(options.features, options)
     if options.audio is None and sheet is None:
         raise InputError("There is no input. Pass --audio, --features or both.")
-    for flag in ("keep_features", "feature_columns"):
-        if getattr(options, flag) and sheet is None:
-            raise InputError(
-                f"--{flag} names columns of a feature table. Pass --features too, or drop it."
-            )
     manifest = None if options.audio is None else read_manifest(options.audio, options)
     if manifest is not None and keep_samples:
         manifest = replace(manifest, clips=keeping_samples(manifest.clips))

@@ -171,3 +171,5 @@ class DatasetOptions(LabelOptions, AudioOptions):
         yield from super().unmet_needs()
         if self.audio is None:
             yield RECORDING_FLAGS, "--audio"
+        if self.features is None:
+            yield "keep_features feature_columns", "--features"

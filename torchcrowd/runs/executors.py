@@ -54,23 +54,22 @@ class _Workers(ProcessPoolExecutor):
     """Tasks and results travel as pickles. torch would use /dev/shm, which Docker keeps small."""
 
     def submit(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Future:
-        sent = super().submit(_run_pickled, pickle.dumps(partial(function, *arguments, **keywords)))
-        received: Future = Future()
-
-        def unpickle(_: Future) -> None:
-            if received.set_running_or_notify_cancel():
-                try:
-                    received.set_result(pickle.loads(sent.result()))
-                except BaseException as error:
-                    received.set_exception(error)
-
-        received.add_done_callback(lambda _: sent.cancel())
-        sent.add_done_callback(unpickle)
-        return received
+        task = partial(within_memory, function, *arguments, **keywords)
+        return super().submit(_run_pickled, _Pickled(task))
 
 
-def _run_pickled(task: bytes) -> bytes:
-    return pickle.dumps(within_memory(pickle.loads(task)))
+class _Pickled:
+    """Crosses to another process as plain bytes, and arrives as the `value` itself."""
+
+    def __init__(self, value: Any) -> None:
+        self.content = pickle.dumps(value)
+
+    def __reduce__(self) -> tuple:
+        return pickle.loads, (self.content,)
+
+
+def _run_pickled(task: Any) -> _Pickled:
+    return _Pickled(task())
 
 
 def _claim_device(unclaimed: SimpleQueue, threads: int) -> None:

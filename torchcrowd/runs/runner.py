@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import math
 import shutil
 import warnings
 from collections.abc import Callable, Iterator
@@ -10,11 +9,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib import import_module
+from operator import methodcaller
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
+from pydantic_core import to_json
 
 from torchcrowd import __version__
 from torchcrowd.data.options import AudioOptions
@@ -106,9 +106,11 @@ def _with_pinned_encoder(request: Request, config: RunOptions, progress: Progres
 
 def _write_record(request: Request, config: RunOptions, outcome: Outcome, folder: Path) -> None:
     metrics, sections = outcome.metrics, outcome.sections
+    # Strict JSON has no NaN. `tolist` is for NumPy's arrays and scalars.
+    as_json = to_json(metrics, indent=2, inf_nan_mode="null", fallback=methodcaller("tolist"))
     files = {
         "config.yaml": config_text(request),
-        "metrics.json": json.dumps(_json_values(metrics), indent=2, ensure_ascii=False),
+        "metrics.json": as_json.decode(),
     }
     # A sweep's runs each have their own methods.
     methods = [] if request.sweep else describe_run(request.command, config, metrics)
@@ -225,14 +227,3 @@ def _once(listen: Callable[[str], None], heard: list[str]) -> Callable[[str], No
             listen(text)
 
     return record
-
-
-def _json_values(tree: Any) -> Any:
-    """Strict JSON has no NaN."""
-    if isinstance(tree, np.ndarray | np.generic):
-        tree = tree.tolist()
-    if isinstance(tree, dict):
-        return {str(key): _json_values(value) for key, value in tree.items()}
-    if isinstance(tree, list | tuple):
-        return [_json_values(value) for value in tree]
-    return None if isinstance(tree, float) and not math.isfinite(tree) else tree
