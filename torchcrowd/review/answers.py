@@ -24,11 +24,10 @@ from torchcrowd.data.frames import is_frame_file
 from torchcrowd.data.locating import with_digests
 from torchcrowd.data.manifest import label_column, read_manifest, table_manifest
 from torchcrowd.data.options import AudioOptions
-from torchcrowd.data.sheets.answers import as_paths
+from torchcrowd.data.sheets.answers import NO, UNSURE, YES, as_paths
 from torchcrowd.data.spans import SPAN_COLUMNS, as_manifest, overlaps, span_table
 from torchcrowd.data.tables import TABLE_SUFFIXES, open_table, write_table
 from torchcrowd.errors import InputError, listing
-from torchcrowd.retrieval.spans import NO, UNSURE, YES
 from torchcrowd.review.study import read_config
 from torchcrowd.runs.context import Context
 from torchcrowd.runs.folder import VERDICTS, command_of, is_edited
@@ -323,4 +322,7 @@ def _continued(replaced: pd.DataFrame, rows: pd.DataFrame) -> pd.DataFrame:
     if now.empty:
         return replaced
     same_queries = before.question[is_among(before, now)]
-    return replaced[replaced.question.isin(same_queries) & (replaced.answer != EXAMPLE)]
+    # Labels that were given to hits have no examples, and go on with any query.
+    ended = before.question if len(same_queries) else replaced.question
+    goes_on = replaced.question.isin(same_queries) | ~replaced.question.isin(ended)
+    return replaced[goes_on & (replaced.answer != EXAMPLE)]

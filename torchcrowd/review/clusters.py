@@ -14,10 +14,9 @@ import pandas as pd
 
 from torchcrowd.data.audio import Clip
 from torchcrowd.data.locating import with_digests
-from torchcrowd.data.sheets.answers import as_paths
+from torchcrowd.data.sheets.answers import NO, UNSURE, YES, as_paths
 from torchcrowd.data.tables import open_table
 from torchcrowd.errors import InputError, listing
-from torchcrowd.retrieval.spans import NO, UNSURE, YES
 from torchcrowd.review.answers import (
     FILE_SPAN,
     ORIGIN,

@@ -15,7 +15,7 @@ from torchcrowd.data.locating import span_digest
 from torchcrowd.data.manifest import read_manifest
 from torchcrowd.data.options import AudioOptions
 from torchcrowd.data.ratings import Ratings
-from torchcrowd.data.sheets.answers import COLUMNS, LATER_COLUMNS, as_paths
+from torchcrowd.data.sheets.answers import COLUMNS, LATER_COLUMNS, NO, YES, as_paths
 from torchcrowd.data.sheets.layouts import ONLY_TRAIT
 from torchcrowd.data.spans import as_manifest, span_clips
 from torchcrowd.data.tables import write_table
@@ -24,7 +24,6 @@ from torchcrowd.evaluation.prediction import stack_traits
 from torchcrowd.options import changed_flags, subset
 from torchcrowd.report.listening.page import Card, Form, choice, slider
 from torchcrowd.report.listening.sounds import Excerpt
-from torchcrowd.retrieval.spans import NO, YES
 from torchcrowd.review.answers import (
     EXAMPLE,
     FILE_SPAN,
@@ -156,7 +155,9 @@ def _questions_like(traits: dict[str, Ratings], scales: dict, config: ListenConf
             ends = config.range or scale.get("range") or _round_limits(ratings.value.numpy())
             questions.append(slider(trait, ends))
         else:
-            classes = scale.get("classes") or ratings.classes.astype(str).tolist()
+            classes = ratings.classes.astype(str).tolist()
+            if set(classes).issubset(scale.get("classes", [])):
+                classes = scale["classes"]
             offered.update(classes)
             questions.append(choice(trait, config.classes or classes))
     if config.range and not any("limits" in question for question in questions):

@@ -17,12 +17,13 @@ import pandas as pd
 from torchcrowd.data import names
 from torchcrowd.data.cells import Table
 from torchcrowd.data.ids import match_ids
-from torchcrowd.data.options import LabelOptions
+from torchcrowd.data.options import LabelOptions, Scale
 from torchcrowd.data.paths import visible_files, with_suffixes
 from torchcrowd.data.sheets.layouts import ONLY_TRAIT, RatingColumn
 from torchcrowd.data.tables import open_table
 from torchcrowd.errors import InputError, listing
 
+YES, NO, UNSURE = "yes", "no", "?"
 PAGE_COLUMN = "listen_page"
 COLUMNS = ("item", "annotator", "trait", "label", PAGE_COLUMN, "timestamp")
 LATER_COLUMNS = ("seconds_heard", "undone", "scale", "instructions", "digest")  # than 0.2.0
@@ -77,13 +78,15 @@ def answer_columns(
     return columns
 
 
-def with_scale(files: Sequence[Path], options: LabelOptions) -> LabelOptions:
-    """Ratings from sliders are continuous, however few and round, unless a flag says otherwise."""
-    if not files or options.scale or options.classes or options.merge:
-        return options
-    scales = _latest_answers([_open_page(file, options) for file in files]).scale
-    from_sliders = len(scales) and scales.str.startswith('{"range"').all()
-    return replace(options, scale="continuous") if from_sliders else options
+def stated_scale(columns: Sequence[RatingColumn], options: LabelOptions) -> Scale | None:
+    """Names are classes, and a slider's ratings are continuous, however few and round they are."""
+    if all(holds_names(rated, options) for rated in columns):
+        return "nominal"
+    pages = [rated.table for rated in columns if is_saved(rated) and "scale" in rated.table.columns]
+    from_sliders = pages and all(
+        page.text("scale").str.startswith('{"range"').all() for page in pages
+    )
+    return "continuous" if from_sliders and not (options.classes or options.merge) else None
 
 
 def what_pages_say(options: LabelOptions) -> tuple[list, dict[str, dict], str]:
@@ -93,7 +96,7 @@ def what_pages_say(options: LabelOptions) -> tuple[list, dict[str, dict], str]:
         return [], {}, ""
     answers = _latest_answers(_open_pages(files, options))
     labels = answers.groupby(["item", "annotator"]).label.max()
-    last = answers[answers.scale != ""].drop_duplicates("trait", keep="last")
+    last = answers[answers.scale.str.startswith("{")].drop_duplicates("trait", keep="last")
     scales = {}
     for row in last.itertuples():
         with suppress(ValueError):  # It only saves typing a flag.

@@ -76,7 +76,6 @@ def read_long_table(
     if not sources or len(set(map(Path.resolve, sources))) < len(sources):
         raise InputError("--labels names no file, or one file twice. Name each once.")
     saved = [file for path in sources for file in answers.answer_files(path)]
-    options = answers.with_scale(saved, options)
     if len(sources) == 1 and not saved:
         tables = _rating_tables(sources[0], options)
         columns = find_rating_columns(tables, sources[0], options, reserved)
@@ -94,8 +93,7 @@ def to_long_table(columns: list[RatingColumn], source: object, options: LabelOpt
     is_mushra = names.among([rated.column for rated in columns], [names.MUSHRA_SCORE])
     if is_mushra and not (options.scale or options.classes or options.merge):
         options = replace(options, scale="continuous")
-    if all(answers.holds_names(rated, options) for rated in columns):
-        options = replace(options, scale="nominal")
+    options = replace(options, scale=options.scale or answers.stated_scale(columns, options))
     named = [rated for rated in columns if rated.names_raters]
     cannot_name_all = any(rated.counts for rated in columns) or all(map(answers.is_saved, named))
     if 0 < len(named) < len(columns) and cannot_name_all:
