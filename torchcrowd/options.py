@@ -1,7 +1,7 @@
 """Declaring and checking a setting once, for the flag, the config key and the Python field."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import MISSING, Field, dataclass, field, fields
 from functools import cache
 from numbers import Real
@@ -18,7 +18,7 @@ POSITIVE: Limits = (math.ulp(0.0), math.inf)
 # Flags, joined by spaces, and in words what they need.
 Needs = Iterator[tuple[str, str]]
 
-hints_of = cache(get_type_hints)
+hints_of: Callable[[type], dict[str, Any]] = cache(get_type_hints)
 
 
 def option(default: Any, help: str, within: Limits | None = None) -> Any:

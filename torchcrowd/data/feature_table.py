@@ -56,9 +56,8 @@ def feature_columns(
     flagged += [*(options.traits or []), *(options.ignore_columns or [])]
     for rating in rated:
         # A rater's or a class's name may be a feature's by chance; the label column's is not.
-        if rating.table.path.resolve() == table.path.resolve() or not (
-            rating.rater or rating.counts
-        ):
+        is_label = not (rating.rater or rating.counts)
+        if is_label or rating.table.path.resolve() == table.path.resolve():
             flagged.append(rating.column)
     excluded = {names.name_key(name) for name in (*_NOT_FEATURES, *flagged) if name}
     kept = [table.require(name, "--keep_features") for name in options.keep_features or []]

@@ -321,9 +321,9 @@ def may_be_row_numbers(ids: pd.Index) -> bool:
 
 def as_frame(y: Any) -> pd.DataFrame:
     """A long frame, with a `label` column; or a wide one, with a column per rater and its ids."""
-    if isinstance(y, pd.Series | pd.DataFrame) and y.index.nlevels > 1:  # noqa: SIM102
-        if _column(y.index.names, names.ANNOTATOR):
-            y = y.reset_index(name="label") if isinstance(y, pd.Series) else y.reset_index()
+    has_levels = isinstance(y, pd.Series | pd.DataFrame) and y.index.nlevels > 1
+    if has_levels and _column(y.index.names, names.ANNOTATOR):
+        y = y.reset_index(name="label") if isinstance(y, pd.Series) else y.reset_index()
     if isinstance(y, pd.DataFrame):
         return _long_or_wide(y)
     if sparse.issparse(y):

@@ -29,6 +29,8 @@ TABLES = {
     SELECTION: ("Feature selection", "table2.csv", "features kept"),
     NETWORKS: ("Network ensembles", "table4.csv", "networks fused"),
 }
+# `size` counts the features or networks kept; `inner` is the accuracy that was maximised.
+COLUMNS = ("table", "method", "probabilities", "size", "inner")
 CAPTION = (
     "low to high is a 95% interval. inner_accuracy is what each search maximised, and is "
     "optimistic."
@@ -89,11 +91,11 @@ class OuterFold:
         checkpoint = Checkpoint(self.folder / "results.safetensors")
         rows = checkpoint.load()
         if rows is None:
-            rows = list(self._fit_all())
+            rows = [dict(zip(COLUMNS, row, strict=True)) for row in self._fit_all()]
             checkpoint.save(rows)
         return [row | {"set": self.name} for row in rows]
 
-    def _fit_all(self) -> Iterator[dict[str, Any]]:
+    def _fit_all(self) -> Iterator[tuple]:
         training = self.examples[np.flatnonzero(~self.held)]
         sets = tuple(training.sets) if self.name == "fused" else (self.name,)
         inputs = Inputs.fit(training, sets)
@@ -108,11 +110,11 @@ class OuterFold:
             model.set_params(checkpoint=self.folder / f"{checkpoint}.safetensors")
             return model.fit(x, *targets)
 
-        def classify(method: str, reduce: Callable, inner: float = np.nan) -> dict[str, Any]:
+        def classify(method: str, reduce: Callable, inner: float = np.nan) -> tuple:
             """Every reduction feeds the same classifier, a softmax with its penalty tuned."""
             reduced = reduce(x)
             forecast = CrowdSoftmax(**shared).fit(reduced, *targets).forecast(reduce(held_x))
-            return _row(SELECTION, method, forecast, reduced.shape[1], inner)
+            return SELECTION, method, forecast.probabilities, reduced.shape[1], inner
 
         yield classify("all features", np.asarray)
         axes = principal_axes(x, PCA_VARIANCE, None)
@@ -131,20 +133,8 @@ class OuterFold:
                 rules = {fusion: ensemble.with_fusion(fusion) for fusion in get_args(Fusion)}
             for rule, fused in rules.items():
                 method, front = f"{optimizer}, {rule}", fused.front_
-                yield _row(
-                    NETWORKS, method, fused.forecast(held_x), len(front), front["accuracy"].max()
-                )
-
-
-def _row(table: str, method: str, held_out: Prediction, size: int, inner: float) -> dict[str, Any]:
-    """`size` counts the features or networks kept; `inner` is the accuracy that was maximised."""
-    return {
-        "table": table,
-        "method": method,
-        "probabilities": held_out.probabilities,
-        "size": size,
-        "inner": inner,
-    }
+                held_out = fused.forecast(held_x).probabilities
+                yield NETWORKS, method, held_out, len(front), front["accuracy"].max()
 
 
 def _write(scores: pd.DataFrame, recorded: dict[str, Any], context: Context) -> Outcome:

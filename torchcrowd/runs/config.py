@@ -286,7 +286,8 @@ def _parse_yaml(text: str, source: object) -> Any:
     """Nested dicts and lists of text."""
     try:
         for node in _nodes(yaml.compose(text, _TextLoader)):
-            _check_keys(node, source)
+            if isinstance(node, yaml.MappingNode):
+                _check_keys(node, source)
         return yaml.load(text, _TextLoader)
     except InputError:
         raise
@@ -320,10 +321,10 @@ def _nodes(root: yaml.Node) -> list[yaml.Node]:
     return [node for node, _ in found]
 
 
-def _check_keys(node: yaml.Node, source: object) -> None:
+def _check_keys(node: yaml.MappingNode, source: object) -> None:
     """PyYAML would silently keep the last of two equal keys."""
     seen = set()
-    for key, _ in node.value if isinstance(node, yaml.MappingNode) else []:
+    for key, _ in node.value:
         if str(key.value) in seen:
             raise InputError(
                 f"{source}, line {key.start_mark.line + 1}: {key.value} is set twice. Keep one."

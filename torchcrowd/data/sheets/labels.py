@@ -152,7 +152,9 @@ def _answer_column(
             f"{table}: no column is called {trait} (there are {listing(table.columns)}). "
             "Rename one."
         )
-    return _tag_answers(table, column, trait, options) if is_tag else table, column
+    if is_tag:
+        table = _tag_answers(table, column, trait, options)
+    return table, column
 
 
 def _tag_answers(table: Table, column: str, tag: str, options: LabelOptions) -> Table:

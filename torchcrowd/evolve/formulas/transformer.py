@@ -19,8 +19,9 @@ from torchcrowd.errors import InputError, listing
 from torchcrowd.evolve.formulas.meaning import in_words, unit_of
 from torchcrowd.evolve.formulas.search import FormulaSearch
 from torchcrowd.evolve.options import FormulaSearchOptions
-from torchcrowd.features.formulas.formula_set import MAX_RATE, FormulaSet, Provenance, call_list
+from torchcrowd.features.formulas.formula_set import FormulaSet, Provenance, call_list
 from torchcrowd.features.frames import as_clips
+from torchcrowd.features.options import HIGHEST_RATE, LOWEST_RATE
 from torchcrowd.models.consensus import fit_consensus
 from torchcrowd.models.inputs import align_ratings, group_array
 from torchcrowd.options import check_range, subset
@@ -127,7 +128,7 @@ class FormulaEvolver(TransformerMixin, BaseEstimator):
             if not clips:
                 raise InputError("Waveforms need their sample rate. Pass rate= to FormulaEvolver.")
             rate = min(probe(path).rate for path in {clip.path for clip in clips})
-        check_range("rate", rate, 100, MAX_RATE)
+        check_range("rate", rate, LOWEST_RATE, HIGHEST_RATE)
         return int(rate)
 
 

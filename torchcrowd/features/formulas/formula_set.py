@@ -25,13 +25,13 @@ from torchcrowd.errors import InputError, listing
 from torchcrowd.features.formulas.curves import band_pass, high_pass
 from torchcrowd.features.formulas.language import Formula, analyse, check, parse
 from torchcrowd.features.formulas.series import FormulaError, Series, power_of_two
+from torchcrowd.features.options import HIGHEST_RATE
 from torchcrowd.features.ragged import batches
 from torchcrowd.parallel import Progress, no_progress
 
 DIGEST_CHARACTERS = 16
 FORMAT_VERSION = 1
 MAX_FORMULAS = 1_000
-MAX_RATE = 2_000_000
 MAX_FILE_BYTES = 2**25
 
 TEMPORARIES = 16  # how many times its largest value an operator may hold while it works
@@ -204,7 +204,7 @@ class FormulaSet:
 
 class _Content(BaseModel):
     version: int = Field(ge=1)
-    rate: int = Field(ge=1, le=MAX_RATE)
+    rate: int = Field(ge=1, le=HIGHEST_RATE)
     formulas: list[str] = Field(min_length=1, max_length=MAX_FORMULAS)
     evolved_on: Provenance = Provenance()
 
