@@ -161,3 +161,13 @@ def test_train_and_predict_explain_each_trait(tmp_path):
         moves = pd.DataFrame(map(parse, rough.drivers)).fillna(0)
         assert not {"f0", "copy"} <= set(moves)
         assert np.corrcoef(moves[top.feature["rough"]], table.f0[rough["item"]])[0, 1] > 0.95
+
+
+def test_an_effect_curve_is_the_mean_over_all_items():
+    table = noise(600, 3)
+    classes = np.digitize(table.f0 + 0.2 * table.f1, [-1.2, -0.4, 0.4, 1.2])
+    _, blend = fitted(table, classes, "nominal", "lda")
+    (curve,) = Explainer(blend, singly(table)).effect_curves(table, TRAIT, pd.Index(["f1"]), 0)
+    for value, drawn in curve.iterrows():
+        exact = blend.forecast(table.assign(f1=value))[TRAIT].probabilities.mean(0)
+        np.testing.assert_allclose(drawn, exact, atol=0.02)

@@ -30,7 +30,7 @@ MAX_REPRESENTATIVES = 200  # the less influential columns of a wider table stay 
 CORRELATED_ITEMS = 500
 
 BATCH = 1024  # rows that the model is given at once
-SAMPLE = 100  # items that rank the columns or lend their values; twice as many trace a curve
+SAMPLE = 100  # items that rank the columns or lend their values
 DRIVERS = 3
 MAX_PERMUTED = 20  # the clusters that move a fold's predictions most
 MAX_ITEMS = 2000  # over all the folds
@@ -39,7 +39,7 @@ MAX_ITEMS = 2000  # over all the folds
 MIN_TRIALS, MAX_TRIALS = 180, 1800
 WORK, COLUMNS_PER_KERNEL = 7e7, 100
 CURVES, CURVE_POINTS = 3, 7
-CURVE_ITEMS = 24  # over which each point is averaged
+CURVE_ITEMS = 200  # over which each point is averaged
 TINY = 1e-300
 
 
@@ -218,8 +218,13 @@ class Explainer:
             column for part, _ in self.blend.components_of(trait) for column in part.inputs.columns
         }
         scaled = {self.clusters[column] for column in read if not EMBEDDING.match(column)}
-        sample = _sample(table, seed, 2 * SAMPLE).reset_index(drop=True)
+        sample = _sample(table, seed, BATCH).reset_index(drop=True)
         x = self.prepare(sample)
+        # Items spread evenly over the predictions stand for all. Random ones may miss a class.
+        largest, output = self(x)[trait].max(1)
+        in_order = np.lexsort((largest.numpy(), output.numpy()))
+        count = min(CURVE_ITEMS, len(x))
+        averaged = x[in_order[(2 * np.arange(count) + 1) * len(x) // (2 * count)]]
         curves = []
         for name in ranked[ranked.isin(scaled)][:CURVES]:
             representative = self._columns_of(name, self.clusters)[0]
@@ -230,12 +235,12 @@ class Explainer:
             if bins.nunique() < 2:
                 continue
             moved = self.position == self.names.get_loc(name)
-            variants = []
+            means = []
             for rows in values.groupby(bins).groups.values():
                 median = x[rows.tolist()][:, moved].quantile(0.5, dim=0)
-                variants.append(x[:CURVE_ITEMS].masked_scatter(moved, median.repeat(CURVE_ITEMS)))
-            outputs = self(torch.cat(variants))[trait].unflatten(0, (len(variants), -1))
-            curves.append(pd.DataFrame(outputs.mean(1).numpy(), values.groupby(bins).median()))
+                variant = averaged.masked_scatter(moved, median.repeat(count))
+                means.append(self(variant)[trait].mean(0).numpy())
+            curves.append(pd.DataFrame(means, values.groupby(bins).median()))
         return curves
 
     def _columns_of(self, name: str, columns: Any) -> list[str]:
