@@ -78,8 +78,8 @@ def test_the_default_compares_models_and_sets_and_beats_the_baselines(voices, st
 def test_the_planted_raters_are_named(voices):
     raters = pd.read_csv(voices / "annotators.csv", index_col="annotator")
     assert (raters.verdict["strict"], raters.verdict["mild"], raters.noise.idxmax()) == (
-        "harsh",
-        "lenient",
+        "high",
+        "low",
         "erratic",
     )
 

@@ -108,7 +108,8 @@ def test_harsh_lenient_reversed_and_random_graders_are_named(classes):
     wanted = ["harsh", "lenient", "systematically swapped", "uninformative", "uninformative"] + [
         "informative"
     ] * 3
-    assert list(model.audit().annotators.verdict) == wanted
+    assert list(model.audit(higher_is_better=False).annotators.verdict) == wanted
+    assert list(model.audit().annotators.verdict) == ["high", "low", *wanted[2:]]
     assert list(model.audit(higher_is_better=True).annotators.verdict[:2]) == ["lenient", "harsh"]
 
 

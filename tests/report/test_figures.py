@@ -29,7 +29,7 @@ def texts(path):
 
 @pytest.mark.filterwarnings("error")
 def test_each_kind_of_figure_is_a_file_whose_labels_are_text(study, tmp_path):
-    marks = {Clip(label, study, 0.05 * k, 0.05 * k + 0.04): 0 for k, label in enumerate(LABELS)}
+    marks = [Clip(label, study, 0.05 * k, 0.05 * k + 0.04) for k, label in enumerate(LABELS)]
     blocks = [
         roc(LABELS),
         Card(
@@ -62,7 +62,7 @@ def test_titles_give_distinct_files_inside_the_folder(tmp_path):
 def test_an_interval_chart_puts_each_row_at_its_estimate():
     table = pd.DataFrame({"bias": [0.0, 2, 1], "flagged": [False, True, False]})
     table = table.assign(bias_low=table.bias - [0.5, 0.5, 99], bias_high=table.bias + 0.5)
-    (axes,) = interval_figure(table, pd.Series(["ann", "$b$", "c" * 99]), ["bias"]).axes
+    (axes,) = interval_figure(table, pd.Series(["ann", "$b$", "c" * 99]), "bias").axes
     dots, lines = axes.collections
     assert dots.get_offsets().tolist() == [[0, 0], [2, 1], [1, 2]]
     assert [segment[:, 0].tolist() for segment in lines.get_segments()] == [
@@ -82,7 +82,7 @@ def test_a_plot_is_the_same_each_time():
 def test_without_audio_no_spectrogram_is_saved(study, tmp_path):
     render_page(
         "",
-        [Section("", [Spectrogram(Clip("a", study / "audio/voice000.wav"), {})])],
+        [Section("", [Spectrogram(Clip("a", study / "audio/voice000.wav"), [])])],
         figures=tmp_path,
     )
     assert not list(tmp_path.iterdir())

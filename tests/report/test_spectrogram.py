@@ -27,7 +27,7 @@ def test_a_tone_is_dark_inside_its_box_and_at_its_frequency(rate, hertz, seconds
         "a", tone_file(tmp_path / "a.wav", rate, hertz, start, seconds), 1, start + 2 * seconds
     )
     mark = Clip("x", clip.path, start, start + seconds, low=0.5 * hertz, high=1.5 * hertz)
-    drawn = draw(Spectrogram(clip, {mark: 0}))
+    ((drawn, _),) = draw([Spectrogram(clip, [mark])])
     darkness = imread(io.BytesIO(drawn.png))[::-1] < 0.1
     rows, columns = (
         100 * (places + 0.5) / size
@@ -68,5 +68,18 @@ def test_silence_is_white_and_ready_made_frames_are_not_drawn(tmp_path):
     spans = pd.DataFrame(
         {"item": "a", "path": [tmp_path / "a.wav", tmp_path / "a.npy"], "start": 0.0, "end": 1.0}
     )
-    silence, frames = map(draw, close_ups(spans.assign(label="x")))
-    assert imread(io.BytesIO(silence.png)).min() == 1 and frames is None
+    ((silence, _),) = draw(close_ups(spans.assign(label="x")))
+    assert imread(io.BytesIO(silence.png)).min() == 1
+
+
+def test_on_a_shared_axis_each_tone_stays_at_its_frequency(tmp_path):
+    tones = [(8000, 1000), (16_000, 3000), (48_000, 15_000)]
+    clips = [
+        Clip("a", tone_file(tmp_path / f"{rate}.wav", rate, hertz, 0.2, 0.2), 0.1, 0.5)
+        for rate, hertz in tones
+    ]
+    drawings = draw(Spectrogram(clip, [], width=300) for clip in clips)
+    for (drawn, _), (_, hertz) in zip(drawings, tones, strict=True):
+        darkest = drawn.shades.mean(1).argmin()
+        height = 1 - (darkest + 0.5) / len(drawn.shades)
+        assert drawn.top == 24_000 and height * drawn.top == pytest.approx(hertz, abs=200)

@@ -31,7 +31,7 @@ from torchcrowd.models.consensus import (
     fit_consensus,
     resolve_model,
 )
-from torchcrowd.raters.audit import describe_screening
+from torchcrowd.raters.audit import FAULTS, describe_screening
 from torchcrowd.raters.systems import compare_systems
 from torchcrowd.report.page import Section, Tabular, TraitResults
 from torchcrowd.report.raters import (
@@ -202,7 +202,7 @@ def _results(
     for note in audit.notes:
         context.say(note)
     raters = audit.annotators
-    flagged = raters[raters.verdict.isin(audit.alerts)].sort_values("ratings", ascending=False)
+    flagged = raters[raters.verdict.isin(FAULTS)].sort_values("ratings", ascending=False)
     tables = {
         "consensus.csv": belief.to_frame(ratings.items, ratings.classes, model.median),
         "annotators.csv": raters,

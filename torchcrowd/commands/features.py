@@ -80,7 +80,12 @@ def run(config: FeaturesConfig, context: Context) -> Outcome:
     statistics = _statistics(table, sets)
     by_set = statistics.missing.groupby("set", sort=False).agg(features="size", missing="sum")
     summary = by_set.reset_index()
-    sections = [Section("Sets", [Tabular(summary)])]
+    finding = (
+        f"{table.shape[1]:,} features were measured on each of {len(table):,} clips. "
+        f"{len(incomplete):,} clips have undefined values."
+    )
+    advice = "Analyse features.csv, or pass it to `torchcrowd train` as `--features`."
+    sections = [Section("Sets", [Tabular(summary)], finding, advice)]
     if len(incomplete):
         sections.append(Section("Most undefined values", [_incomplete_clips(gaps, clips)]))
     for name in by_set.index:

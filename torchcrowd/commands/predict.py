@@ -66,13 +66,18 @@ def run(config: PredictConfig, context: Context) -> Outcome:
     to_check = _least_certain(predictions, is_unfamiliar)
     if dataset.clips is not None:
         to_check["listen"] = to_check["item"].map({clip.item: clip for clip in dataset.clips})
+    finding = (
+        f"Of the {counts['items']:,} items graded, {counts['unfamiliar']:,} are unlike the "
+        "training data. Such grades are not to be trusted."
+    )
+    advice = "Check the items under “Worth checking”, and take the grades from predictions.csv."
     legend = "Unfamiliar items first, then the least certain."
     return Outcome(
         title=f"Predictions for {len(table):,} items",
         metrics=counts | outcome.metrics | grader.extraction.analysis(),
         sections=[
             *outcome.sections,
-            Section("Summary", [Tabular(summary)]),
+            Section("Summary", [Tabular(summary)], finding, advice),
             Section("Worth checking", [legend, Tabular(to_check)]),
         ],
         summary=outcome.summary if test_set else summary,

@@ -49,7 +49,7 @@ def run(config: SegmentConfig, context: Context) -> Outcome:
     return Outcome(
         title=f"{len(sounds):,} sounds in {len(dataset.items):,} recordings",
         metrics=headline | {"recordings": len(dataset.items), "time_scale": time_scale},
-        sections=pages.repertoire_sections(sounds) if len(sounds) else [],
+        sections=pages.repertoire_sections(sounds),
         summary=pages.label_table(sounds) if len(sounds) else None,
         headline=headline,
     )

@@ -3,32 +3,31 @@
 from dataclasses import asdict, replace
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from torchcrowd.data.dataset import load_dataset, recordings_of
 from torchcrowd.evaluation.prediction import of_trait
 from torchcrowd.features.options import TIMING
 from torchcrowd.grading.auto import MAX_SCREENED_ITEMS
-from torchcrowd.grading.explain import Explanation
 from torchcrowd.grading.options import GP_SEARCH_POINTS
 from torchcrowd.grading.scores import MAX_REFITTED_FOLDS, Evaluation
 from torchcrowd.grading.training import Training, train
 from torchcrowd.models.preprocess import PART, RANKS
 from torchcrowd.report.evolution import ensemble_sections, selection_sections
-from torchcrowd.report.figures import Picture, literal, new_figure
 from torchcrowd.report.page import Block, Section, Tabular, TraitResults
 from torchcrowd.report.raters import rater_sections
-from torchcrowd.report.scores import METRIC_NAMES, formatted, save_jackknives, score_results
+from torchcrowd.report.scores import (
+    METRIC_NAMES,
+    explanation_pictures,
+    formatted,
+    save_jackknives,
+    score_results,
+)
 from torchcrowd.review.study import add_expected_gain, save_study
 from torchcrowd.runs.context import Context, Outcome, write_traits
 from torchcrowd.runs.schema import TrainConfig
 
 LISTED = 10  # clusters in metrics.json
-MAX_BARS = 12
-MAX_DOTTED_FOLDS = 10
-MAX_LINES = 3  # classes in a panel
-MAX_NAME_LENGTH = 32
 
 
 def run(config: TrainConfig, context: Context) -> Outcome:
@@ -137,11 +136,7 @@ def _add_explanation(results: TraitResults, training: Training, trait: str) -> N
     results.tables["importance.csv"] = table = explanation.table
     results.tables["held_out.csv"]["drivers"] = explanation.drivers
     results.metrics["importance"] = table.head(LISTED).set_index("feature").importance.to_dict()
-    ratings = training.examples.traits[trait]
-    blocks.append(_bars(explanation))
-    if explanation.curves:
-        classes = ratings.classes if ratings.scale == "nominal" else None
-        blocks.append(_effects(explanation.curves, classes))
+    blocks += explanation_pictures(explanation, training.examples.traits[trait])
     blocks.append(
         "This shows what the model uses, not what causes a grade. Features that share information "
         "cover for one another, so a low importance does not mean that a feature is unrelated. "
@@ -158,7 +153,8 @@ def _add_model(results: TraitResults, training: Training, trait: str) -> str:
     model = f"a blend of {shares}" if len(weights) > 1 else next(iter(weights))
     description = f"The model is {model}."
     blocks: list[Block] = [description]
-    results.sections.append(Section("Model", blocks))
+    advice = "To grade new recordings, run `torchcrowd predict` on this run's folder."
+    results.sections.append(Section("Model", blocks, description, advice))
     main, _ = components[0]
     results.metrics |= {"model": weights, "estimators": [main.model]}
     if blend.leaderboard is not None:
@@ -211,62 +207,3 @@ def _add_consensus(results: TraitResults, training: Training, trait: str) -> Non
         results.sections.append(Section("Consensus", [legend, table]))
     clips = {clip.item: clip for clip in training.dataset.clips or []}
     results.sections += rater_sections(audit, ratings, clips or None)
-
-
-def _bars(explanation: Explanation) -> Picture:
-    top = explanation.table.head(MAX_BARS)
-    rows = np.arange(len(top))
-    figure, axes = new_figure(4.5, 1 + 0.18 * len(top))
-    axes.barh(rows, top.importance, color="#9dbfe3")
-    caption = (
-        "Held-out R² lost when a feature cluster is taken from another item. A bracket counts its "
-        "columns."
-    )
-    by_fold = explanation.by_fold.head(MAX_BARS).to_numpy()
-    if by_fold.shape[1] <= MAX_DOTTED_FOLDS:
-        axes.plot(by_fold, rows, ".", color="#1d2733", markersize=3)
-        caption += " Dots are folds."
-    counts = [f" ({count})" if count > 1 else "" for count in top["columns"]]
-    axes.set_yticks(rows, top.feature.map(_short) + counts)
-    axes.set(xlabel="importance", ylim=(len(top) - 0.5, -0.5))
-    axes.locator_params(axis="x", nbins=4)
-    return Picture(figure, caption, name="importance")
-
-
-def _effects(curves: list[pd.DataFrame], classes: pd.Index | None) -> Picture:
-    """`classes` are those of a nominal scale."""
-    figure, _ = new_figure(0.7 + 2 * len(curves), 3.1, columns=len(curves), sharey=True)
-    colours: dict[int, str] = {}
-    for panel, curve in zip(figure.axes, curves, strict=True):
-        most_moved = (curve.max() - curve.min()).nlargest(MAX_LINES).index
-        # The first of two classes mirrors the second.
-        drawn = [1] if curve.shape[1] == 2 else most_moved
-        for output in drawn:
-            panel.plot(curve[output], ".-", color=colours.setdefault(output, f"C{len(colours)}"))
-        panel.set_xlabel(_short(curve.index.name), fontsize=8)
-        panel.locator_params(nbins=4)
-        if classes is not None:
-            names = list(map(_short, classes[drawn]))
-            panel.legend(
-                names,
-                fontsize=7,
-                frameon=False,
-                loc="lower left",
-                bbox_to_anchor=(0, 1),
-                borderaxespad=0,
-            )
-    figure.axes[0].set_ylabel("mean prediction" if classes is None else "mean probability")
-    caption = (
-        "The final model's predictions as a feature cluster goes from low to high, and all others "
-        "stay as they are."
-    )
-    if curves[0].shape[1] > MAX_LINES:
-        caption += " Each panel has the classes that move most."
-    return Picture(figure, caption, name="effects")
-
-
-def _short(name: object) -> str:
-    text = str(name)
-    if len(text) > MAX_NAME_LENGTH:
-        text = f"{text[: MAX_NAME_LENGTH - 11]}…{text[-10:]}"
-    return literal(text)

@@ -140,8 +140,10 @@ class TrainOptions(DatasetOptions, FeatureOptions, ModelOptions):
     normalise_groups: bool = option(
         False, "Z-score features within each group. New groups then need several clips."
     )
-    higher_is_better: bool = option(
-        False, "High grades are praise, not severity: swaps `harsh` and `lenient`."
+    higher_is_better: bool | None = option(
+        None,
+        "Whether high grades are praise or severity. Biased raters are then `harsh` or `lenient`, "
+        "not `high` or `low`.",
     )
 
     def unmet_needs(self) -> Needs:

@@ -18,10 +18,7 @@ from torchcrowd.evaluation.prediction import Prediction
 from torchcrowd.options import check_choice, check_range
 from torchcrowd.parallel import Progress, no_progress
 from torchcrowd.raters.audit import (
-    FAULTS,
-    HARSH,
-    INFORMATIVE,
-    LENIENT,
+    SOUND,
     Audit,
     audit_raters,
     steering_anchors,
@@ -153,15 +150,13 @@ class Consensus:
         )
         if anchors is not None and not ratings.anonymous:
             audit = with_screening(audit, ratings, anchors)
-        if self.model == GAUSSIAN:  # which corrects an offset in full
-            audit = replace(audit, alerts=FAULTS)
         raters = getattr(self.latent, "raters", None)
         if not isinstance(raters, OrdinalRaters) or self.classes is None or ratings.anonymous:
             return audit
         cuts = raters.cut_points[0].cpu().numpy()[self.annotators.get_indexer(ratings.annotators)]
         table = pd.DataFrame(cuts, columns=[f"cut_{grade}" for grade in self.classes[1:]])
         # Cut points mean nothing unless the answers rise with the truth.
-        table = table.where(audit.annotators["verdict"].isin([INFORMATIVE, HARSH, LENIENT]), axis=0)
+        table = table.where(audit.annotators["verdict"].isin(SOUND), axis=0)
         return replace(audit, annotators=audit.annotators.join(table))
 
     def recode(self, ratings: Ratings) -> Ratings:

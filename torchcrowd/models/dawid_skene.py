@@ -110,7 +110,7 @@ class DawidSkene(BaseEstimator):
             )
         return probabilities[:, class_order(self.declared_classes_)]
 
-    def audit(self, *, higher_is_better: bool = False) -> Audit:
+    def audit(self, *, higher_is_better: bool | None = None) -> Audit:
         """Verdicts on the raters, their agreement, and the items most worth another rating."""
         check_is_fitted(self)
         return self.model_.audit(

@@ -72,8 +72,7 @@ class Audit:
 
     `agreement` is from `measure_agreement`. `counts` [annotators, truth, observed] holds expected
     counts, or None without classes or raters, or past the size limit. `notes` says what a user
-    should know of the design: retests, and panels that are not linked. `alerts` are the verdicts
-    that flag a rater.
+    should know of the design: retests, and panels that are not linked.
     """
 
     annotators: pd.DataFrame
@@ -81,7 +80,6 @@ class Audit:
     agreement: dict[str, dict[str, Any]]
     counts: np.ndarray | None = None
     notes: list[str] = field(default_factory=list)
-    alerts: tuple[str, ...] = FAULTS
 
     @property
     def screened_out(self) -> list[Any]:
@@ -238,7 +236,7 @@ def _judge_raters(
     findings += [
         (signal < -CLEAR * error, SWAPPED, "answers run against the consensus"),
         (flat, UNINFORMATIVE, "answers barely change from item to item"),
-        (like_chance, UNINFORMATIVE, "answers are about as good as chance"),
+        (like_chance, UNINFORMATIVE, "answers are little better than chance"),
         *biases,
         (signal < Z * error, TOO_FEW, ""),
     ]

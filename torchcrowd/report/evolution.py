@@ -87,7 +87,7 @@ def ensemble_sections(ensemble: ParetoEnsemble) -> list[Section]:
 
 
 def _selection_picture(front: pd.DataFrame, score: str) -> Picture:
-    figure, axes = new_figure(5.4)
+    figure, axes = new_figure()
     genetic = front[front["method"] == "genetic"]
     chosen = front[front["chosen"]]
     axes.step(

@@ -5,7 +5,7 @@ Only the spectrogram's shading is an image: the page draws spans, labels and axe
 
 import io
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import chain
 from typing import NamedTuple
@@ -17,31 +17,34 @@ from PIL import Image
 
 from torchcrowd.data.audio import Clip, probe, seek_audio
 from torchcrowd.errors import InputError
+from torchcrowd.report.figures import text_width
 
 MAX_PLAYED_SECONDS, MAX_DRAWN_SECONDS = 10.0, 60.0
 PLAYBACK_RATE = 32_000
 HIGHEST_AUDIBLE_RATE = 96_000
 TIME_EXPANSION = 10
 
-ROWS, MIN_WIDTH, GREYS = 128, 240, 32
+ROWS, GREYS = 128, 32
+# In pixels. With its axis and its card, the narrowest picture fills a phone.
+MIN_WIDTH, MAX_WIDTH = 302, 1056
+LABEL_SIZE, LABEL_PADDING, MAX_LABEL_WIDTH = 11, 6, 120
 MIN_RANGE_DB, MAX_RANGE_DB = 25.0, 60.0
 FRAMES_PER_CALL, MAX_FRAME_SECONDS, MIN_SAMPLES = 8, 0.02, 64
 ROOM_ABOVE_BOX = 1.15
 # Without a box, the picture holds every frequency that comes this near to the loudest.
 SOUNDING_DB = 40.0
-GOLDEN_ANGLE = 137.5  # between successive hues, so that any number of labels stay apart
 
 
 class Spectrogram(NamedTuple):
     """A block of a report, which shows at most a minute of `clip`, `width` pixels wide.
 
-    `marks` are the spans to outline, each with the number of its colour. Their `item` is the label.
+    `marks` are the spans to outline. Their `item` is the label, which has one colour in a report.
     """
 
     clip: Clip
-    marks: Mapping[Clip, int]
+    marks: Sequence[Clip]
     caption: str = ""
-    width: int = 1080
+    width: int = MAX_WIDTH
 
 
 class Outline(NamedTuple):
@@ -52,7 +55,6 @@ class Outline(NamedTuple):
     bottom: float
     height: float
     label: str
-    hue: int
 
 
 class DrawnSpectrogram(NamedTuple):
@@ -69,13 +71,33 @@ class DrawnSpectrogram(NamedTuple):
     def png(self) -> bytes:
         return grey_png(self.shades)
 
+    def labels(self) -> list[tuple[str, int, int, int]]:
+        """Each box's label, with its left and width in pixels, and the lowest line that is free."""
+        placed = []
+        ends = [0] * len(self.boxes)  # of each line's last label
+        for box in sorted(self.boxes):
+            width = min(round(LABEL_SIZE * text_width(box.label)) + LABEL_PADDING, MAX_LABEL_WIDTH)
+            left = min(round(box.left * self.width / 100), self.width - width)
+            line = next(line for line, end in enumerate(ends) if end <= left)
+            ends[line] = left + width
+            placed.append((box.label, left, width, line))
+        return placed
 
-def encode_excerpt(clip: Clip) -> bytes:
-    """The clip's first seconds as MP3. Ultrasonic recordings are slowed down, to be heard."""
-    slowdown = TIME_EXPANSION if probe(clip.path).rate > HIGHEST_AUDIBLE_RATE else 1
-    end = min(clip.end or np.inf, (clip.start or 0.0) + MAX_PLAYED_SECONDS / slowdown)
-    samples = seek_audio(replace(clip, end=end), PLAYBACK_RATE * slowdown)
-    return encode_mp3([samples], PLAYBACK_RATE, float(np.abs(samples).max(initial=0)))
+
+def encode_excerpt(clip: Clip) -> tuple[bytes, str]:
+    """The clip's first seconds as MP3, and a note if they are cut short or slowed to be heard."""
+    info = probe(clip.path)
+    slowdown = TIME_EXPANSION if info.rate > HIGHEST_AUDIBLE_RATE else 1
+    limit = MAX_PLAYED_SECONDS / slowdown
+    notes = []
+    if slowdown > 1:
+        notes.append(f"slowed {slowdown} times")
+    if clip.seconds(info) > limit:
+        notes.append(f"the first {limit:g} s")
+        clip = replace(clip, end=(clip.start or 0.0) + limit)
+    samples = seek_audio(clip, PLAYBACK_RATE * slowdown)
+    peak = float(np.abs(samples).max(initial=0))
+    return encode_mp3([samples], PLAYBACK_RATE, peak), ", ".join(notes)
 
 
 def encode_mp3(blocks: Iterable[np.ndarray], rate: int, peak: float) -> bytes:
@@ -86,11 +108,8 @@ def encode_mp3(blocks: Iterable[np.ndarray], rate: int, peak: float) -> bytes:
     gain = 0.9 / max(peak, 1e-6)
     encoded = io.BytesIO()
     with av.open(encoded, "w", format="mp3") as container:
-        stream = container.add_stream(
-            "mp3", rate=PLAYBACK_RATE, layout="mono", options={"compression_level": "9"}
-        )
-        assert isinstance(stream, av.AudioStream)
-        stream.bit_rate = 64_000
+        options = {"b": "64000", "compression_level": "9"}  # bits a second, and the fastest search
+        stream = container.add_stream("mp3", rate=PLAYBACK_RATE, layout="mono", options=options)
         stream.metadata["encoder"] = "Lavc"  # or Firefox does not trim the encoder's delay
         # A frame cannot be empty, and a file needs one.
         for block in chain(filter(len, blocks), [np.zeros(1, np.float32)]):
@@ -107,28 +126,33 @@ def grey_png(shades: np.ndarray) -> bytes:
     return encoded.getvalue()
 
 
-def draw(picture: Spectrogram) -> DrawnSpectrogram | None:
-    """None if there is no sound to draw, as with ready-made frames."""
-    clip = picture.clip
-    start = clip.start or 0.0
-    try:
-        info = probe(clip.path)
-        end = min(clip.end or info.seconds, start + MAX_DRAWN_SECONDS)
-        samples = seek_audio(replace(clip, end=end), info.rate)
-    except InputError:
-        return None
-    if not len(samples):
-        return None
-    # A recording that ends early gives a narrower picture.
-    filled = len(samples) / info.rate / (end - start)
-    width = min(max(round(picture.width * filled), MIN_WIDTH), picture.width)
-    return draw_samples(samples, info.rate, start, picture.marks, width)
+def draw(pictures: Iterable[Spectrogram]) -> list[tuple[DrawnSpectrogram, str]]:
+    """On one frequency axis, each with its caption. Those that have no sound are left out."""
+    sounds, captions = [], []
+    for clip, marks, caption, width in pictures:
+        start = clip.start or 0.0
+        try:
+            info = probe(clip.path)
+            end = min(clip.end or info.seconds, start + MAX_DRAWN_SECONDS)
+            samples = seek_audio(replace(clip, end=end), info.rate)
+        except InputError:  # as with ready-made frames
+            continue
+        if len(samples):
+            # A recording that ends early gives a narrower picture.
+            filled = len(samples) / info.rate / (end - start)
+            sounds.append((samples, info.rate, start, marks, max(round(width * filled), MIN_WIDTH)))
+            captions.append(caption)
+    top = max((draw_samples(*sound).top for sound in sounds), default=0.0)
+    return list(zip([draw_samples(*sound, top) for sound in sounds], captions, strict=True))
 
 
 def draw_samples(
-    samples: np.ndarray, rate: int, start: float, marks: Mapping[Clip, int], width: int
+    samples: np.ndarray, rate: int, start: float, marks: Iterable[Clip], width: int, top: float = 0
 ) -> DrawnSpectrogram:
-    """`start` is the time of the first sample, on the marks' clock."""
+    """`start` is the time of the first sample, on the marks' clock.
+
+    The frequency axis ends at `top`, by default just above the boxes or the sound.
+    """
     seconds = len(samples) / rate
     shown = {}
     for mark in marks:
@@ -142,19 +166,22 @@ def draw_samples(
         frame = max(frame, min(MIN_SAMPLES / highest_box, call) / 2)
     decibels = _decibels(samples, max(round(frame * rate), MIN_SAMPLES), width)
     row_hertz = rate / 2 / len(decibels)
-    rows = math.ceil(ROOM_ABOVE_BOX * highest_box / row_hertz) or _sounding_rows(decibels)
+    if not top:
+        rows = math.ceil(ROOM_ABOVE_BOX * highest_box / row_hertz) or _sounding_rows(decibels)
+        top = min(rows * row_hertz, rate / 2)
+    rows = max(round(top / row_hertz), 1)
     decibels = decibels[:rows]
-    top = len(decibels) * row_hertz
+    if rows > len(decibels):  # what the rate cannot hold is drawn as background
+        unheard = np.full((rows - len(decibels), width), np.median(decibels))
+        decibels = np.vstack([decibels, unheard])
 
     boxes = []
     for mark, times in shown.items():
         left, right = (_per_cent(time - start, seconds) for time in times)
         bottom, upper = _per_cent(mark.low or 0.0, top), _per_cent(mark.high or top, top)
-        hue = round(210 + GOLDEN_ANGLE * marks[mark]) % 360
-        boxes.append(
-            Outline(left, round(right - left, 2), bottom, round(upper - bottom, 2), mark.item, hue)
-        )
-    ticks = _ticks(start, start + seconds, width // 90)
+        height = round(upper - bottom, 2)
+        boxes.append(Outline(left, round(right - left, 2), bottom, height, mark.item))
+    ticks = _ticks(start, start + seconds, width // 60)
     unit, name = (1000, "kHz") if top > 2000 else (1, "Hz")
     return DrawnSpectrogram(
         width,
@@ -184,7 +211,7 @@ def _decibels(samples: np.ndarray, size: int, width: int) -> np.ndarray:
 
 
 def _sounding_rows(decibels: np.ndarray) -> int:
-    """Empty octaves at the top are cut whole, so that pictures of like sounds share an axis."""
+    """Empty octaves at the top are cut whole."""
     peaks = decibels.max(1)
     highest = int(np.flatnonzero(peaks >= peaks.max() - SOUNDING_DB)[-1])
     return max(1 << highest.bit_length(), len(peaks) // 8)

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 BLUE, RED = "#2f6fb0", "#c0392b"
+PHONE_WIDTH = 3.6  # inches: a wider chart must be scrolled there
 MAX_ROWS, MAX_NAMED_ROWS, MAX_LETTERS = 2000, 40, 32
 MIN_JOINED = 5  # the share correct of fewer items is mostly noise
 NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
@@ -61,8 +62,8 @@ class Picture:
 
 
 def new_figure(
-    width: float = 4.6,
-    height: float = 3.6,
+    width: float = PHONE_WIDTH,
+    height: float = 3.2,
     *,
     rows: int = 1,
     columns: int = 1,
@@ -85,34 +86,36 @@ def literal(text: object) -> str:
     return f" {escaped}" if escaped.startswith("_") else escaped
 
 
-def interval_figure(table: pd.DataFrame, names: pd.Series, columns: list[str]) -> Figure:
-    """A panel for each of `columns`, which `table` has beside their `_low` and `_high`.
+def short_label(text: object) -> str:
+    """A user's text as `literal` gives it, without its middle if it is long."""
+    whole, half = str(text), MAX_LETTERS // 2
+    return literal(whole if len(whole) <= MAX_LETTERS else f"{whole[:half]}…{whole[1 - half :]}")
+
+
+def interval_figure(table: pd.DataFrame, names: pd.Series, column: str) -> Figure:
+    """Each row's value of `column`, which `table` has beside its `_low` and `_high`.
 
     Rows are red where `table` has a true `flagged`. Of many rows, evenly spaced ones are named.
     """
     shown = table.assign(name=names).iloc[:: len(table) // MAX_ROWS + 1]
     rows = np.arange(len(shown))
     step = len(shown) // MAX_NAMED_ROWS + 1
-    flagged = shown.get("flagged", [False])
-    colours = [RED if flag else BLUE for flag in flagged]
-    size = 1.5 + 3 * len(columns), 0.9 + 0.2 * len(rows[::step])
-    figure, _ = new_figure(*size, columns=len(columns), sharey=True)
-    for axes, column in zip(figure.axes, columns, strict=True):
-        low, high = shown[f"{column}_low"], shown[f"{column}_high"]
-        axes.scatter(shown[column], rows, s=20 / step, color=colours)
-        # A few wide intervals must not squeeze the rest.
-        reach = 2 * (high - low).median()
-        limits = shown[column].min() - reach, shown[column].max() + reach
-        axes.hlines(rows, low.clip(*limits), high.clip(*limits), colours, linewidth=1.5 / step**0.5)
-        axes.set(xlabel=column, ylim=(len(rows) - 0.5, -0.5))
-    labels = [literal(_shortened(str(name))) for name in shown["name"][::step]]
-    figure.axes[0].set_yticks(rows[::step], labels)
+    colours = [RED if flag else BLUE for flag in shown.get("flagged", [False])]
+    figure, axes = new_figure(height=0.9 + 0.18 * len(rows[::step]))
+    low, high = shown[f"{column}_low"], shown[f"{column}_high"]
+    axes.scatter(shown[column], rows, s=20 / step, color=colours)
+    # A few wide intervals must not squeeze the rest.
+    reach = 2 * (high - low).median()
+    limits = shown[column].min() - reach, shown[column].max() + reach
+    axes.hlines(rows, low.clip(*limits), high.clip(*limits), colours, linewidth=1.5 / step**0.5)
+    axes.set(xlabel=column, ylim=(len(rows) - 0.5, -0.5))
+    axes.set_yticks(rows[::step], shown["name"][::step].map(short_label))
     return figure
 
 
 def calibration_picture(reliability: pd.DataFrame, name: str = "") -> Picture:
     """Accuracy against confidence, from `reliability_table`."""
-    figure, axes = new_figure(3.5, 3.2)
+    figure, axes = new_figure()
     axes.plot([0, 1], [0, 1], color="grey", linewidth=0.8)
     items = reliability["items"]
     joined = reliability[items >= MIN_JOINED]
@@ -126,7 +129,10 @@ def calibration_picture(reliability: pd.DataFrame, name: str = "") -> Picture:
 def text_width(text: object) -> float:
     """About how many ems a line of text takes."""
     letters = [letter for letter in str(text) if not unicodedata.combining(letter)]
-    return sum(1.0 if unicodedata.east_asian_width(letter) in "WF" else 0.65 for letter in letters)
+    wide = sum(
+        letter in "mwMW" or unicodedata.east_asian_width(letter) in "WF" for letter in letters
+    )
+    return wide + 0.68 * (len(letters) - wide)
 
 
 class FigureFiles:
@@ -146,11 +152,6 @@ class FigureFiles:
             self.folder.mkdir(exist_ok=True)
             (self.folder / f"{name}{number}.svg").write_bytes(content)
         return content
-
-
-def _shortened(text: str) -> str:
-    half = MAX_LETTERS // 2
-    return text if len(text) <= MAX_LETTERS else f"{text[:half]}…{text[1 - half :]}"
 
 
 def _slug(title: object) -> str:

@@ -7,12 +7,11 @@ from torchcrowd.data.audio import Clip, probe
 from torchcrowd.data.spans import span_table
 from torchcrowd.evolve.formulas.fitness import TEAM
 from torchcrowd.evolve.formulas.protocol import CallSplit, ProtocolScores, ReadableTree, TreeScores
-from torchcrowd.report.figures import Picture, literal, new_figure
+from torchcrowd.report.figures import BLUE, Picture, new_figure, short_label
 from torchcrowd.report.page import Block, Card, Heatmap, Preformatted, Section, Tabular
 from torchcrowd.report.spans import close_ups
 
 MAX_PLOTTED_CLASSES = 40
-INK = "#2f6fb0"
 MODELS = {"tree": "the tree in tree.txt", "default_train": "the default `train`"}
 
 
@@ -34,14 +33,17 @@ def tree_section(
     tree: ReadableTree, models: dict[str, TreeScores], formulas: pd.DataFrame, classes: pd.Index
 ) -> Section:
     """`models` has the held-out scores of those MODELS that have any."""
-    blocks: list[Block] = [
-        "The tree is grown on the calls that the search had. None were kept out to score it."
-    ]
+    finding = "The tree is grown on the calls that the search had. None were kept out to score it."
+    blocks: list[Block] = []
     if tree.scores:
+        count = tree.scores.confusion.sum()
+        finding = (
+            f"A small tree of formulas tells {len(classes):,} call types apart, and is right on "
+            f"{tree.scores.accuracy:.0%} of {count:,.0f} calls that the search never saw."
+        )
         method = (
-            "Each model learns from the searched calls, and names "
-            f"{tree.scores.confusion.sum():,.0f} others. `train` uses many standard measurements, "
-            "and gives no rules that you can read."
+            f"Each model learns from the searched calls, and names {count:,.0f} others. `train` "
+            "uses many standard measurements, and gives no rules that you can read."
         )
         blocks = [method, Tabular(comparison_table(models))]
     blocks += [
@@ -49,7 +51,8 @@ def tree_section(
         Preformatted(tree.text),
     ]
     blocks += [_score_card(MODELS[key], score, classes) for key, score in models.items()]
-    return Section("Tree", blocks)
+    advice = "Read its rules below. To use them, pass formulas.json to `train` as `--formulas`."
+    return Section("Tree", blocks, finding, advice)
 
 
 def score_sections(
@@ -82,11 +85,11 @@ def example_section(clips: list[Clip], values: pd.DataFrame, split: CallSplit) -
     labels = split.labels
     ranks = values.iloc[:, :TEAM].reset_index(drop=True).rank(na_option="bottom")
     distances = (ranks - ranks.groupby(labels).transform("median")).abs().sum(axis=1)
-    blocks: list[Block] = ["The call of each type that is most typical by the tree's formulas."]
-    for colour, row in enumerate(distances.groupby(labels).idxmin().head(MAX_PLOTTED_CLASSES)):
+    pictures = []
+    for row in distances.groupby(labels).idxmin().head(MAX_PLOTTED_CLASSES):
         span = span_table([clips[row]]).fillna({"start": 0, "end": probe(clips[row].path).seconds})
-        blocks += close_ups(span.assign(label=split.classes[labels[row]]), colour)
-    return Section("Calls", blocks)
+        pictures += close_ups(span.assign(label=split.classes[labels[row]]))
+    return Section("Calls", [Card("Each type's most typical call, by the formulas", pictures)])
 
 
 def formula_section(formulas: pd.DataFrame, values: pd.DataFrame, split: CallSplit) -> Section:
@@ -126,14 +129,14 @@ def _distribution(
     sizes = np.bincount(labels[defined], minlength=len(classes))
     largest = np.argsort(-sizes, kind="stable")[:MAX_PLOTTED_CLASSES]
     shown = np.sort(largest[sizes[largest] > 0])
-    figure, axes = new_figure(4.2, 0.9 + 0.2 * len(shown))
+    figure, axes = new_figure(height=0.9 + 0.2 * len(shown))
     for row, label in enumerate(shown):
         calls = values[defined & (labels == label)]
         low, middle, high = np.percentile(calls, [25, 50, 75])
         heights = row + np.linspace(-0.25, 0.25, len(calls))
-        axes.plot(calls, heights, ".", color=INK, alpha=0.35, markersize=4)
+        axes.plot(calls, heights, ".", color=BLUE, alpha=0.35, markersize=4)
         axes.plot([low, middle, high], [row] * 3, "-|", color="black", linewidth=1)
-    axes.set_yticks(range(len(shown)), [literal(classes[label]) for label in shown])
+    axes.set_yticks(range(len(shown)), [short_label(classes[label]) for label in shown])
     axes.invert_yaxis()
     axes.set_xlabel(unit, fontsize=8)
     return Picture(figure, caption)

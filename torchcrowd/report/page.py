@@ -21,6 +21,7 @@ from torchcrowd.report.figures import FigureFiles, Picture, text_width
 
 MAX_AUDIO_BYTES = 8 * 2**20
 MAX_TABLE_ROWS = 200
+GOLDEN_ANGLE = 137.5  # between successive hues, so that any number of labels stay apart
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ class Preformatted:
 class Card:
     """A titled box; neighbouring cards and pictures sit side by side.
 
-    An `alert` badge is shown in red.
+    Its spectrograms share a frequency axis. An `alert` badge is shown in red.
     """
 
     title: str
@@ -115,22 +116,24 @@ def render_page(
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("torchcrowd.report", "."),
         autoescape=True,
+        optimized=False,  # which takes longer than it saves, for one page
         trim_blocks=True,
         lstrip_blocks=True,
         extensions=["jinja2.ext.do"],
     )
     environment.filters["text_width"] = text_width
+    environment.tests["kind"] = lambda block, name: type(block).__name__ == name
+    hues: dict[str, int] = {}
     return environment.get_template("page.html").render(
         title=title,
         sections=sections,
         notes=notes,
         warnings=warnings,
-        kind=lambda block: type(block).__name__,
         cell=format_cell,
         of_trait=of_trait,
-        is_number=lambda value: isinstance(value, int | float | np.number),
         save=FigureFiles(figures).save,
-        draw=draw if audio else lambda _: None,  # a spectrogram is the recording too
+        draw=draw if audio else lambda _: [],  # a spectrogram is the recording too
+        hue=lambda label: hues.setdefault(label, round(210 + GOLDEN_ANGLE * len(hues)) % 360),
         data_uri=_data_uri,
         sound=_Sounds(MAX_AUDIO_BYTES if audio else 0, audio if isinstance(audio, Path) else None),
         max_rows=MAX_TABLE_ROWS,
@@ -160,18 +163,19 @@ class _Sounds:
         self.folder = folder
         self.count = 0
 
-    def __call__(self, clip: Clip) -> str | None:
+    def __call__(self, clip: Clip) -> tuple[str, str]:
+        """The address of the clip's sound, if it gets one, and a note to show beside it."""
         if self.allowance <= 0:
-            return None
+            return "", "no audio"
         try:
-            excerpt = encode_excerpt(clip)
+            excerpt, note = encode_excerpt(clip)
         except InputError:  # ready-made frames and silent films have nothing to play
-            return None
+            return "", "no audio"
         uri = _data_uri("audio/mpeg", excerpt)
         self.allowance -= len(uri)
         if self.folder is None:
-            return uri
+            return uri, note
         self.count += 1
         self.folder.mkdir(exist_ok=True)
         (self.folder / f"{self.count}.mp3").write_bytes(excerpt)
-        return f"{self.folder.name}/{self.count}.mp3"
+        return f"{self.folder.name}/{self.count}.mp3", note

@@ -3,14 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from torchcrowd.data.audio import Clip
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.errors import listing
 from torchcrowd.evaluation.metrics import format_score
-from torchcrowd.raters.audit import Audit
+from torchcrowd.raters.audit import FAULTS, Audit
+from torchcrowd.raters.dependence import first_ratings
 from torchcrowd.raters.systems import Comparison
 from torchcrowd.report.figures import Picture, calibration_picture, interval_figure
 from torchcrowd.report.page import Block, Card, Heatmap, Section, Tabular, format_cell
@@ -48,7 +48,7 @@ def rater_sections(
     if ratings.anonymous and ratings.totals().max() <= 1:
         return []
     cards = [] if ratings.anonymous else [_raters_section(audit, ratings)]
-    return [_agreement_section(audit), *cards, _review_section(audit, ratings, clips)]
+    return [_agreement_section(audit, ratings), *cards, _review_section(audit, ratings, clips)]
 
 
 def summary_table(metrics: dict[str, dict[str, Any]]) -> pd.DataFrame:
@@ -74,7 +74,13 @@ def gold_section(gold: dict[str, Any], reliability: pd.DataFrame | None) -> Sect
             calibration_picture(reliability, "calibration"),
             Tabular(reliability),
         ]
-    return Section("Against gold", blocks)
+    name = next(name for name in LEADING_SCORES if name in gold["scores"])
+    finding = (
+        f"On {gold['items']:,} items with a known answer, the {name} of the consensus is "
+        f"{format_score(gold['scores'][name])}, and that of the plain {LEADING_SCORES[name]} is "
+        f"{gold['plain'][name]['value']:.3f}."
+    )
+    return Section("Against gold", blocks, finding)
 
 
 def describe_pairing(comparison: Comparison) -> str:
@@ -108,34 +114,51 @@ def systems_section(comparison: Comparison, method: str) -> Section:
     keys = [means.columns[0], *means.filter(["class"])]
     estimate = "mean" if "mean" in means else "share"
     names = means[keys].astype(str).agg(": ".join, axis=1)
-    chart = interval_figure(means.filter(like=estimate), names, [estimate])
+    chart = interval_figure(means.filter(like=estimate), names, estimate)
     picture = Picture(chart, "With 95% intervals.", f"{estimate}s")
     blocks: list[Block] = [method, picture, Tabular(means)]
+    ranked = means[estimate].set_axis(names)
+    finding = (
+        f"By {keys[0]}, the {estimate} is highest for {ranked.idxmax()} ({ranked.max():.3g}) and "
+        f"lowest for {ranked.idxmin()} ({ranked.min():.3g})."
+    )
     if len(contrasts):
-        legend = (
-            f"{(contrasts['p_holm'] < 0.05).sum():,} of {len(contrasts):,} differences have "
-            "p_holm under 0.05. Each interval is for one pair."
-        )
+        clear = f"{(contrasts['p_holm'] < 0.05).sum():,} of {len(contrasts):,}"
+        finding += f" {clear} pairs differ by more than chance would explain."
+        legend = f"{clear} differences have p_holm under 0.05. Each interval is for one pair."
         if len(contrasts) > MAX_CONTRASTS:
             contrasts = contrasts.drop_duplicates(keys)
             legend += " Here each is set against the next; the file of contrasts has all pairs."
         p_values = contrasts[["p", "p_holm"]].map(lambda p: "<0.001" if p < 0.001 else p)
         blocks += [legend, Tabular(contrasts.assign(**p_values))]
-    return Section(f"By {keys[0]}", blocks)
+    advice = "Before you rank two of them, check below that their p_holm is under 0.05."
+    return Section(f"By {keys[0]}", blocks, finding, advice)
 
 
-def _agreement_section(audit: Audit) -> Section:
+def _agreement_section(audit: Audit, ratings: Ratings) -> Section:
     rows = [
         (AGREEMENT_NAMES[name], statistic.get("reason") or format_score(statistic))
         for name, statistic in audit.agreement.items()
     ]
     table = pd.DataFrame(rows, columns=["statistic", "value (95% interval)"])
     legend = "1 is perfect agreement and 0 is chance. Between raters, retests are left out."
-    return Section("Agreement", [legend, Tabular(table)])
+    alpha = audit.agreement["krippendorff_alpha"]
+    finding = f"The raters' agreement on {len(ratings):,} items "
+    if "reason" in alpha:
+        finding += "cannot be measured."
+    else:
+        finding += f"is {alpha['value']:.2f} (Krippendorff's alpha: 1 is perfect, 0 is chance)."
+    if not ratings.anonymous:
+        flagged = audit.annotators["verdict"].isin(FAULTS)
+        finding += f" Flagged as unreliable: {flagged.sum():,} of {len(flagged):,} raters."
+    advice = (
+        "Take the labels from consensus.csv, and have the first items of review.csv rated again."
+    )
+    return Section("Agreement", [legend, Tabular(table)], finding, advice)
 
 
 def _raters_section(audit: Audit, ratings: Ratings) -> Section:
-    table = audit.annotators.assign(flagged=audit.annotators["verdict"].isin(audit.alerts))
+    table = audit.annotators.assign(flagged=audit.annotators["verdict"].isin(FAULTS))
     counts = table["verdict"].value_counts()
     verdicts = ", ".join(f"{count:,} {verdict}" for verdict, count in counts.items())
     blocks: list[Block] = [
@@ -150,27 +173,20 @@ def _raters_section(audit: Audit, ratings: Ratings) -> Section:
         )
     if ratings.classes is not None and ratings.class_count == 2:
         blocks.append(f"Sensitivity is the accuracy on the class {ratings.classes[1]}.")
-    blocks += _all_raters(table)
+    for column in ["noise", "bias"] if "noise" in table else table.filter(["accuracy"]):
+        ranked = table.sort_values(column, ascending=column == "accuracy")
+        caption = f"All {len(table):,} raters, by {column}. The flagged are red."
+        chart = interval_figure(ranked, ranked["annotator"], column)
+        blocks.append(Picture(chart, caption, f"all raters {column}"))
+    legend = "Each card is a rater."
     if len(table) > MAX_CARDS:
         flagged, others = table[table.flagged], table[~table.flagged]
         flagged = flagged.nlargest(max(MAX_CARDS // 2, MAX_CARDS - len(others)), "ratings")
         table = pd.concat([flagged, others.nlargest(MAX_CARDS - len(flagged), "ratings")])
-        blocks.append(
-            "The busiest of the flagged raters, then of the others. annotators.csv lists them all."
-        )
+        legend = "The busiest of the flagged raters, then of the others. annotators.csv has all."
+    blocks.append(legend)
     blocks += [_card(rater, _confusion(audit, row, ratings)) for row, rater in table.iterrows()]
     return Section("Raters", blocks)
-
-
-def _all_raters(table: pd.DataFrame) -> list[Block]:
-    columns = ["noise", "bias"] if "noise" in table else ["accuracy"]
-    if columns[0] not in table:
-        return []
-    table = table.sort_values(columns[0], ascending="noise" not in table)
-    chart = interval_figure(table, table["annotator"], columns)
-    caption = f"All {len(table):,} raters, the worst in {columns[0]} first. The flagged are red."
-    # The sentence below the plot also starts the cards on a new row.
-    return [Picture(chart, caption, "all raters"), "Each card is a rater."]
 
 
 def _card(rater: pd.Series, confusion: list[Block]) -> Card:
@@ -178,24 +194,20 @@ def _card(rater: pd.Series, confusion: list[Block]) -> Card:
     lines = [f"{rater['ratings']:,} ratings{detail}"]
     for name in WITH_INTERVALS:
         if pd.notna(rater.get(f"{name}_low")):
-            value, low, high = _numbers(*rater[[name, f"{name}_low", f"{name}_high"]])
-            lines.append(f"{name.capitalize()} {value} ({low} to {high})")
+            score = {
+                "value": rater[name],
+                "low": rater[f"{name}_low"],
+                "high": rater[f"{name}_high"],
+            }
+            lines.append(f"{name.capitalize()} {format_score(score)}")
     if rater.get("retests"):
         parts = [
-            f"{name} {_numbers(value)[0]}"
+            f"{name} {format_cell(value)}"
             for name in ("alpha", "agreement", "SD")
             if pd.notna(value := rater.get(f"retest_{name.lower()}"))
         ]
         lines.append(f"{rater['retests']:,} retests: {', '.join(parts)}")
     return Card(str(rater["annotator"]), [*lines, *confusion], rater["verdict"], rater["flagged"])
-
-
-def _numbers(*values: float) -> list[str]:
-    """All to the same decimal place, which gives the largest two or three digits."""
-    largest = max(map(abs, values))
-    magnitude = int(np.floor(np.log10(largest))) if 0 < largest < np.inf else 0
-    decimals = 1 - magnitude if magnitude < 0 else max(2 - magnitude, 0)
-    return [f"{value:z.{decimals}f}" for value in values]
 
 
 def _confusion(audit: Audit, row: int, ratings: Ratings) -> list[Block]:
@@ -206,16 +218,26 @@ def _confusion(audit: Audit, row: int, ratings: Ratings) -> list[Block]:
 
 
 def _review_section(audit: Audit, ratings: Ratings, clips: Mapping[Any, Clip] | None) -> Section:
-    table = audit.review.head(MAX_REVIEWED).drop(columns=["priority", "disagreement", "doubt"])
+    first = first_ratings(ratings.to("cpu"))
+    by_item = pd.Series(first.value.numpy()).groupby(first.item.numpy())
+    differs = by_item.min() < by_item.max()
+    disputed = ratings.items[differs.index[differs]]
+    if disputed.empty:
+        return Section("Most disputed items", ["No two raters differ on any item."])
+    table = audit.review[disputed.get_indexer(audit.review["item"]) >= 0].head(MAX_REVIEWED)
+    table = table.drop(columns=["priority", "disagreement", "doubt"])
     given = ratings[ratings.items.get_indexer(table["item"])].to_frame()
+    by_class = ratings.classes is not None
     answers = {
-        item: _answers(part, commonest_first=ratings.classes is not None)
-        for item, part in given.groupby("item")
+        item: _answers(part, commonest_first=by_class) for item, part in given.groupby("item")
     }
-    table["answers"] = [answers.get(item, "") for item in table["item"]]
+    table["answers"] = table["item"].map(answers)
     if clips is not None:
         table["listen"] = [clips.get(item) for item in table["item"]]
-    legend = "Another rating would help these most. review.csv ranks them all."
+    legend = (
+        f"Raters differ on {len(disputed):,} items, and another rating would help these most. "
+        "review.csv ranks all items, disputed or not."
+    )
     return Section("Most disputed items", [legend, Tabular(table)])
 
 

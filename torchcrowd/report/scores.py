@@ -17,6 +17,7 @@ from torchcrowd.data.storage import load_bundle, save_bundle
 from torchcrowd.data.tables import write_table
 from torchcrowd.evaluation.metrics import Jackknife, Scores, format_score, reliability_table
 from torchcrowd.evaluation.prediction import of_trait, stack_traits
+from torchcrowd.grading.explain import Explanation
 from torchcrowd.grading.scores import (
     CLUSTERS,
     CONSTANT,
@@ -26,7 +27,7 @@ from torchcrowd.grading.scores import (
     Evaluation,
     control_is_ridge,
 )
-from torchcrowd.report.figures import Picture, calibration_picture, literal, new_figure
+from torchcrowd.report.figures import Picture, calibration_picture, new_figure, short_label
 from torchcrowd.report.page import Block, Card, Heatmap, Section, Tabular, TraitResults
 
 JACKKNIFE = "jackknife.safetensors"  # what a sweep needs to pair its runs
@@ -48,7 +49,8 @@ MAX_RUNS_PAIRED = 20  # with more, each is compared with the first only
 MAX_PLOTTED_CLASSES = 20
 MAX_POINTS = 5000
 MAX_BINS, MIN_PER_BIN = 10, 15
-PLOT_SIZE = (3.5, 3.2)
+MAX_BARS, MAX_DOTTED_FOLDS = 12, 10
+MAX_LINES = 3  # classes in an effect curve
 
 
 def score_results(
@@ -89,6 +91,7 @@ def score_results(
     )
     if reference.known.any():
         result += _plots(evaluation)
+        results.sections[0] = Section("Result", result, *_opening(evaluation, trait))
         for sentence in _add_comparisons(results, evaluation):
             say(of_trait(trait, sentence))
         if by is not None:
@@ -148,6 +151,51 @@ def compare_runs(runs: list[str], folder: Path, say: Callable[[str], None]) -> l
 def formatted(scores: Scores, signed: bool = False) -> dict[str, str]:
     """By the metric's name in words."""
     return {METRIC_NAMES[name]: format_score(scores[name], signed=signed) for name in scores}
+
+
+def explanation_pictures(explanation: Explanation, ratings: Ratings) -> list[Picture]:
+    """The most important feature clusters, and the effect of the first few."""
+    colours: dict[int, str] = {}  # by class, over all the curves
+    pictures = [_bars(explanation)]
+    for curve in explanation.curves:
+        figure, axes = new_figure(height=2.6)
+        most_moved = (curve.max() - curve.min()).nlargest(MAX_LINES).index
+        # The first of two classes mirrors the second.
+        drawn = [1] if curve.shape[1] == 2 else most_moved
+        for output in drawn:
+            axes.plot(curve[output], ".-", color=colours.setdefault(output, f"C{len(colours)}"))
+        axes.set(xlabel=short_label(curve.index.name), ylabel="mean prediction")
+        axes.locator_params(nbins=4)
+        if len(pictures) > 1:
+            axes.sharey(pictures[1].figure.axes[0])
+        caption = (
+            "The final model's predictions as only this cluster rises. Each dot is at the median "
+            "of a range of its values."
+        )
+        if ratings.scale == "nominal":
+            axes.legend(pd.Index(ratings.classes)[drawn].map(short_label), fontsize=8)
+            axes.set(ylabel="mean probability")
+        if curve.shape[1] > MAX_LINES:
+            caption += " These classes move most."
+        pictures.append(Picture(figure, caption, name="effects"))
+    return pictures
+
+
+def _opening(evaluation: Evaluation, trait: str) -> tuple[str, str]:
+    """The finding, and advice if the model is no clear gain on one answer for all."""
+    reference, scores = evaluation.reference, evaluation.scores
+    gaps = evaluation.jackknives[MODEL].minus(evaluation.jackknives[CONSTANT])
+    if "rmse" in gaps:
+        metric, name, is_better = "rmse", "typical error (RMSE)", gaps["rmse"]["high"] < 0
+    else:
+        metric, name, is_better = "accuracy", "accuracy", gaps["accuracy"]["low"] > 0
+    finding = (
+        f"Tested on {reference.known.sum():,} items against {reference.name}, the model's {name} "
+        f"is {format_score(scores[MODEL][metric])}. That is {'' if is_better else 'not '}clearly "
+        f"better than giving every item the same answer ({scores[CONSTANT][metric]['value']:.3f})."
+    )
+    advice = "Before you rely on the model, train it on more items or on other features."
+    return finding, "" if is_better else of_trait(trait, advice)
 
 
 def _describe_method(evaluation: Evaluation, design: str) -> str:
@@ -274,8 +322,28 @@ def _plots(evaluation: Evaluation) -> list[Block]:
     return blocks
 
 
+def _bars(explanation: Explanation) -> Picture:
+    top = explanation.table.head(MAX_BARS)
+    rows = np.arange(len(top))
+    figure, axes = new_figure(height=1 + 0.18 * len(top))
+    axes.barh(rows, top.importance, color="#9dbfe3")
+    caption = (
+        "Held-out R² lost when a feature cluster is taken from another item. A bracket counts its "
+        "columns."
+    )
+    by_fold = explanation.by_fold.head(MAX_BARS).to_numpy()
+    if by_fold.shape[1] <= MAX_DOTTED_FOLDS:
+        axes.plot(by_fold, rows, ".", color="#1d2733", markersize=3)
+        caption += " Dots are folds."
+    counts = [f" ({count})" if count > 1 else "" for count in top["columns"]]
+    axes.set_yticks(rows, top.feature.map(short_label) + counts)
+    axes.set(xlabel="importance", ylim=(len(top) - 0.5, -0.5))
+    axes.locator_params(axis="x", nbins=3)
+    return Picture(figure, caption, name="importance")
+
+
 def _scatter(truth: np.ndarray, expected: np.ndarray) -> Picture:
-    figure, axes = new_figure(*PLOT_SIZE)
+    figure, axes = new_figure()
     step = -(-len(truth) // MAX_POINTS)
     axes.plot(expected[::step], truth[::step], ".", alpha=0.35, markersize=6, markeredgewidth=0)
     axes.axline((truth.mean(), truth.mean()), slope=1, color="grey", linewidth=0.8)
@@ -292,15 +360,15 @@ def _scatter(truth: np.ndarray, expected: np.ndarray) -> Picture:
 def _roc(
     truth: np.ndarray, credit: np.ndarray, probabilities: np.ndarray, classes: pd.Index
 ) -> Picture:
-    figure, axes = new_figure(*PLOT_SIZE)
+    figure, axes = new_figure()
     axes.plot([0, 1], [0, 1], color="grey", linewidth=0.8)
     present = np.unique(truth)
     if len(present) > 1:
         for k in present[1:] if len(classes) == 2 else present:
             false_alarms, hits, _ = roc_curve(truth == k, probabilities[:, k], sample_weight=credit)
-            label = f"{literal(classes[k])} (AUC {auc(false_alarms, hits):.2f})"
+            label = f"{short_label(classes[k])} (AUC {auc(false_alarms, hits):.2f})"
             axes.plot(false_alarms, hits, label=label, linewidth=1.3)
         columns = 2 if len(present) > 10 else 1
-        axes.legend(fontsize=7, edgecolor="none", loc="lower right", ncols=columns)
+        axes.legend(fontsize=8, edgecolor="none", loc="lower right", ncols=columns)
     axes.set(xlabel="false positive rate", ylabel="true positive rate")
     return Picture(figure, "ROC of each class against the rest.")

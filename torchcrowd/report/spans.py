@@ -7,15 +7,17 @@ import pandas as pd
 
 from torchcrowd.data.audio import Clip
 from torchcrowd.data.spans import span_clips
-from torchcrowd.report.excerpts import Spectrogram
-from torchcrowd.report.page import Card, Section, Tabular
+from torchcrowd.report.excerpts import MIN_WIDTH, Spectrogram
+from torchcrowd.report.page import MAX_TABLE_ROWS, Block, Card, Section, Tabular
 
 STRETCHES_DRAWN = 3
 # A stretch lasts as long as so many typical spans, within a limit that keeps words legible.
 SPANS_PER_STRETCH, MAX_STRETCH = 40, 8.0
-CLOSE_UP_MARGIN, CLOSE_UP_WIDTH = 0.5, 240  # as a share of the span; in pixels
-EXAMPLES = 3  # of a cluster
+CLOSE_UP_MARGIN = 0.5  # as a share of the span
+CLOSE_UPS = 3  # in a card: a row on a laptop
 MAX_PLAYED, MAX_DRAWN = 12, 24
+PREDICTED = ("label", "confidence", "sd", "unfamiliar")
+NOTHING = "Nothing was found."
 
 
 def label_table(sounds: pd.DataFrame) -> pd.DataFrame:
@@ -24,34 +26,47 @@ def label_table(sounds: pd.DataFrame) -> pd.DataFrame:
     by_label = sounds.groupby(list(sounds.filter(["trait", "label"])))
     counts = by_label["item"].agg(sounds="size", recordings="nunique")
     measured = list(sounds.filter(["seconds", "low_hz", "high_hz", "confidence"]))
-    return counts.join(by_label[measured].median()).reset_index()
+    return counts.join(by_label[measured].median().add_prefix("median_")).reset_index()
 
 
 def repertoire_sections(sounds: pd.DataFrame) -> list[Section]:
-    typical = sounds.sort_values(["label", "distance"]).groupby("label").head(EXAMPLES)
-    players = typical.assign(clip=span_clips(typical), rank=typical.groupby("label").cumcount() + 1)
-    examples = players.pivot(index="label", columns="rank", values="clip").add_prefix("example ")
+    if sounds.empty:
+        advice = "For faint sounds, run `torchcrowd segment` again with their `--band`."
+        return [Section("Repertoire", [NOTHING], NOTHING, advice)]
+    cards = [
+        span_card(label, spans.nsmallest(CLOSE_UPS, "distance"), len(spans), number < MAX_DRAWN)
+        for number, (label, spans) in enumerate(sounds.groupby("label"))
+    ]
+    finding = f"{len(sounds):,} sounds were found, and fall into {len(cards):,} clusters."
     advice = (
+        "Name the clusters with `torchcrowd listen` or in segments.csv. Its rows are then examples "
+        "for `train`."
+    )
+    legend = (
         "Each cluster's most typical sounds. To name a cluster, replace its label in segments.csv; "
         "give two clusters one name to join them, and delete the rows of those that are noise."
     )
-    clusters = list(typical.groupby("label"))[:MAX_DRAWN]
-    cards = [Card(str(label), close_ups(spans, k)) for k, (label, spans) in enumerate(clusters)]
-    repertoire = Tabular(label_table(sounds).join(examples, on="label"))
-    return [Section("Repertoire", [advice, repertoire, *cards]), event_section(sounds)]
+    blocks: list[Block] = [Tabular(label_table(sounds)), legend, *cards[:MAX_TABLE_ROWS]]
+    return [Section("Repertoire", blocks, finding, advice), event_section(sounds)]
 
 
 def detection_sections(
     sounds: pd.DataFrame, rejected: pd.DataFrame, recordings: pd.DataFrame
 ) -> list[Section]:
-    sections = [Section("Recordings", [Tabular(recordings)])]
+    advice = "Check that these recordings are like those that the model learnt from."
+    sections = [Section("Recordings", [Tabular(recordings)], NOTHING, advice)]
     if len(sounds):
+        counts = sounds.label.value_counts()
+        finding = f"Sounds were found in {sounds['item'].nunique():,} recordings."
+        if "confidence" in sounds:
+            finding += f" The commonest label is {counts.index[0]} ({counts.iloc[0]:,} sounds)."
+        advice = "Listen to the least certain, below, before you rely on events.csv."
         uncertainty = -sounds.confidence if "confidence" in sounds else sounds.sd
         least_certain = sounds.loc[uncertainty.nlargest(MAX_PLAYED).index]
-        sections += [
+        sections[:0] = [
+            Section("Labels", [Tabular(label_table(sounds))], finding, advice),
             event_section(sounds),
-            Section("Labels", [Tabular(label_table(sounds))]),
-            Section("The least certain", [_playable(least_certain)]),
+            Section("The least certain", [playable(least_certain, *PREDICTED)]),
         ]
     if len(rejected):
         sample = rejected[:: len(rejected) // MAX_PLAYED + 1]
@@ -59,17 +74,31 @@ def detection_sections(
             f"{len(rejected):,} sounds are unlike every class, and are in rejected.csv. Here are "
             "some."
         )
-        sections.append(Section("Rejected", [count, _playable(sample), *close_ups(sample)]))
+        blocks: list[Block] = [count, playable(sample, *PREDICTED), *close_ups(sample)]
+        sections.append(Section("Rejected", blocks))
     return sections
+
+
+def span_card(label: object, spans: pd.DataFrame, count: int, drawn: bool) -> Card:
+    """Plays the `spans`, which stand for `count` sounds. If `drawn`, it shows the first too."""
+    pictures = close_ups(spans.head(CLOSE_UPS)) if drawn else []
+    return Card(str(label), [*pictures, playable(spans, "kind", "score")], f"{count:,} found")
+
+
+def playable(spans: pd.DataFrame, *columns: str) -> Tabular:
+    """Each span's place, those of the `columns` that it has, and a player."""
+    decimals = 3 if (spans.end - spans.start).min() < 0.1 else 2
+    time = f"{{:.{decimals}f}}".format
+    table = spans[["item"]].assign(seconds=spans.start.map(time) + "–" + spans.end.map(time))
+    return Tabular(table.assign(**spans.filter(columns), listen=span_clips(spans)))
 
 
 def event_section(events: pd.DataFrame, count: int = STRETCHES_DRAWN) -> Section:
     """The busiest stretches of `count` recordings, or several of each if there are fewer."""
     if events.empty:
-        return Section("Spectrograms", ["Nothing was found."])
+        return Section("Spectrograms", [NOTHING])
     typical = float((events.end - events.start).median())
     seconds = max(min(SPANS_PER_STRETCH * typical, MAX_STRETCH), 3 * typical)
-    events = events.assign(colour=pd.factorize(events.label)[0])
     keys = list(events.filter(["path", "channel"]))
     source = events.groupby(keys, sort=False, dropna=False).ngroup()
     chosen = np.unique(np.linspace(0, source.max(), count).round())
@@ -79,30 +108,28 @@ def event_section(events: pd.DataFrame, count: int = STRETCHES_DRAWN) -> Section
         for start in _busiest(spans.start.to_numpy(), seconds, count // len(chosen)):
             first = max(start - typical, 0.0)
             shown = spans[(spans.start < first + seconds) & (spans.end > first)]
-            clips = span_clips(shown)
-            marks = {
-                replace(clip, item=str(label)): colour
-                for clip, label, colour in zip(clips, shown.label, shown.colour, strict=True)
-            }
-            stretch = replace(clips[0], start=first, end=first + seconds)
-            pictures.append(Spectrogram(stretch, marks, _caption(stretch)))
+            stretch = replace(span_clips(shown)[0], start=first, end=first + seconds)
+            pictures.append(Spectrogram(stretch, _marks(shown), _caption(stretch)))
     return Section("Spectrograms", pictures)
 
 
-def close_ups(spans: pd.DataFrame, colour: int = 0) -> list[Spectrogram]:
-    """A small picture of each span, with a little of what surrounds it."""
+def close_ups(spans: pd.DataFrame) -> list[Spectrogram]:
+    """A small picture of each span, with a little of what surrounds it.
+
+    A span's `kind`, if it has one, begins its caption.
+    """
     pictures = []
-    for clip, span in zip(span_clips(spans), spans.to_dict("records"), strict=True):
+    rows = zip(span_clips(spans), _marks(spans), spans.to_dict("records"), strict=True)
+    for clip, mark, span in rows:
         margin = CLOSE_UP_MARGIN * (span["end"] - span["start"])
         stretch = replace(clip, start=max(span["start"] - margin, 0.0), end=span["end"] + margin)
-        marks = {replace(clip, item=str(span["label"])): colour}
-        pictures.append(Spectrogram(stretch, marks, _caption(clip), CLOSE_UP_WIDTH))
+        caption = f"{span['kind']}: {_caption(clip)}" if "kind" in span else _caption(clip)
+        pictures.append(Spectrogram(stretch, [mark], caption, MIN_WIDTH))
     return pictures
 
 
-def _playable(sounds: pd.DataFrame) -> Tabular:
-    shown = sounds.filter(["item", "start", "end", "label", "confidence", "sd", "unfamiliar"])
-    return Tabular(shown.assign(listen=span_clips(sounds)))
+def _marks(spans: pd.DataFrame) -> list[Clip]:
+    return span_clips(spans.assign(item=spans.label.astype(str)))
 
 
 def _busiest(starts: np.ndarray, seconds: float, count: int) -> list[float]:

@@ -1,63 +1,86 @@
 """Report sections of search and discovery."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import numpy as np
 import pandas as pd
 
-from torchcrowd.data.spans import span_clips
-from torchcrowd.report.page import Block, Card, Section, Shading, Tabular
-from torchcrowd.report.spans import close_ups, event_section
+from torchcrowd.report.page import Card, Section, Shading, Tabular
+from torchcrowd.report.spans import event_section, playable, span_card
 from torchcrowd.retrieval.discovery import DiscoveryResults
+from torchcrowd.retrieval.spans import YES
 
 QUERIES_PLAYED, EXAMPLES_PLAYED, HITS_PLAYED = 20, 2, 5
 TERMS_PLAYED, OCCURRENCES_PLAYED = 12, 4
-# Each picture is decoded on its own, so only the first cards have them.
-CARDS_DRAWN, SPANS_DRAWN = 6, 4
+CARDS_DRAWN = 6  # each picture is decoded on its own
 
 
 def hit_sections(
     summary: pd.DataFrame, examples: pd.DataFrame, hits: pd.DataFrame
 ) -> list[Section]:
-    cards = []
-    for number, query in enumerate(summary["query"][:QUERIES_PLAYED]):
-        best = hits[(hits["query"] == query) & ~hits.own & (hits.verdict == "")].head(HITS_PLAYED)
-        given = examples[examples["query"] == query].head(EXAMPLES_PLAYED)
-        drawn = pd.concat([given.head(1).assign(label="example"), best.assign(label="hit")])
-        listed = Tabular(_playable(best).assign(cost=best.cost)) if len(best) else "No new hit."
-        blocks = [*_pictures(drawn, number), *span_clips(given), listed]
-        cards.append(Card(str(query), blocks, badge=f"{summary.hits[number]:,} hits"))
-    advice = (
-        "Each query is followed by its best hits, leaving out its own span and those that you "
-        "have judged. A lower cost is a better match. To improve the search, write yes or no in "
-        "the verdict column of hits.csv, or judge the hits with `listen`, and pass this run as "
-        "--queries."
+    confirmed = hits[hits.verdict == YES]
+    new = hits[~hits.own & (hits.verdict == "")]
+    given = examples.groupby("query").head(EXAMPLES_PLAYED).assign(kind="example")
+    found = pd.concat([new.assign(kind="new hit"), confirmed.assign(kind="confirmed")])
+    best = found.groupby(["query", "kind"]).head(HITS_PLAYED)
+    # One example leads each card, so that its pictures set that beside the best hits.
+    is_second = given["query"].duplicated()
+    played = pd.concat([given[~is_second], best, given[is_second]], ignore_index=True)
+    played["label"] = played["query"]
+    cards = [
+        span_card(query, played[played.label == query], summary.hits[number], number < CARDS_DRAWN)
+        for number, query in enumerate(summary["query"][:QUERIES_PLAYED])
+    ]
+    finding = (
+        f"Of the hits found, {len(confirmed):,} are confirmed, and {len(new):,} are new and not "
+        "yet judged."
     )
-    return [Section("Hits", [advice, *cards]), Section("Queries", [Tabular(summary)])]
+    advice = "Take them from hits.csv, or run again with `--export` for Raven, Praat or ELAN."
+    if len(new):
+        advice = (
+            "Judge the new hits with `torchcrowd listen`, or write yes or no as their verdict in "
+            "hits.csv. Then search again with this run as `--queries`."
+        )
+    elif confirmed.empty:
+        advice = "Search again with more examples, or with a higher `--top_k` or `--threshold`."
+    legend = (
+        f"Each query (up to {QUERIES_PLAYED}) has its best hits. A higher score is a better match. "
+        "hits.csv lists them all."
+    )
+    sections = [Section("Hits", [legend, *cards], finding, advice)]
+    if len(confirmed):
+        table = Tabular(confirmed[["query", "item", "start", "end"]].round(3).astype(str))
+        sections.append(Section("Confirmed hits", [table]))
+    return [*sections, Section("Queries", [Tabular(summary)])]
 
 
 def labelled_section(events: pd.DataFrame, figures: Mapping[str, float]) -> Section:
-    advice = "Each sound has the label whose examples match it best. events.csv lists them all."
+    legend = "Each sound has the label whose examples match it best. events.csv lists them all."
     return Section(
-        "Events", [Tabular(pd.DataFrame([figures])), advice, *event_section(events).blocks]
+        "Events", [Tabular(pd.DataFrame([figures])), legend, *event_section(events).blocks]
     )
 
 
 def term_sections(results: DiscoveryResults) -> list[Section]:
     terms, summary = results.terms, results.summary
-    cards = []
-    for number, (term, count) in enumerate(summary.occurrences.head(TERMS_PLAYED).items()):
-        typical = terms[terms.label == term].head(OCCURRENCES_PLAYED)
-        blocks = [*_pictures(typical, number), Tabular(_playable(typical))]
-        cards.append(Card(term, blocks, badge=f"{count} times"))
-    advice = (
+    cards = [
+        span_card(term, terms[terms.label == term][:OCCURRENCES_PLAYED], count, row < CARDS_DRAWN)
+        for row, (term, count) in enumerate(summary.occurrences.head(TERMS_PLAYED).items())
+    ]
+    finding = f"{len(summary):,} words or other sounds recur, {len(terms):,} times in all."
+    advice = "Name these terms with `torchcrowd listen`, or in terms.csv."
+    if terms.empty:
+        advice = "Run again with more recordings, or with a higher `--seed_quantile`."
+    legend = (
         "The most frequent terms, each from its most typical occurrence. terms.csv lists them "
         "all, as a manifest."
     )
-    sections = [Section("Terms", [Tabular(pd.DataFrame([results.figures])), advice, *cards])]
+    figures = Tabular(pd.DataFrame([results.figures]))
+    sections = [Section("Terms", [figures, legend, *cards], finding, advice)]
     if results.pictures:
         sections.append(_pair_section(results))
-    return [*sections, Section("Terms by frequency", [Tabular(summary.reset_index(names="term"))])]
+    table = summary.reset_index(names="term").rename(columns={"seconds": "median_seconds"})
+    return [*sections, Section("Terms by frequency", [Tabular(table)])]
 
 
 def _pair_section(results: DiscoveryResults) -> Section:
@@ -78,18 +101,5 @@ def _pair_section(results: DiscoveryResults) -> Section:
             for item, first, last in zip(spans["item"], shown.start, shown.end, strict=True)
         )
         axes = f"Upwards: {upwards}. Across: {across}."
-        cards.append(Card(f"Pair {number}", [*pictures, axes, Tabular(_playable(spans))]))
+        cards.append(Card(f"Pair {number}", [*pictures, axes, playable(spans)]))
     return Section("Best pairs", ["A repeat is a dark diagonal line.", *cards])
-
-
-def _pictures(spans: pd.DataFrame, card: int) -> Sequence[Block]:
-    return close_ups(spans.head(SPANS_DRAWN), colour=card) if card < CARDS_DRAWN else []
-
-
-def _playable(spans: pd.DataFrame) -> pd.DataFrame:
-    decimals = 3 if (spans.end - spans.start).min() < 0.1 else 2
-    times = [
-        f"{start:.{decimals}f}–{end:.{decimals}f}"
-        for start, end in zip(spans.start, spans.end, strict=True)
-    ]
-    return spans[["item"]].assign(seconds=times, listen=span_clips(spans))

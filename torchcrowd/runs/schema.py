@@ -76,8 +76,10 @@ class AggregateConfig(RunOptions, LabelOptions):
     tol: float = option(
         1e-5, "EM stops when the beliefs move by less than this in a round; 0 runs every round."
     )
-    higher_is_better: bool = option(
-        False, "High grades are praise, not severity: swaps `harsh` and `lenient`."
+    higher_is_better: bool | None = option(
+        None,
+        "Whether high grades are praise or severity. Biased raters are then `harsh` or `lenient`, "
+        "not `high` or `low`.",
     )
 
     def unmet_needs(self) -> Needs:
