@@ -308,7 +308,7 @@ def _parse_yaml(text: str, source: object) -> Any:
         ) from error
 
 
-def _nodes(root: yaml.Node) -> list[yaml.Node]:
+def _nodes(root: Any) -> list[yaml.Node]:
     """All of them, with aliases expanded, which could otherwise fill the memory."""
     found = [(root, 0)]
     for node, depth in found:
