@@ -165,7 +165,7 @@ def test_train_and_predict_explain_each_trait(tmp_path):
 
 def test_an_effect_curve_is_the_mean_over_all_items():
     table = noise(600, 3)
-    classes = np.digitize(table.f0 + 0.2 * table.f1, [-1.2, -0.4, 0.4, 1.2])
+    classes = np.digitize(table.f0 + 0.3 * table.f1 + 0.7 * table.pop("f2"), [-1.5, -0.5, 0.5, 1.5])
     _, blend = fitted(table, classes, "nominal", "lda")
     (curve,) = Explainer(blend, singly(table)).effect_curves(table, TRAIT, pd.Index(["f1"]), 0)
     for value, drawn in curve.iterrows():
