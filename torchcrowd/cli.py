@@ -64,7 +64,10 @@ def program() -> NoReturn:
         # A log file's code page may lack the users' letters.
         sys.stdout.reconfigure(errors="backslashreplace")
     status = main()
-    gc.freeze()  # the collections at exit would take 1 s of CPU time after `train`
+    # The collections at exit would take 1 s of CPU time after `train`. Without them, Triton reports
+    # its objects as leaks. Encoders and GPU kernels import it.
+    if "triton" not in sys.modules:
+        gc.freeze()
     sys.exit(status)
 
 
