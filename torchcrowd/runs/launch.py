@@ -3,25 +3,33 @@
 import json
 import re
 import shutil
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
+from torchcrowd.data.sheets.answers import as_paths
 from torchcrowd.data.tables import write_table
+from torchcrowd.dtw.options import DiscoveryOptions, PreprocessOptions
 from torchcrowd.errors import InputError, listing
-from torchcrowd.options import refuse_unused, unused_flags
+from torchcrowd.features.options import FrameOptions, SegmentOptions
+from torchcrowd.options import changed_flags, refuse_unused, unused_flags
 from torchcrowd.parallel import map_tasks
 from torchcrowd.report.page import Section, Tabular
-from torchcrowd.runs.config import Request, read_request
+from torchcrowd.runs.config import Request, build_config, read_request
 from torchcrowd.runs.context import Context, Outcome
 from torchcrowd.runs.executors import ALL_GPUS
-from torchcrowd.runs.folder import is_run
+from torchcrowd.runs.folder import command_of, is_run
 from torchcrowd.runs.runner import Finished, Observer, execute, input_paths, run_job, run_key
 from torchcrowd.runs.schema import COMMANDS, RunOptions
 
 MAX_NAME_LENGTH = 60
+# Limits on the results, such as top_k, are not among them: they would cut short the final export.
+KEPT_IN_ROUNDS = {"feedback", "frame_rate", "energy_column", "seed", "report_audio"}.union(
+    *map(vars, (FrameOptions(), PreprocessOptions(), DiscoveryOptions(), SegmentOptions()))
+)
 
 
 def run(job: str | Path, /, **flags: Any) -> Path:
@@ -34,6 +42,7 @@ def run(job: str | Path, /, **flags: Any) -> Path:
 
 
 def launch(request: Request, observer: Observer) -> Finished:
+    request = _with_earlier_settings(request, observer)
     configs = request.configs()
     refuse_unused(*configs)
     if configs[0].cluster and request.command in ("aggregate", "evolve") and not request.sweep:
@@ -44,6 +53,25 @@ def launch(request: Request, observer: Observer) -> Finished:
     for warning in request.warnings:
         observer.warn(warning)
     return (_run_sweep if request.sweep else run_job)(request, observer)
+
+
+def _with_earlier_settings(request: Request, observer: Observer) -> Request:
+    """A round hears the sound as the last run in --queries or --names did, unless flags differ."""
+    config = build_config(request.command, request.flags)
+    sources = as_paths(vars(config).get("queries") or vars(config).get("names"))
+    folders = [path.parent if path.is_file() else path for path in sources]
+    runs = [folder for folder in folders if command_of(folder) == request.command]
+    if not runs:
+        return request
+    (earlier,) = read_request(runs[-1] / "config.yaml").configs()
+    unset = KEPT_IN_ROUNDS - request.flags.keys()
+    kept = {flag: getattr(earlier, flag) for flag in changed_flags(earlier) if flag in unset}
+    for flag in unused_flags(replace(config, **kept)):
+        kept.pop(flag, None)
+    if kept:
+        settings = ", ".join(f"{flag} {_shown(value)}" for flag, value in kept.items())
+        observer.say(f"Settings kept from {runs[-1]}: {settings}. Pass a flag to change one.")
+    return replace(request, flags=kept | request.flags)
 
 
 def _run_sweep(request: Request, observer: Observer) -> Finished:
