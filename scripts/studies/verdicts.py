@@ -21,7 +21,7 @@ import pandas as pd
 from benchmarks.harness import data_set
 
 import torchcrowd
-from torchcrowd.retrieval.search import average_precisions
+from torchcrowd.evaluation.purity import average_precisions
 
 SHORTEST_WORD, MIN_TOKENS = 0.3, 5
 ROUNDS, VERDICTS_A_ROUND, DEPTH = 2, 10, 200

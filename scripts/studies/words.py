@@ -15,7 +15,7 @@ from benchmarks.harness import data_set
 
 import torchcrowd
 from torchcrowd.data.audio import Clip, read_audio, write_wav
-from torchcrowd.retrieval.search import average_precisions
+from torchcrowd.evaluation.purity import average_precisions
 
 RATE = 16_000
 SHORTEST_WORD, MIN_TOKENS = 0.3, 5

@@ -100,6 +100,7 @@ def test_search_finds_every_saying_and_marks_the_querys_own(corpus, searched):
         "score",
         "verdict",
         "path",
+        "digest",
     ]
     assert len(hits) == 18
     assert (word_at(corpus, hits) == hits["query"]).all() and set(hits["item"]) == set(ITEMS)
@@ -245,9 +246,9 @@ def test_python_gives_the_commands_hits(corpus, searched):
     assert list(found["query"]) == list(hits["query"]) and list(items[found["item"]]) == list(
         hits["item"]
     )
-    np.testing.assert_allclose(
-        found[["start", "end", "cost"]], hits[["start", "end", "cost"]], atol=1e-4
-    )
+    own, columns = hits.own == "True", ["start", "end", "cost"]
+    np.testing.assert_allclose(found[~own][columns], hits[~own][columns], atol=1e-4)
+    np.testing.assert_allclose(hits[own][columns], marked.assign(cost=0)[columns], atol=1e-4)
 
 
 def test_python_gives_the_commands_pairs_and_terms(corpus, command):

@@ -109,7 +109,7 @@ def test_results_do_not_depend_on_the_recordings_volumes(job, table, command, tm
         found.append(pd.read_csv(command(job, audio=audio, report_audio=False, **flags) / table))
     assert len(found[0]) >= 4
     pd.testing.assert_frame_equal(
-        *(each.drop(columns="path", errors="ignore") for each in found), atol=1e-3
+        *(each.drop(columns=["path", "digest"], errors="ignore") for each in found), atol=1e-3
     )
 
 

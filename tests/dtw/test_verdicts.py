@@ -14,7 +14,7 @@ from sklearn.linear_model import LogisticRegression
 
 from torchcrowd import dtw, search
 from torchcrowd.dtw import feedback
-from torchcrowd.retrieval.spans import is_among
+from torchcrowd.retrieval.search import is_covered
 from torchcrowd.review.forms import hits_to_judge
 
 LENGTH, WIDTH, RATE = 20, 12, 100
@@ -94,22 +94,26 @@ def test_least_scores_are_those_of_a_penalised_logistic_regression():
     assert np.isinf(feedback.least_scores(judged[~right], ["a"], 0.5)).all()
 
 
-def test_places_are_the_same_if_they_share_half_of_the_shorter_and_a_channel():
+def test_a_span_is_covered_by_marks_of_its_file_channel_and_band_that_add_up_to_half():
     rng = np.random.default_rng(0)
 
     def draw():
         start, channel = rng.uniform(0, 20, 60), pd.array(rng.choice([None, 1, 2], 60), "Int64")
         spans = {"start": start, "end": start + rng.uniform(0.1, 2, 60), "channel": channel}
+        low = rng.choice([np.nan, 1000, 1500, 2000], 60)
+        spans |= {"low_hz": low, "high_hz": low + 1000}
         return pd.DataFrame({"path": rng.choice(["a.wav", "b.wav"], 60), **spans})
 
-    def same(a, b):
-        shared = min(a.end, b.end) - max(a.start, b.start)
+    def share(a, b):
+        shared = max(min(a.end, b.end) - max(a.start, b.start), 0)
         heard = pd.isna(a.channel) or pd.isna(b.channel) or a.channel == b.channel
-        return a.path == b.path and heard and shared >= min(a.end - a.start, b.end - b.start) / 2
+        if a.path != b.path or not heard or abs(a.low_hz - b.low_hz) >= 1000:
+            return 0
+        return shared / min(a.end - a.start, b.end - b.start)
 
-    first, second = draw(), draw()
-    assert list(is_among(first, second)) == [
-        any(same(a, b) for b in second.itertuples()) for a in first.itertuples()
+    spans, marks = draw(), draw()
+    assert list(is_covered(spans, marks)) == [
+        sum(share(a, b) for b in marks.itertuples()) >= 0.5 for a in spans.itertuples()
     ]
 
 
@@ -176,7 +180,7 @@ def test_a_later_verdict_wins_and_cannot_tell_is_not_asked_again(find, tmp_path)
     kept = read(second / "verdicts.csv").set_index("path").verdict
     assert list(kept[hits.path]) == ["no", "?", "?"]
     assert (
-        not is_among(hits_to_judge(second), hits).any()
+        not is_covered(hits_to_judge(second), hits).any()
         and (read(second / "hits.csv").verdict == "?").sum() == 2
     )
 

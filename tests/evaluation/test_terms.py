@@ -2,8 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from torchcrowd.evaluation.purity import score_pairs
-from torchcrowd.retrieval.search import average_precisions, words_of_queries
+from torchcrowd.evaluation.purity import average_precisions, score_pairs, words_of_queries
 
 
 def table(columns, *rows):

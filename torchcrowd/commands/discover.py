@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from torchcrowd.data.annotations.writing import Exporter
+from torchcrowd.data.annotations.writing import Exporter, labelled_manifest
 from torchcrowd.data.tables import write_table
 from torchcrowd.dtw.options import DiscoveryOptions
 from torchcrowd.errors import InputError
@@ -10,7 +10,6 @@ from torchcrowd.options import subset
 from torchcrowd.report.terms import term_sections
 from torchcrowd.retrieval.corpus import CorpusSettings, Runtime, read_corpus
 from torchcrowd.retrieval.discovery import discover_corpus
-from torchcrowd.retrieval.spans import labelled_manifest
 from torchcrowd.review.clusters import carry_over, recall_clusters
 from torchcrowd.runs.context import Context, Outcome
 from torchcrowd.runs.schema import DiscoverConfig

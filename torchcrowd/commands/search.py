@@ -1,6 +1,8 @@
 """`torchcrowd search`: where else is this said?"""
 
-from torchcrowd.data.annotations.writing import Exporter
+from torchcrowd.data.annotations.writing import Exporter, labelled_manifest
+from torchcrowd.data.locating import with_digests
+from torchcrowd.data.sheets.answers import YES
 from torchcrowd.data.spans import BOX_COLUMNS, as_manifest
 from torchcrowd.data.tables import write_table
 from torchcrowd.dtw.options import SearchOptions
@@ -10,7 +12,6 @@ from torchcrowd.options import subset
 from torchcrowd.report.terms import hit_sections, labelled_section
 from torchcrowd.retrieval.corpus import CorpusSettings, Runtime, read_corpus
 from torchcrowd.retrieval.search import search_corpus
-from torchcrowd.retrieval.spans import labelled_manifest
 from torchcrowd.review.answers import recall_search
 from torchcrowd.runs.context import Context, Outcome
 from torchcrowd.runs.schema import SearchConfig
@@ -55,7 +56,7 @@ def run(config: SearchConfig, context: Context) -> Outcome:
     )
     by_label = bool(gold and gold.seek(examples["query"]))
 
-    hits, events, summary, figures, details, examples, own_spans = search_corpus(
+    hits, events, summary, figures, details, examples = search_corpus(
         corpus,
         examples,
         verdicts,
@@ -65,7 +66,7 @@ def run(config: SearchConfig, context: Context) -> Outcome:
         **vars(subset(config, SearchOptions)),
     )
 
-    write_table(as_manifest(hits.filter(HIT_COLUMNS)), context.folder / "hits.csv")
+    write_table(with_digests(as_manifest(hits.filter(HIT_COLUMNS))), context.folder / "hits.csv")
     review = labelled_manifest(hits, ["cost", "score", "own", "verdict"])
     write_table(review, context.folder / "review.csv")
     exporter.write(hits if events is None else events, context.folder, config.out)
@@ -73,12 +74,14 @@ def run(config: SearchConfig, context: Context) -> Outcome:
     sections = hit_sections(summary, examples, hits)
     if events is not None:
         write_table(as_manifest(events[EVENT_COLUMNS]), context.folder / "events.csv")
+        known = sum(events.own | (events.verdict == YES))
         context.say(
-            f"events.csv has {len(events):,} sounds, each under the label that fits it best."
+            f"events.csv has {len(events):,} sounds: {known:,} that were marked or confirmed, and "
+            f"{len(events) - known:,} that nobody has checked."
         )
         scores = {"events": figures["events"]}
         if gold:
-            scores |= gold.score(events, labelled=by_label, examples=own_spans)
+            scores |= gold.score(events, labelled=by_label, examples=hits[hits.own])
         title = f"{len(events):,} events and {title}"
         sections.insert(0, labelled_section(events, scores))
         figures |= scores

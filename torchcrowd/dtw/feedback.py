@@ -138,7 +138,7 @@ def least_scores(judged: pd.DataFrame, queries: Iterable[str], precision: float)
     """
     names = pd.Index(list(queries))
     judged = judged.dropna(subset="score")
-    if not judged.right.any():
+    if precision == 1 or not judged.right.any():
         return pd.Series(np.inf, names)
     centre = judged.score.mean()
     offsets = judged["query"].to_numpy()[:, None] == names.to_numpy()

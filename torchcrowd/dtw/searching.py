@@ -52,6 +52,8 @@ MAX_QUERY_FRAMES = 6000
 NEIGHBOUR_RADIUS = 3
 # A hit that costs under this share of its query's last is the query itself.
 COPY_SHARE = 0.01
+# Each costs a scan. A list that is short after the last lies almost wholly in judged places.
+DEEPENING = (1, 4, 16)
 
 # Values in a shard: on a CPU they stay in cache, and on a GPU they fill it.
 CPU_SHARD_VALUES, GPU_SHARD_VALUES = 800_000, 160_000_000
@@ -161,30 +163,39 @@ class Searcher:
     ) -> pd.DataFrame:
         """The hits, as `search` gives them. `threshold` may be given by label.
 
-        The hits that `is_judged` marks, up to `max_judged` of a word, do not count towards `top_k`.
+        The hits that `is_judged` marks do not count towards `top_k`. A word is expected to have up
+        to `max_judged` of them, and a list that they leave short is ranked again, deeper.
         """
-        if top_k is None and threshold is None:
-            # Examples taken from the recordings find themselves, and would otherwise fill the list.
-            examples = np.bincount(self.words).max(initial=1)
-            top_k = DEFAULT_TOP_K + examples - 1 if groups is None else DEFAULT_PER_GROUP
-        depth = top_k and top_k + max_judged
-        if depth and threshold is None and groups is None:
-            hits = self._leading(depth)
-        else:
-            hits = self._candidates(depth, np.inf if threshold is None else threshold, groups)
+        if top_k is None and threshold is not None:
+            return self._table(self._candidates(None, threshold, groups))
+        # Examples taken from the recordings find themselves, and would otherwise fill the list.
+        usual = DEFAULT_TOP_K + np.bincount(self.words) - 1 if groups is None else DEFAULT_PER_GROUP
+        quotas = np.full(len(self.labels), top_k or usual)
+        for factor in DEEPENING:
+            depth = factor * int(quotas.max(initial=1) + max_judged)
+            if threshold is None and groups is None:
+                hits = self._leading(depth)
+            else:
+                hits = self._candidates(depth, np.inf if threshold is None else threshold, groups)
+            table, quota = self._table(hits), quotas[hits["word"]]
+            if (len(hits) <= quota).all():
+                return table
+            lists = [hits["word"]]
+            if groups is not None:
+                lists.append(np.array(groups, object)[hits["item"]])
+            is_new = pd.Series(True if is_judged is None else ~is_judged(table), table.index)
+            by_list = is_new.groupby(lists, dropna=False)
+            ranks = by_list.cumsum()
+            is_last = by_list.cumcount() == depth - 1
+            if (ranks >= quota)[is_last].all():
+                break
+        return table[ranks <= quota].reset_index(drop=True)
 
+    def _table(self, hits: np.ndarray) -> pd.DataFrame:
         table = pd.DataFrame(hits).assign(
             query=self.labels[hits["word"]], cost=hits["cost"].clip(0)
         )
-        table = in_seconds(table[["query", "item", "start", "end", "cost"]], self.tracks)
-        if top_k is None or len(hits) <= top_k:
-            return table
-        is_new = pd.Series(True if is_judged is None else ~is_judged(table), table.index)
-        lists = [hits["word"]]
-        if groups is not None:
-            lists.append(np.array(groups, object)[hits["item"]])
-        ranks = is_new.groupby(lists, dropna=False).cumsum()
-        return table[ranks <= top_k].reset_index(drop=True)
+        return in_seconds(table[["query", "item", "start", "end", "cost"]], self.tracks)
 
     @cached_property
     def scales(self) -> pd.DataFrame:

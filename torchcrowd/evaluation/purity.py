@@ -1,10 +1,10 @@
-"""Scoring discovered terms and pairs against alignments.
+"""Scoring search hits, and discovered terms and pairs, against alignments.
 
 Terms and alignments have the columns item, start, end and label.
 """
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 
 import numpy as np
 import pandas as pd
@@ -72,6 +72,47 @@ def score_pairs(pairs: pd.DataFrame, phones: pd.DataFrame) -> dict[str, float]:
 
 def pair_sides(pairs: pd.DataFrame) -> list[pd.DataFrame]:
     return [pairs.filter(like=suffix).set_axis(SIDE, axis=1) for suffix in ("_a", "_b")]
+
+
+def words_of_queries(
+    queries: Iterable[Hashable], examples: pd.DataFrame, words: pd.DataFrame
+) -> dict:
+    """Each query's word: its name if that is a word, or else the word at its example, if any."""
+    pairs = _token_matches(examples, words, ["item"])[::-1]  # so that the best is read last
+    aligned = dict(
+        zip(examples["query"].iloc[pairs["first"]], words.label.iloc[pairs.second], strict=True)
+    )
+    known = set(words.label)
+    return {query: query if query in known else aligned.get(query) for query in queries}
+
+
+def average_precisions(
+    hits: pd.DataFrame, sought: Mapping, given: pd.DataFrame, words: pd.DataFrame
+) -> pd.Series:
+    """By query; NaN where its word in `sought` occurs nowhere but at its `given` spans.
+
+    `hits` (query, item, start, end, cost) are ranked by cost. One is right if it shares half of the
+    longer span with a token of the word that no better hit has found.
+    """
+    wanted = pd.DataFrame(sought.items(), columns=["query", "label"], dtype=object)
+    tokens = wanted.merge(words.astype({"label": object}))
+    tokens = tokens.drop(index=_token_matches(given, tokens).second)
+    ranked = hits.sort_values("cost", kind="stable")
+    ranked["rank"] = ranked.groupby("query").cumcount() + 1
+    best = _token_matches(ranked, tokens).drop_duplicates("first").sort_values("first")
+    right = ranked.iloc[best.drop_duplicates("second")["first"]]
+    precision = (right.groupby("query").cumcount() + 1) / right["rank"]
+    totals = precision.groupby(right["query"]).sum().reindex(wanted["query"], fill_value=0.0)
+    return totals / tokens["query"].value_counts().reindex(totals.index)
+
+
+def _token_matches(
+    spans: pd.DataFrame, tokens: pd.DataFrame, on: Sequence[str] = ("query", "item")
+) -> pd.DataFrame:
+    """The `overlaps` that share half of the longer span, the closest first."""
+    pairs = overlaps(spans, tokens, on)
+    pairs["share"] = pairs.shared / pairs.longer
+    return pairs[pairs.share >= 0.5].sort_values("share", ascending=False, kind="stable")
 
 
 def _without_pauses(units: pd.DataFrame) -> pd.DataFrame:

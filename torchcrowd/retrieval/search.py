@@ -1,56 +1,48 @@
 """Search by example in recordings: bands, rounds of relevance judgements, events and scores."""
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from os.path import realpath
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from torchcrowd.data.sheets.answers import NO, UNSURE, YES
 from torchcrowd.data.spans import BOX_COLUMNS, overlaps, span_clips, span_table
 from torchcrowd.dtw.feedback import learn_verdicts, least_scores
-from torchcrowd.dtw.options import ENCODER_FEEDBACK, SearchOptions
+from torchcrowd.dtw.options import DEFAULT_TOP_K, ENCODER_FEEDBACK, SearchOptions
 from torchcrowd.dtw.overlaps import keep_disjoint
 from torchcrowd.dtw.searching import MAX_QUERY_FRAMES, Searcher
 from torchcrowd.dtw.tracks import sound_extent
 from torchcrowd.errors import InputError, listing
+from torchcrowd.evaluation.purity import average_precisions, words_of_queries
 from torchcrowd.features.frames import log_mel_spectra
 from torchcrowd.features.frontend import Framing, analysis_rate
 from torchcrowd.features.options import FrameOptions
 from torchcrowd.features.settings import analysis_of, resolve_settings
 from torchcrowd.options import check_range
 from torchcrowd.retrieval.corpus import Band, Corpus, choose_band, choose_frames, timed_spans
-from torchcrowd.retrieval.spans import (
-    NO,
-    UNSURE,
-    YES,
-    file_overlaps,
-    is_among,
-    same_spans,
-    sharing_half,
-)
 
 ENCODER_GAIN = "finds half as many words again, and up to three times as many from other speakers"
 # Queries share an analysis while each one's box fills this much of its band.
 MIN_SHARE_OF_BAND = 0.5
 # A judged span may hold several hits.
 HITS_PER_SPAN = 3
-# From this score up, most hits of spoken words are right.
-LIKELY_SCORE = 0.5
 # An event's confidence is 1 - cost / chance. Unlike the score, it does not fall when the label
 # makes up much of the corpus. Event F changes little from 0.35 to 0.45, on birdsong and on words.
 MIN_CONFIDENCE = 0.4
 # Mean average precision is taken over this many hits of each query, however many are listed.
 SCORED_HITS = 1000
+KNOWN_COLUMNS = ["query", "label", "start", "end", *BOX_COLUMNS, "own", "cost", "score", "verdict"]
 
 
 class SearchResults(NamedTuple):
     """`summary` has a row for each query, and the other tables are span tables.
 
-    `events` is None unless examples have labels. `examples` are trimmed as they were sought, and
-    `own_spans` are those that lie in the corpus, under its items. `figures` and `details` make up
-    metrics.json.
+    `events` is None unless examples have labels. `examples` are trimmed as they were sought.
+    `figures` and `details` make up metrics.json.
     """
 
     hits: pd.DataFrame
@@ -59,7 +51,6 @@ class SearchResults(NamedTuple):
     figures: dict[str, float]
     details: dict[str, Any]
     examples: pd.DataFrame
-    own_spans: pd.DataFrame
 
 
 def search_corpus(
@@ -89,45 +80,42 @@ def search_corpus(
     settings = replace(settings, distance=corpus.distance(settings.distance))
 
     labels = examples.reindex(columns=["label"], fill_value="").label.fillna("")
-    table = examples.assign(label=labels.where(labels != "", examples["item"])).set_index("item")
-    queries = replace(corpus, table=table, clips=span_clips(examples)).checked()
-    names = queries.table.label
     labelled = (labels != "").any()
-    verdicts = _checked_verdicts(verdicts, names, precision, corpus)
+    queries = _checked_queries(examples, labels.mask(labels == "", examples["item"]), corpus)
+    names = queries.table.label
+    verdicts = _checked_verdicts(verdicts, precision, corpus)
     tokens = corpus.alignments(words, "word")
     groups = None if per is None else _groups_of(corpus, per)
     corpus.runtime.say(f"{len(names):,} examples of {names.nunique():,} queries; {corpus}")
 
+    # Only a label says what a sound is, and so what it is not.
+    confirmed = verdicts[verdicts.verdict == YES]
+    transcribed = pd.concat([timed_spans(queries.spans), confirmed]) if labelled else verdicts[:0]
     boxes = {name: queries.keep(names == name).box for name in names.unique()}
     one_band = corpus.settings.band or corpus.settings.encoder
     parts, rankings, analyses = [], [], []
     for sharing in [list(boxes)] if one_band else share_bands(boxes):
-        band = _BandSearch(corpus, queries.keep(names.isin(sharing)), verdicts, settings)
+        given = queries.keep(names.isin(sharing))
+        band = _BandSearch(corpus, given, boxes, verdicts, transcribed, settings)
         if words:
             rankings.append(band.new_hits(SCORED_HITS))
         hits, candidates = band.hits_and_candidates(groups, precision, labelled)
-        parts.append((band.examples, hits, candidates))
+        parts.append((band.examples, band.verdicts, hits, candidates))
         analyses.append(band.analysis)
         del band  # Its frames may fill the memory.
+    examples, rescored, new, candidates = map(pd.concat, zip(*parts, strict=True))
+    _report_short(examples, corpus)
     corpus.advise(ENCODER_GAIN, analyses[-1])
 
-    # Joining the boxes also puts the queries back in order.
-    rows = [(name, *(box or (np.nan, np.nan))) for name, box in boxes.items()]
-    box_table = pd.DataFrame(rows, columns=["query", *BOX_COLUMNS])
-    examples, hits, candidates = (
-        box_table.merge(pd.concat(tables).drop(columns=BOX_COLUMNS))
-        for tables in zip(*parts, strict=True)
-    )
-    pairs = file_overlaps(examples, corpus.spans)
-    own_spans = examples.iloc[pairs["first"]].assign(item=corpus.table.index[pairs.second])
-
-    summary = _summarise(examples, hits, verdicts, corpus)
+    known = _known_spans(examples, confirmed.join(rescored[["cost", "score"]]), corpus)
+    summary = pd.DataFrame(index=pd.Index([*boxes, *confirmed.label], name="query").unique())
+    hits = summary.reset_index().merge(pd.concat([known, new]))  # in the order of the queries
+    summary = _summarise(summary, examples, hits, verdicts)
     figures: dict[str, float] = {"queries": len(summary), "hits": len(hits)}
     if tokens is not None:
-        sought = words_of_queries(summary.index, own_spans, tokens)
+        sought = words_of_queries(summary.index, known[known.own], tokens)
         # A confirmed hit is no more a find than an example is.
-        given = pd.concat([own_spans, hits[hits.verdict == YES]])
-        precisions = average_precisions(pd.concat(rankings).query("~own"), sought, given, tokens)
+        precisions = average_precisions(pd.concat(rankings), sought, known, tokens)
         summary["average_precision"] = precisions
         figures["mean_average_precision"] = precisions.mean()
         corpus.runtime.say(
@@ -140,27 +128,32 @@ def search_corpus(
     }
     if not corpus.ready_made:
         details["analysis"], *details["other_analyses"] = map(analysis_of, filter(None, analyses))
-    events = None
-    if labelled:
-        events = best_labels(candidates, "relative_cost")
-        confidence = (1 - events.cost / events.chance).clip(0, 1).round(3)
-        events["confidence"] = confidence.mask(events.verdict == YES, 1.0)
+    events = _events(known, candidates) if labelled else None
+    if events is not None:
         summary["events"] = _counts(events, summary)
         figures["events"] = len(events)
-    return SearchResults(hits, events, summary.reset_index(), figures, details, examples, own_spans)
+    return SearchResults(hits, events, summary.reset_index(), figures, details, examples)
 
 
 class _BandSearch:
     """The search for queries that share a band, in the light of the verdicts on their hits.
 
     A query that has verdicts learns from them. Its examples and judged spans then take no room from
-    the hits that are new.
+    the hits that are new, and nor do the places that are `transcribed` under other labels.
     """
 
     def __init__(
-        self, corpus: Corpus, given: Corpus, verdicts: pd.DataFrame, options: SearchOptions
+        self,
+        corpus: Corpus,
+        given: Corpus,
+        boxes: Mapping[str, Band | None],
+        verdicts: pd.DataFrame,
+        transcribed: pd.DataFrame,
+        options: SearchOptions,
     ) -> None:
-        self.corpus, self.options = corpus, options
+        self.corpus, self.transcribed, self.options = corpus, transcribed, options
+        limits = {name: box for name, box in boxes.items() if box}
+        self.boxes = pd.DataFrame.from_dict(limits, "index", float, BOX_COLUMNS)
         band = choose_band(given.box, corpus, given)
         queries = _trimmed(given, band)
         self.examples = examples = timed_spans(queries.spans).assign(query=queries.spans.label)
@@ -176,74 +169,59 @@ class _BandSearch:
             )
 
         verdicts = verdicts[verdicts.label.isin(examples.label)]
-        verdicts = verdicts[~is_among(verdicts, examples, ["label"])].assign(cost=np.nan)
-        heard = verdicts[verdicts.readable & (verdicts.verdict != UNSURE)]
+        verdicts = verdicts[~is_covered(verdicts, examples, "label")].assign(cost=np.nan)
+        heard = verdicts[verdicts.verdict != UNSURE]
         # An encoder hears a word better in its silence, which would spoil the statistics of MFCCs.
         alone = () if band.encoder else set(queries.clips) - set(given.clips)
         tracks = corpus.tracks(form, seconds.median(), [*queries.clips, *span_clips(heard)], alone)
         # Arrays of tracks can be indexed by masks.
         edges = np.cumsum([len(corpus.clips), len(examples)])
         recordings, query_tracks, heard_tracks = np.split(np.array(tracks), edges)
-        is_empty = [not len(track.frames) for track in query_tracks]
-        if any(is_empty):
-            raise InputError(
-                f"--queries: no frame fits in {listing(examples['item'][is_empty])}. Lengthen the "
-                "spans, or lower --hop."
-            )
+        examples["sought"] = [len(track.frames) > 0 for track in query_tracks]
+        query_tracks, labels = query_tracks[examples.sought], examples.label[examples.sought]
 
-        for label, rows in heard.groupby("label").indices.items():
-            of_label = examples.label == label
-            query_tracks[of_label], verdicts.loc[heard.index[rows], "cost"] = learn_verdicts(
+        for label in set(heard.label) & set(labels):
+            of_label, is_heard = labels == label, heard.label == label
+            query_tracks[of_label], verdicts.loc[heard.index[is_heard], "cost"] = learn_verdicts(
                 query_tracks[of_label].tolist(),
-                heard_tracks[rows].tolist(),
-                heard.verdict.iloc[rows] == YES,
+                heard_tracks[is_heard].tolist(),
+                heard.verdict[is_heard] == YES,
                 distance=options.distance,
                 steps=options.steps,
             )
-        self.verdicts = verdicts
-        updated = examples[examples.label.isin(verdicts.label)].assign(verdict="", cost=0.0)
-        self.judged = pd.concat([updated, verdicts], ignore_index=True)
         # Verdicts are a better guide than the best hits taken on trust.
         self.searcher = Searcher(
             query_tracks.tolist(),
             recordings.tolist(),
-            examples.label,
+            labels,
             options,
             score=True,
             without_feedback=heard.label,
             **corpus.runtime.for_tasks,
         )
+        self.verdicts = self._scored(verdicts.assign(query=verdicts.label))
 
     def hits_and_candidates(
         self, groups: Sequence[str] | None, precision: float | None, labelled: bool
     ) -> tuple[pd.DataFrame, pd.DataFrame]:
-        """The hits to list, and those that compete to be events. The confirmed ones lead both."""
+        """The new hits to list, and those that compete to be events."""
         top_k, threshold = self.options.top_k, self.options.threshold
         unlimited = top_k is None and threshold is None and groups is None
-        candidates = hits = self.new_hits(top_k, threshold, groups)
         scales = self.searcher.scales
         if precision is None:
+            candidates = hits = self.new_hits(top_k, threshold, groups)
             if labelled and unlimited:
                 candidates = self.new_hits(None, (1 - MIN_CONFIDENCE) * scales.chance)
-        elif precision == 1:
-            candidates = hits = hits[hits.own]
         else:
-            judged = self._scored(self.verdicts).assign(right=self.verdicts.verdict == YES)
+            judged = self.verdicts[self.verdicts.verdict != UNSURE]
+            judged = judged.assign(right=judged.verdict == YES)
             min_scores = least_scores(judged, scales.index, precision)
-            limits = (scales.zero - min_scores * scales.chance).clip(lower=0)
-            self.examples["threshold"] = self.examples.label.map(limits)
-            if unlimited:
-                hits = self.new_hits(None, limits)
-            candidates = hits = hits[hits.cost <= hits.label.map(limits)]
-
-        # The confirmed hits, and the examples that they joined, where they lie in this corpus.
-        right = self.judged[self.judged.verdict.isin(["", YES])].sort_values("cost", kind="stable")
-        pairs = same_spans(right, self.corpus.spans).drop_duplicates("first").sort_values("first")
-        right = right[["label", "start", "end", "cost", "verdict"]].iloc[pairs["first"]]
-        known = self._scored(self.corpus.locate(right.assign(item=pairs.second.array)))
+            self.examples["min_score"] = self.examples.label.map(min_scores[min_scores < np.inf])
+            max_costs = scales.zero - min_scores * scales.chance
+            hits = self.new_hits(top_k, max_costs if unlimited else threshold, groups)
+            candidates = hits = hits[hits.cost <= max_costs[hits.label].array]
         # Costs choose between labels better than confidences do, but each band's have their scale.
-        candidates = candidates.assign(relative_cost=candidates.cost / scales.chance.mean())
-        return pd.concat([known, hits]), pd.concat([known.assign(relative_cost=-1.0), candidates])
+        return hits, candidates.assign(relative_cost=candidates.cost / scales.chance.mean())
 
     def new_hits(
         self,
@@ -251,26 +229,56 @@ class _BandSearch:
         threshold: float | pd.Series | None = None,
         groups: Sequence[str] | None = None,
     ) -> pd.DataFrame:
-        """The hits that are neither confirmed nor rejected."""
+        """The hits that are not examples, confirmed, rejected or transcribed."""
+        learnt = self.examples[self.examples.label.isin(self.verdicts.label)]
+        judged = pd.concat([learnt, self.verdicts])
 
         def locate(ranked: pd.DataFrame) -> pd.DataFrame:
-            return self.corpus.locate(ranked.assign(label=ranked["query"]))
+            low, high = self.boxes.reindex(ranked["query"]).to_numpy().T
+            return self.corpus.locate(
+                ranked.assign(label=ranked["query"], low_hz=low, high_hz=high)
+            )
 
-        def is_judged(ranked: pd.DataFrame) -> np.ndarray:
-            return is_among(locate(ranked), self.judged, ["label"])
+        def takes_no_room(ranked: pd.DataFrame) -> np.ndarray:
+            hits = locate(ranked)
+            is_own = is_covered(hits, self.examples, "label")
+            is_judged = is_covered(hits, judged, "label")
+            return is_judged | (is_covered(hits, self.transcribed) & ~is_own)
 
-        max_judged = HITS_PER_SPAN * self.judged.label.value_counts().to_numpy().max(initial=0)
-        hits = locate(self.searcher.rank(top_k, threshold, groups, is_judged, max_judged))
-        pairs = same_spans(hits, self.judged, ["label"])
-        hits["verdict"] = np.where(hits.index.isin(pairs["first"]), UNSURE, "")
-        settled = pairs["first"][self.judged.verdict.array[pairs.second] != UNSURE]
-        return self._scored(hits.drop(index=settled))
+        most_judged = judged.label.value_counts().to_numpy().max(initial=0)
+        expected = HITS_PER_SPAN * most_judged + min(len(self.transcribed), top_k or DEFAULT_TOP_K)
+        hits = locate(self.searcher.rank(top_k, threshold, groups, takes_no_room, expected))
+
+        is_unsure = self.verdicts.verdict == UNSURE
+        settled = pd.concat([self.examples, self.verdicts[~is_unsure]])
+        hits = hits[~is_covered(hits, settled, "label") & ~is_covered(hits, self.transcribed)]
+        verdict = np.where(is_covered(hits, self.verdicts[is_unsure], "label"), UNSURE, "")
+        return self._scored(hits.assign(verdict=verdict, own=False))
 
     def _scored(self, hits: pd.DataFrame) -> pd.DataFrame:
-        """With `query`, `score`, `chance` and `own`: whether it overlaps one of its examples."""
-        own = np.isin(range(len(hits)), file_overlaps(hits, self.examples, ["label"])["first"])
-        scored = self.searcher.scored(hits.assign(query=hits.label, own=own))
-        return scored.round({"cost": 6, "score": 2})
+        return self.searcher.scored(hits).round({"cost": 6, "score": 2})
+
+
+def _known_spans(examples: pd.DataFrame, confirmed: pd.DataFrame, corpus: Corpus) -> pd.DataFrame:
+    """What a person marked or confirmed, where it lies in this corpus: the examples first."""
+    # A query without examples is given a confirmed hit as one, which keeps its verdict.
+    verdicts = confirmed[["label", "path", "start", "end", "verdict"]].drop_duplicates()
+    marked = examples.merge(verdicts, "left").fillna({"verdict": ""})
+    marked = marked.assign(own=True, cost=0.0, score=1.0)
+    others = confirmed[~is_covered(confirmed, examples, "label")].sort_values("cost", kind="stable")
+    spans = pd.concat([marked, others.assign(own=False, query=others.label)])
+    pairs = _coinciding(spans, corpus.spans.drop(columns=BOX_COLUMNS))
+    pairs = pairs.loc[pairs.groupby("first").shared.idxmax()]  # the clip that holds most of it
+    return corpus.locate(spans[KNOWN_COLUMNS].iloc[pairs["first"]].assign(item=pairs.second.array))
+
+
+def _events(known: pd.DataFrame, candidates: pd.DataFrame) -> pd.DataFrame:
+    """All that is `known`, and the best of the candidates that keep clear of it."""
+    candidates = candidates.reset_index(drop=True)
+    found = best_labels(candidates.drop(_coinciding(candidates, known)["first"]), "relative_cost")
+    found["confidence"] = (1 - found.cost / found.chance).clip(0, 1).round(3)
+    events = pd.concat([known.assign(confidence=1.0), found])
+    return events.sort_values(["item", "start"], ignore_index=True)
 
 
 def share_bands(boxes: dict[str, Band | None]) -> list[list[str]]:
@@ -313,13 +321,37 @@ def _trimmed(queries: Corpus, band: FrameOptions) -> Corpus:
     return trimmed
 
 
+def _checked_queries(examples: pd.DataFrame, labels: pd.Series, corpus: Corpus) -> Corpus:
+    """Whether an example is too short shows only when it is cut from its recording's frames."""
+    table = examples.assign(label=labels).set_index("item")
+    settings = replace(corpus.settings, min_samples=0)
+    return replace(corpus, settings=settings, table=table, clips=span_clips(examples)).checked()
+
+
+def _report_short(examples: pd.DataFrame, corpus: Corpus) -> None:
+    short = examples[~examples.sought]
+    places = listing(
+        f"{span.label} at {span.start:g}-{span.end:g} s of {Path(span.path).name}"
+        for span in short.itertuples()
+    )
+    if not examples.sought.any():
+        raise InputError(
+            f"--queries: no frame fits in {places}. Lengthen the spans, or lower --hop."
+        )
+    if len(short):
+        corpus.runtime.warn(
+            f"{len(short):,} of the {len(examples):,} examples are shorter than a frame, and are "
+            f"kept but not sought: {places}."
+        )
+
+
 def _checked_verdicts(
-    verdicts: pd.DataFrame | None, queries: pd.Series, precision: float | None, corpus: Corpus
+    verdicts: pd.DataFrame | None, precision: float | None, corpus: Corpus
 ) -> pd.DataFrame:
-    """The verdicts on these queries' hits, and whether each one's recording is `readable`."""
+    """The rows that have a verdict, as a span table."""
     if verdicts is None:
         verdicts = span_table([]).assign(label="", verdict="")
-    verdicts = verdicts[verdicts.label.isin(queries) & (verdicts.verdict.fillna("") != "")]
+    verdicts = verdicts[verdicts.verdict.fillna("") != ""]
     if not verdicts.verdict.isin([YES, NO, UNSURE]).all():
         raise InputError(f"A verdict must be {YES!r}, {NO!r}, {UNSURE!r} or blank.")
     confirmed, rejected = sum(verdicts.verdict == YES), sum(verdicts.verdict == NO)
@@ -330,23 +362,12 @@ def _checked_verdicts(
                 "--precision needs verdicts, and no hit is confirmed. Search without it, judge the "
                 "hits with `listen` or in hits.csv, and pass that run as --queries."
             )
-    gone = []
-    for path in sorted(set(verdicts.path) - set(corpus.spans.path)):
-        try:
-            corpus.inspect(Path(path))
-        except (InputError, OSError):
-            gone.append(path)
-    if gone:
-        corpus.runtime.warn(
-            f"{len(gone):,} judged recordings cannot be read ({listing(gone, 3)}), so "
-            "teach nothing."
-        )
     if len(verdicts):
         corpus.runtime.say(
             f"The queries learn from {confirmed:,} confirmed and {rejected:,} rejected hits."
         )
-    verdicts = verdicts.assign(item=verdicts.label, readable=~verdicts.path.isin(gone))
-    return verdicts.reset_index(drop=True)
+    spans = span_table(span_clips(verdicts.assign(item=verdicts.label)))
+    return spans.assign(label=verdicts.label.array, verdict=verdicts.verdict.array)
 
 
 def _groups_of(corpus: Corpus, per: str) -> Sequence[str]:
@@ -366,23 +387,19 @@ def _groups_of(corpus: Corpus, per: str) -> Sequence[str]:
 
 
 def _summarise(
-    examples: pd.DataFrame, hits: pd.DataFrame, verdicts: pd.DataFrame, corpus: Corpus
+    summary: pd.DataFrame, examples: pd.DataFrame, hits: pd.DataFrame, verdicts: pd.DataFrame
 ) -> pd.DataFrame:
-    by_query = examples.groupby("query", sort=False)
-    summary = by_query.size().to_frame("examples")
+    """`summary` comes with only its index of queries."""
+    summary["examples"] = _counts(examples, summary)
     summary["hits"] = _counts(hits, summary)
     if len(verdicts):
         summary["confirmed"] = _counts(verdicts[verdicts.verdict == YES], summary)
         summary["rejected"] = _counts(verdicts[verdicts.verdict == NO], summary)
-    if "threshold" in examples:
-        summary["threshold"] = by_query.threshold.first()
-    new = hits[~hits.own & (hits.verdict != YES)]
-    summary["likely"] = _counts(new[new.score >= LIKELY_SCORE], summary)
-    summary["best_cost"] = new.groupby("query").cost.min()
-    corpus.runtime.say(
-        f"{summary.likely.sum():,} of the {len(new):,} new hits score {LIKELY_SCORE:g} or more, "
-        "and are likely to be right."
-    )
+    new = hits[~hits.own & (hits.verdict == "")]
+    summary["new"] = _counts(new, summary)
+    summary["best_score"] = new.groupby("query").score.max()
+    if "min_score" in examples:
+        summary["min_score"] = examples.groupby("query").min_score.first()
     return summary
 
 
@@ -394,10 +411,9 @@ def _counts(spans: pd.DataFrame, summary: pd.DataFrame) -> pd.Series:
 def best_labels(hits: pd.DataFrame, cost: str = "cost") -> pd.DataFrame:
     """The hits that overlap no better one that is kept, by item and time.
 
-    Sounds may coincide if their frequency boxes are apart. No box means every frequency.
+    Sounds may coincide if their frequency boxes are apart.
     """
-    boxes = hits.reindex(columns=BOX_COLUMNS).fillna({"low_hz": 0, "high_hz": np.inf})
-    distinct, box_of_hit = np.unique(boxes.to_numpy(float), axis=0, return_inverse=True)
+    distinct, box_of_hit = np.unique(_boxes(hits), axis=0, return_inverse=True)
     lows, highs = distinct.T
     starts_band = lows[1:] >= np.maximum.accumulate(highs)[:-1]
     bands = np.r_[0, starts_band.cumsum()][box_of_hit.ravel()]
@@ -407,39 +423,23 @@ def best_labels(hits: pd.DataFrame, cost: str = "cost") -> pd.DataFrame:
     return kept.drop(columns="rivals").sort_values(["item", "start"], ignore_index=True)
 
 
-def words_of_queries(
-    queries: Iterable[Hashable], examples: pd.DataFrame, words: pd.DataFrame
-) -> dict:
-    """Each query's word: its name if that is a word, or else the word at its example, if any."""
-    pairs = _token_matches(examples, words, ["item"])[::-1]  # so that the best is read last
-    aligned = dict(
-        zip(examples["query"].iloc[pairs["first"]], words.label.iloc[pairs.second], strict=True)
-    )
-    known = set(words.label)
-    return {query: query if query in known else aligned.get(query) for query in queries}
+def is_covered(spans: pd.DataFrame, marks: pd.DataFrame, *on: str) -> np.ndarray:
+    """Which spans lie half within the marks, even if across several, or hold half of one."""
+    pairs = _coinciding(spans, marks, *on)
+    return np.bincount(pairs["first"], pairs.shared / pairs.shorter, len(spans)) >= 0.5
 
 
-def average_precisions(
-    hits: pd.DataFrame, sought: Mapping, given: pd.DataFrame, words: pd.DataFrame
-) -> pd.Series:
-    """By query; NaN where its word in `sought` occurs nowhere but at its `given` spans.
-
-    `hits` (query, item, start, end, cost) are ranked by cost. One is right if it shares half of the
-    longer span with a token of the word that no better hit has found.
-    """
-    wanted = pd.DataFrame(sought.items(), columns=["query", "label"], dtype=object)
-    tokens = wanted.merge(words.astype({"label": object}))
-    tokens = tokens.drop(index=_token_matches(given, tokens).second)
-    ranked = hits.sort_values("cost", kind="stable")
-    ranked["rank"] = ranked.groupby("query").cumcount() + 1
-    best = _token_matches(ranked, tokens).drop_duplicates("first").sort_values("first")
-    right = ranked.iloc[best.drop_duplicates("second")["first"]]
-    precision = (right.groupby("query").cumcount() + 1) / right["rank"]
-    totals = precision.groupby(right["query"]).sum().reindex(wanted["query"], fill_value=0.0)
-    return totals / tokens["query"].value_counts().reindex(totals.index)
+def _coinciding(first: pd.DataFrame, second: pd.DataFrame, *on: str) -> pd.DataFrame:
+    """The `overlaps` in a channel of a file, however its path is spelt, whose boxes overlap too."""
+    real = {path: realpath(path) for path in {*first.path, *second.path}}
+    first, second = (spans.assign(path=spans.path.map(real)) for spans in (first, second))
+    pairs = overlaps(first, second, ["path", "channel", *on])
+    low, high = _boxes(first)[pairs["first"]].T
+    other_low, other_high = _boxes(second)[pairs.second].T
+    return pairs[(low < other_high) & (other_low < high)]
 
 
-def _token_matches(
-    spans: pd.DataFrame, tokens: pd.DataFrame, on: Sequence[str] = ("query", "item")
-) -> pd.DataFrame:
-    return sharing_half(overlaps(spans, tokens, on), "longer")
+def _boxes(spans: pd.DataFrame) -> np.ndarray:
+    """[spans, 2]. No box means every frequency."""
+    boxes = spans.reindex(columns=BOX_COLUMNS).fillna({"low_hz": 0, "high_hz": np.inf})
+    return boxes.to_numpy(float)

@@ -1,4 +1,4 @@
-"""Exporting spans for other tools."""
+"""Exporting spans for other tools, and for other commands."""
 
 import os
 import posixpath
@@ -14,8 +14,9 @@ from torchcrowd.data.annotations import audacity, elan, praat, raven
 from torchcrowd.data.annotations.marks import TIER, Export, OwnFile, time_order
 from torchcrowd.data.annotations.own_files import OWN_FORMATS, find_own_files
 from torchcrowd.data.audio import Clip
+from torchcrowd.data.locating import with_digests
 from torchcrowd.data.options import AnnotationFormat, ExportOptions
-from torchcrowd.data.spans import SPAN_COLUMNS
+from torchcrowd.data.spans import BOX_COLUMNS, SPAN_COLUMNS, as_manifest
 from torchcrowd.errors import InputError, listing
 
 _WRITERS = {
@@ -105,6 +106,14 @@ def write_annotations(
             opened_in = ((home or folder) / path).parent.resolve()
             written += write(Export(shifted, recording, folder / path, opened_in, base))
     return written
+
+
+def labelled_manifest(spans: pd.DataFrame, columns: Sequence[str]) -> pd.DataFrame:
+    """Hits or terms as a manifest with these further columns: each span has an id of its own."""
+    number = spans.groupby("label").cumcount() + 1
+    spans = spans.assign(recording=spans["item"], item=spans.label + "#" + number.astype(str))
+    usual = ["item", "path", "start", "end", "label", "channel", *BOX_COLUMNS, "recording", "group"]
+    return with_digests(as_manifest(spans.filter([*usual, *columns])))
 
 
 def _stems(recordings: list[Path]) -> dict[Path, str]:
