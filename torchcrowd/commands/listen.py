@@ -6,7 +6,7 @@ import pandas as pd
 
 from torchcrowd.data.tables import write_table
 from torchcrowd.errors import InputError, listing
-from torchcrowd.report.listening.page import render_form
+from torchcrowd.report.listening.page import write_form
 from torchcrowd.report.listening.sounds import prepare_sounds
 from torchcrowd.report.page import Preformatted, Section, Tabular
 from torchcrowd.review.forms import make_form
@@ -32,18 +32,19 @@ def run(config: ListenConfig, context: Context) -> Outcome:
             raise InputError(f"{fact}\nMend them, or pass --skip_bad true to leave them out.")
         context.warn(f"{fact} They are left out.")
 
-    page = render_form(form, sounds, config.annotator).encode()
-    (context.folder / "listen.html").write_bytes(page)
+    page = context.folder / "listen.html"
+    write_form(form, sounds, config.annotator, page, context.progress)
+    size = page.stat().st_size
     queue = pd.DataFrame(card.about for card in form.cards)
     write_table(queue, context.folder / "queue.csv")
 
-    minutes, megabytes = sum(sound.seconds for sound in sounds.values()) / 60, len(page) / 1e6
+    minutes, megabytes = sum(sound.seconds for sound in sounds.values()) / 60, size / 1e6
     context.say(
         f"listen.html holds the recordings themselves ({len(sounds):,} sounds, {minutes:,.1f} "
         f"minutes, {megabytes:,.1f} MB): send it only to those who may hear them. It needs no "
         "other file."
     )
-    if len(page) > MAX_MAILED_BYTES:
+    if size > MAX_MAILED_BYTES:
         context.warn(
             "listen.html is too large for most e-mail. Share it in another way, or lower --count."
         )

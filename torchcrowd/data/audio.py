@@ -5,7 +5,7 @@ import wave
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from itertools import islice
 from pathlib import Path
@@ -126,22 +126,28 @@ def seek_audio(clip: Clip, rate: int) -> np.ndarray:
 
     Seeks, so it is quick in a long file but exact only to the container's time stamps.
     """
+    return np.concatenate([NO_SAMPLES, *seek_blocks(clip, rate)])
+
+
+def seek_blocks(clip: Clip, rate: int) -> Iterator[np.ndarray]:
+    """`seek_audio` as consecutive blocks, some of which may be empty."""
     start = clip.start or 0.0
     end = probe(clip.path).seconds if clip.end is None else clip.end
     seek = max(start - PREROLL_SECONDS, 0.0)
-    times, blocks = [], [NO_SAMPLES]
+    offset = given = 0
     try:
         for time, block in _timed_blocks(clip.path, rate, clip.channel, seek, SEEK_BLOCK_SAMPLES):
-            times.append(time)
-            blocks.append(block)
-            if time + len(block) / rate >= end:
-                break
+            if not offset:
+                first, last = round((start - time) * rate), round((end - time) * rate)
+            part = _within(block, first - offset, last - offset)
+            yield part
+            offset += len(block)
+            given += len(part)
+            if offset >= last:
+                return
     except InputError:
         # FFmpeg cannot seek near the end of some undamaged FLAC files. Real damage is met again.
-        return read_audio(clip, rate)
-    first = times[0] if times else 0.0
-    samples = np.concatenate(blocks)
-    return _within(samples, round((start - first) * rate), round((end - first) * rate))
+        yield from stream_clip(replace(clip, start=start + given / rate), rate)
 
 
 def write_wav(path: Path, samples: np.ndarray, rate: int) -> None:

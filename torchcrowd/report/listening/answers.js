@@ -3,6 +3,7 @@
 
 const form = JSON.parse(document.getElementById("form").textContent);
 const CANNOT_TELL = null; // an unanswered question has no value at all
+const DROPPED = false; // in place of a group's name
 
 // localStorage, or memory where a browser refuses it. A key is a list that begins with the page's id.
 const storage = {
@@ -26,34 +27,51 @@ const storage = {
   },
 };
 
-// Each card's record is stored apart and never cached, so two tabs of one page do not overwrite each other.
+// Each card's entries are stored apart and never cached, so two tabs of one page do not overwrite each other.
+// An entry's key is a question's number, or a `strikeKey`. One that is undone keeps its time, and has no value.
 class Answers {
   constructor(rater) {
     this.rater = rater;
     this.history = [];
   }
 
-  // `values` are by question; `struck` lists the sounds that are struck out.
-  of(card) {
-    return storage.get(this.rater, card) ?? { values: {}, struck: [] };
+  entries(card) {
+    return storage.get(this.rater, card) ?? {};
   }
 
-  // Changes in a row under one `gesture`, such as the letters of a name, are undone together.
-  change(card, question, changes, gesture) {
-    const before = this.of(card);
-    if (!gesture || this.history.at(-1)?.gesture !== gesture) this.history.push({ card, question, before, gesture });
-    this.write(card, { ...before, ...changes });
+  value(card, key) {
+    return this.entries(card)[key]?.value;
+  }
+
+  // Changes under one `gesture`, such as the letters of a name, are undone together, and with their confirmation.
+  change(card, key, value, gesture) {
+    const before = this.value(card, key);
+    const last = this.history.at(-1);
+    const goesOn = gesture ? last?.gesture === gesture : isSame(value, before);
+    if (!(goesOn && last?.card === card && last.key === key)) this.history.push({ card, key, before, gesture });
+    this.write(card, key, value);
   }
 
   undo() {
     const step = this.history.pop();
-    if (step) this.write(step.card, step.before);
+    if (step) this.write(step.card, step.key, step.before);
     return step;
   }
 
-  write(card, record) {
-    storage.set([this.rater, card], { ...record, time: new Date().toISOString() });
+  // The latest word wins, so times must rise even if the computer's clock is put back.
+  write(card, key, value) {
+    const time = Math.max(Date.now(), storage.get("time") + 1);
+    storage.set(["time"], time);
+    storage.set([this.rater, card], { ...this.entries(card), [key]: { value, time } });
     storage.set([this.rater, "unsaved"], true);
+  }
+
+  secondsHeard(card) {
+    return storage.get(this.rater, card, "heard") ?? 0;
+  }
+
+  hear(card, seconds) {
+    storage.set([this.rater, card, "heard"], this.secondsHeard(card) + seconds);
   }
 
   get unsaved() {
@@ -62,16 +80,32 @@ class Answers {
 
   // The questions of a card, and the cards, that are still to be answered.
   openQuestions(card) {
-    const { values } = this.of(card);
-    return [...form.questions.keys()].filter((question) => values[question] === undefined);
+    return [...form.questions.keys()].filter((question) => this.value(card, question) === undefined);
   }
 
   openCards() {
     return [...form.cards.keys()].filter((card) => this.openQuestions(card).length);
   }
 
+  // Those that were typed on this page, the latest first, and then those that came with it.
+  labels() {
+    const given = form.cards.flatMap((_, card) => this.entries(card)[0] ?? []);
+    given.sort((one, other) => other.time - one.time);
+    const typed = given.map(({ value }) => (form.mode === "names" ? value : value?.label));
+    return [...new Set([...typed, ...form.labels])].filter(Boolean);
+  }
+
   rows() {
-    return form.cards.flatMap((card, number) => ROWS[form.mode](card, this.of(number), this.rater));
+    return form.cards.flatMap((card, number) =>
+      ROWS[form.mode](card, this.entries(number)).map(({ time, ...row }) => ({
+        ...row,
+        annotator: this.rater,
+        heard_by: this.rater,
+        listen_page: form.id,
+        timestamp: time ? new Date(time).toISOString() : "",
+        seconds_heard: this.secondsHeard(number).toFixed(2),
+      })),
+    );
   }
 
   csv() {
@@ -92,6 +126,9 @@ class Answers {
     return file.name;
   }
 }
+
+const strikeKey = (sound) => `strike ${sound}`;
+const isSame = (one, other) => JSON.stringify(one) === JSON.stringify(other);
 
 function download({ name, text }) {
   // The byte-order mark tells Excel, and a run with another --encoding, that this is UTF-8.
@@ -127,26 +164,37 @@ function quietly(action) {
   }
 }
 
-// A card's rows of the saved table, in each mode.
+// A card's rows of the saved table, in each mode. An undone answer has one too, which withdraws it from earlier files.
 const ROWS = {
-  // A blank label is "cannot tell". The page and the time let --labels count an answer once if it is saved twice.
-  ratings: (card, { values, time }, annotator) =>
-    Object.entries(values).map(([question, label]) => ({
+  // A blank label is "cannot tell".
+  ratings: (card, entries) =>
+    Object.entries(entries).map(([question, { value, time }]) => ({
       ...card.rows[0],
-      annotator,
       trait: form.questions[question].trait,
-      label,
-      listen_page: form.id,
-      timestamp: time,
+      scale: form.questions[question].scale,
+      instructions: form.instructions,
+      label: value,
+      undone: value === undefined ? "yes" : "",
+      time,
     })),
 
-  verdicts: (card, { values }) => (values[0] === undefined ? [] : [{ ...card.rows[0], verdict: values[0] ?? "?" }]),
+  // The verdict is about the query, and the label says what the sound is.
+  verdicts: ({ rows: [row] }, entries) =>
+    Object.values(entries).map(({ value, time }) => {
+      if (value?.label) return { ...row, label: value.label, verdict: value.label === row.query ? "yes" : "no", time };
+      return { ...row, label: value === "yes" ? row.query : "", verdict: value === CANNOT_TELL ? "?" : value, time };
+    }),
 
-  // An outlier has no label, so that `train` leaves it out.
-  names: (card, { values, struck }) =>
-    card.rows.map((row, sound) =>
-      struck.includes(sound) ? { ...row, label: "", verdict: "no" } : { ...row, label: values[0] ?? row.label },
-    ),
+  // Every member has a row, and an outlier has no label, so that `train` can read the file.
+  names(card, entries) {
+    const name = entries[0]?.value;
+    const time = Math.max(0, ...Object.values(entries).map((entry) => entry.time));
+    return card.rows.map((row, sound) => {
+      if (name === DROPPED || entries[strikeKey(sound)]?.value) return { ...row, label: "", verdict: "no", time };
+      if (name === undefined) return { ...row, time };
+      return { ...row, label: name, verdict: name === CANNOT_TELL ? "?" : "yes", time };
+    });
+  },
 };
 
 // As `data.cells.escape`: text that a spreadsheet would run as a formula goes behind an apostrophe.

@@ -2,9 +2,12 @@
 // `arrival`, if they differ; and the actions of its own `keys`.
 
 const CARDS = {
+  // Blind: a spectrogram would give away a band limit.
   ratings(card) {
     const sound = new Sound(card.sounds[0], "the item");
-    return { figures: [element("figure", {}, sound.plot)], sounds: [sound], keys: {} };
+    const caption = spellSeconds(sound.length) + (sound.slowdown > 1 ? `, played ${sound.slowdown} times slower` : "");
+    const figure = element("figure", {}, element("figcaption", {}, caption), sound.plot);
+    return { figures: [figure], sounds: [sound], keys: {} };
   },
 
   verdicts(card, number) {
@@ -32,28 +35,27 @@ const CARDS = {
     shareAxis(sounds);
     let selected = -1;
 
+    const isStruck = (place) => Boolean(answers.value(number, strikeKey(place)));
     const show = () => {
-      const { struck } = answers.of(number);
       figures.forEach((figure, place) => {
         figure.classList.toggle("selected", place === selected);
-        figure.classList.toggle("struck", struck.includes(place));
-        figure.querySelector("[aria-pressed]").setAttribute("aria-pressed", struck.includes(place));
+        figure.classList.toggle("struck", isStruck(place));
+        figure.querySelector("[aria-pressed]").setAttribute("aria-pressed", isStruck(place));
       });
     };
     const play = (place) => {
       selected = Math.min(Math.max(place, 0), sounds.length - 1);
       show();
+      focusQuestion(); // out of the field, so that Delete strikes out
       figures[selected].scrollIntoView({ block: "nearest" });
       player.play([sounds[selected]]);
     };
     const strike = (place) => {
-      const { struck } = answers.of(number);
-      const wasStruck = struck.includes(place);
-      answers.change(number, 0, { struck: wasStruck ? struck.filter((other) => other !== place) : [...struck, place] });
+      answers.change(number, strikeKey(place), !isStruck(place));
       selected = place;
       show();
       showProgress();
-      announce(`Sound ${place + 1} is ${wasStruck ? "put back" : "struck out"}.`);
+      announce(`Sound ${place + 1} is ${isStruck(place) ? "struck out" : "put back"}.`);
     };
 
     const figures = sounds.map((sound, place) => {
@@ -68,7 +70,7 @@ const CARDS = {
     const keys = {
       arrowdown: () => play(selected + 1),
       arrowup: () => play(selected - 1),
-      x: () => (selected < 0 ? announce("Choose a sound first, with the down arrow.") : strike(selected)),
+      delete: () => (selected < 0 ? announce("Choose a sound first, with the down arrow.") : strike(selected)),
     };
     return { figures, sounds, keys };
   },

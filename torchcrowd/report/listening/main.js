@@ -3,6 +3,9 @@
 const byId = (id) => document.getElementById(id);
 const NOUN = { ratings: "Item", verdicts: "Hit", names: "Group" }[form.mode];
 const END = form.cards.length; // the place after the last card
+const ASKS_NAME = form.mode === "ratings" && !form.annotator;
+const FIRST_HEARING_SECONDS = 10; // of an item that is longer
+const LISTEN_FIRST = "Listen first. An answer counts once you have heard the item.";
 
 let answers = null; // until the rater starts
 let place = 0;
@@ -10,6 +13,7 @@ let shown = null; // the card's sounds, from CARDS
 let asked = []; // its questions, from askQuestion
 let active = 0; // the question that keys answer
 let waiting = false; // for the rest of the file
+const early = new Map(); // drafts by question, which count once the item has been heard
 
 function announce(text) {
   byId("status").textContent = text;
@@ -25,7 +29,6 @@ function showProgress() {
   byId("saved").textContent = answers.unsaved
     ? "Save the answers, and send back the file."
     : "There is nothing new to save.";
-  if (place === END) byId("csv").value = answers.csv();
 }
 
 function isLoaded(card) {
@@ -34,6 +37,7 @@ function isLoaded(card) {
 
 function goTo(number, question) {
   player.stop();
+  early.clear();
   let wanted = Math.min(Math.max(number, 0), END);
   const isMissing = wanted < END && !isLoaded(form.cards[wanted]);
   waiting = byId("card").inert = byId("steps").inert = isMissing && document.readyState === "loading";
@@ -70,6 +74,7 @@ function goTo(number, question) {
   shown = CARDS[form.mode](card, place, answers);
   byId("sounds").replaceChildren(...shown.figures);
   showSpeed();
+  showHeard();
   showQuestions(question ?? answers.openQuestions(place)[0] ?? 0, false);
   // A browser keeps silent until the page has been touched.
   if (byId("autoplay").checked && (navigator.userActivation?.hasBeenActive ?? true)) {
@@ -78,16 +83,24 @@ function goTo(number, question) {
 }
 
 function showQuestions(focused, scroll) {
-  const { values } = answers.of(place);
   asked = form.questions.map((question, number) => {
-    const reply = { draft: (value) => keep(number, value), confirm: (value) => confirmAnswer(number, value) };
-    const made = askQuestion(question, values[number], reply, form.cards[place]);
+    const reply = {
+      draft: (value, gesture) => keep(number, value, gesture),
+      confirm: (value) => confirmAnswer(number, value),
+    };
+    const made = askQuestion(question, answers.value(place, number), reply, form.cards[place]);
     made.group.addEventListener("focusin", () => activate(number));
     return made;
   });
   byId("questions").replaceChildren(...asked.map(({ group }) => group));
   activate(focused);
-  asked[focused].group.focus({ preventScroll: !scroll });
+  // A phone's keyboard would cover the sounds.
+  const field = matchMedia("(pointer: coarse)").matches ? null : asked[focused].field;
+  (field ?? asked[focused].group).focus({ preventScroll: !scroll });
+}
+
+function focusQuestion() {
+  asked[active].group.focus({ preventScroll: true });
 }
 
 function activate(question) {
@@ -95,18 +108,50 @@ function activate(question) {
   asked.forEach(({ group }, number) => group.classList.toggle("active", number === question));
 }
 
-function keep(question, value) {
-  const values = { ...answers.of(place).values, [question]: value };
-  answers.change(place, question, { values }, `${place}/${question}`);
-  showProgress();
+// A rating needs a first hearing. A hit or a group may be plain at a glance.
+function isHeard() {
+  if (form.mode !== "ratings") return true;
+  const [{ length, slowdown }] = shown.sounds;
+  return answers.secondsHeard(place) >= 0.99 * Math.min(length * slowdown, FIRST_HEARING_SECONDS);
+}
+
+function showHeard() {
+  byId("card").classList.toggle("unheard", !isHeard());
+}
+
+function countHearing(seconds) {
+  const wasHeard = isHeard();
+  answers.hear(place, seconds);
+  if (wasHeard || !isHeard()) return;
+  showHeard();
+  if (byId("status").textContent === LISTEN_FIRST) announce("Now you can answer.");
+  early.forEach((value, question) => keep(question, value));
+  early.clear();
+}
+
+function askToListen() {
+  announce(LISTEN_FIRST);
+  if (!player.playing) player.play(shown.sounds);
+}
+
+function keep(question, value, gesture) {
+  if (!isHeard()) {
+    early.set(question, value);
+    askToListen();
+  } else if (!isSame(value, answers.value(place, question))) {
+    answers.change(place, question, value, gesture);
+    showProgress();
+  }
 }
 
 // On to the card's next open question, or else to the next open card.
 function confirmAnswer(question, value) {
-  keep(question, value);
-  answers.history.at(-1).gesture = null;
+  if (!isHeard()) return askToListen();
+  answers.change(place, question, value);
+  showProgress();
   const trait = form.questions.length > 1 ? `, ${form.questions[question].text}` : "";
-  const said = `${NOUN} ${place + 1}${trait}: ${value ?? "cannot tell"}.`;
+  const spelt = value === DROPPED ? "dropped" : (value?.label ?? value ?? "cannot tell");
+  const said = `${NOUN} ${place + 1}${trait}: ${spelt}.`;
   const open = answers.openQuestions(place);
   if (open.length) {
     showQuestions(open.find((other) => other > question) ?? open[0], true);
@@ -119,13 +164,14 @@ function confirmAnswer(question, value) {
 }
 
 function step(by) {
+  const unheard = early.size ? `${NOUN} ${place + 1} was not heard, so it has no answer. ` : "";
   goTo(place + by);
-  announce(byId(place === END ? "end-heading" : "heading").textContent);
+  announce(unheard + byId(place === END ? "end-heading" : "heading").textContent);
 }
 
 function undo() {
   const undone = answers.undo();
-  if (undone) goTo(undone.card, undone.question);
+  if (undone) goTo(undone.card, undone.key in form.questions ? undone.key : 0);
   announce(undone ? `Undone. ${byId("heading").textContent}` : "There is nothing to undo.");
 }
 
@@ -137,6 +183,17 @@ function save() {
   const name = answers.save();
   showProgress();
   announce(`Saved as ${name}, among your downloads.`);
+}
+
+// Unseen, since ids may spell the label. The newer clipboard API is missing where a phone opens an attachment.
+function copyAnswers() {
+  const text = element("textarea", { class: "unseen", readonly: "" }, answers.csv());
+  document.body.append(text);
+  text.select();
+  const isCopied = document.execCommand("copy");
+  text.remove();
+  byId("copy").focus();
+  announce(isCopied ? "Copied. Paste it into a message, or a .csv file." : "This browser does not allow copying.");
 }
 
 function playOrStop() {
@@ -158,85 +215,106 @@ function setSpeed(speed) {
 }
 
 function changeSpeed(by) {
+  if (form.mode === "ratings") return; // all raters are to hear the same
   const now = player.speedOf(shown.sounds[0]);
   setSpeed(SPEEDS[SPEEDS.indexOf(now) + by] ?? now);
 }
 
 // What a key does, unless the question takes it.
 function actionOf(key) {
-  const anywhere = { arrowleft: () => step(-1), arrowright: () => step(1), backspace: undo };
+  const anywhere = { arrowleft: () => step(-1), arrowright: () => step(1) };
+  if (form.mode !== "names") anywhere.backspace = undo;
   if (place === END) return anywhere[key];
   const onCard = {
     " ": playOrStop,
-    "?": asked[active].cannotTell,
+    "?": () => confirmAnswer(active, CANNOT_TELL),
     "<": () => changeSpeed(-1),
     ">": () => changeSpeed(1),
-    arrowdown: () => asked[active + 1]?.group.focus(),
-    arrowup: () => asked[active - 1]?.group.focus(),
+    arrowdown: () => (asked[active + 1] ?? asked[active]).group.focus(),
+    arrowup: () => (asked[active - 1] ?? asked[active]).group.focus(),
   };
   return shown.keys[key] ?? onCard[key] ?? anywhere[key];
 }
 
-// Fields, lists and buttons keep the keys that work them. A number has no use for a space or a question mark.
-function belongsToControl({ key, target }) {
-  if (target.matches("fieldset input:not(.name), fieldset select") && key === "?") return false;
-  if (target.matches(".number, [type=range]") && key === " ") return false;
-  if (target.matches("input:not([type=checkbox]), select, textarea")) return true;
-  return target.matches("button, summary, input") && [" ", "Enter"].includes(key);
+// The arrows never change an answer. Otherwise, fields, lists and buttons keep the keys that work them.
+function belongsToControl({ key, shiftKey }) {
+  const control = document.activeElement;
+  if (control.matches(".label")) {
+    const isEditing = shiftKey || control.selectionEnd - control.selectionStart < control.value.length;
+    return [" ", "ArrowLeft", "ArrowRight"].includes(key) ? isEditing : !key.startsWith("Arrow");
+  }
+  if (key.startsWith("Arrow")) return false;
+  if (control.matches(".number")) return ![" ", "?"].includes(key);
+  if (control.matches("select")) return key !== "?";
+  return control.matches("button, summary, input") && [" ", "Enter"].includes(key);
 }
 
 function onKey(event) {
   if (!answers || waiting || event.defaultPrevented || event.isComposing) return;
   const key = event.key.toLowerCase();
   let action;
-  if (event.ctrlKey || event.metaKey || event.altKey) {
+  if ((event.ctrlKey || event.metaKey || event.altKey) && !event.getModifierState("AltGraph")) {
     action = event.altKey || event.shiftKey ? undefined : { s: save, z: undo }[key];
   } else if (key === "escape" && place < END) {
-    action = () => asked[active].group.focus();
+    action = focusQuestion;
   } else if (!belongsToControl(event) && byId("shortcuts").checked) {
     // A key that is held down must not answer item after item.
     if (place < END && !event.repeat && asked[active].key(event)) event.preventDefault();
-    else action = actionOf(key);
+    else if (!belongsToControl(event)) action = actionOf(key); // the question may have passed it to its field
   }
   if (!action) return;
   event.preventDefault();
   if (!event.repeat || key.startsWith("arrow")) action();
 }
 
+function showStarted(isStarted) {
+  byId("welcome").hidden = isStarted;
+  for (const id of ["save", "steps", "card", "end"]) byId(id).hidden = !isStarted;
+  byId("next-person").hidden = !(isStarted && ASKS_NAME);
+  byId("loading").hidden = true;
+  announce("");
+}
+
+const raters = () => storage.get("raters") ?? [];
+
 function start(rater) {
   answers = new Answers(rater);
-  storage.set(["raters"], [...new Set([...(storage.get("raters") ?? []), rater])]);
+  storage.set(["raters"], [...new Set([...raters(), rater])]);
   byId("rater").textContent = rater;
-  byId("welcome").hidden = true;
-  byId("steps").hidden = byId("save").hidden = false;
-  announce("");
+  showStarted(true);
   goTo(answers.openCards()[0] ?? END);
 }
 
-// A page for any rater asks who is there on every visit, since people share computers.
+// People share computers, so a page for any rater asks who is there, and opens earlier answers only to their name.
 function welcome() {
-  const asksName = form.mode === "ratings" && !form.annotator;
-  const earlier = storage.get("raters") ?? [];
-  byId("loading").hidden = true;
-  if (!asksName && earlier.length) {
-    start(earlier[0]);
-    return;
-  }
+  const typed = () => byId("name").value.trim().normalize();
+  const earlier = () => raters().find((rater) => rater.toLowerCase() === typed().toLowerCase());
   const begin = () => {
-    const rater = asksName ? byId("name").value.trim().normalize() : (form.annotator ?? "");
-    if (rater || !asksName) start(rater);
+    const rater = ASKS_NAME ? (earlier() ?? typed()) : (form.annotator ?? "");
+    if (rater || !ASKS_NAME) start(rater);
     else announce("Type your name first.");
   };
-  const resume = (rater) =>
-    element("button", { onclick: () => start(rater) }, "Continue as ", element("bdi", {}, rater));
-  byId("starts").append(...earlier.map(resume));
+  const unsaved = raters().filter((rater) => new Answers(rater).unsaved);
+  answers = null;
+  showStarted(false);
   byId("start").onclick = begin;
   byId("name").onkeydown = onEnter(begin);
+  byId("name").oninput = () =>
+    announce(earlier() ? `${earlier()} has begun here. If you are someone else, add to your name.` : "");
+  byId("name").value = "";
   byId("rater").textContent = form.annotator ?? "";
   byId("left").textContent = `${END} to answer`;
-  byId("ask-name").hidden = !asksName;
-  byId("welcome").hidden = false;
-  byId(asksName ? "name" : "start").focus();
+  byId("progress").value = 0;
+  byId("ask-name").hidden = !ASKS_NAME;
+  byId(ASKS_NAME ? "name" : "start").focus();
+  if (unsaved.length) announce(`Not yet saved: the answers of ${unsaved.join(", ")}. Type the name to go on.`);
+}
+
+function nextPerson() {
+  player.stop();
+  const name = answers.unsaved && answers.save();
+  welcome();
+  if (name) announce(`Saved as ${name}, among your downloads.`);
 }
 
 function offerLeftBehind(file) {
@@ -251,12 +329,17 @@ function offerLeftBehind(file) {
 }
 
 byId("save").onclick = byId("save-end").onclick = save;
+byId("copy").onclick = copyAnswers;
+byId("next-person").onclick = nextPerson;
 byId("back").onclick = () => step(-1);
 byId("next").onclick = () => step(1);
 byId("undo").onclick = undo;
 byId("resume").onclick = () => goTo(answers.openCards()[0]);
 byId("play").onclick = playOrStop;
-byId("speed").onchange = () => setSpeed(Number(byId("speed").value) || null);
+byId("speed").onchange = () => {
+  setSpeed(Number(byId("speed").value) || null);
+  focusQuestion();
+};
 for (const setting of [byId("autoplay"), byId("shortcuts")]) {
   setting.checked = storage.get(setting.id) ?? true;
   setting.onchange = () => storage.set([setting.id], setting.checked);
@@ -264,9 +347,8 @@ for (const setting of [byId("autoplay"), byId("shortcuts")]) {
 addEventListener("keydown", onKey);
 // After a click, Space should play, not press that button again.
 addEventListener("click", (event) => {
-  if (event.detail && event.target.closest?.("#card button, header button") && place < END && !waiting) {
-    asked[active].group.focus({ preventScroll: true });
-  }
+  const isOnButton = document.activeElement.matches("#card button, header button");
+  if (event.detail && isOnButton && place < END && !waiting) focusQuestion();
 });
 addEventListener("storage", () => answers && showProgress());
 addEventListener("beforeunload", (event) => storage.unstored.size && answers?.unsaved && event.preventDefault());
@@ -274,4 +356,5 @@ for (const leaving of ["visibilitychange", "pagehide"]) {
   addEventListener(leaving, () => answers?.unsaved && leftBehind.keep(answers.file()));
 }
 leftBehind.byOtherPages().forEach(offerLeftBehind);
-welcome();
+if (!ASKS_NAME && raters().length) start(raters()[0]);
+else welcome();

@@ -7,12 +7,14 @@ import math
 import secrets
 from collections.abc import Collection, Sequence
 from importlib.resources import files
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import jinja2
 
 from torchcrowd.data.sheets.layouts import ONLY_TRAIT
-from torchcrowd.report.listening.sounds import Excerpt, Sound, slowdowns
+from torchcrowd.parallel import Progress
+from torchcrowd.report.listening.sounds import Excerpt, Sound, sound_data
 
 SCRIPTS = "answers.js", "player.js", "questions.js", "cards.js", "main.js"
 LETTERS = "abcdefghijklmnopqrstuvwxyz"
@@ -97,8 +99,10 @@ def _question(kind: str, trait: str, scale: dict, **details: object) -> dict:
     return {"kind": kind, "text": text, "trait": trait, "scale": saved} | details
 
 
-def render_form(form: Form, sounds: dict[Excerpt, Sound], annotator: str | None) -> str:
-    """A browser files answers under the page's id, which no other page has."""
+def write_form(
+    form: Form, sounds: dict[Excerpt, Sound], annotator: str | None, path: Path, progress: Progress
+) -> None:
+    """A sound at a time. A browser files answers under the page's id, which no other page has."""
     numbers: dict = {excerpt: number for number, excerpt in enumerate(sounds)}
     cards = [
         {
@@ -122,26 +126,16 @@ def render_form(form: Form, sounds: dict[Excerpt, Sound], annotator: str | None)
     }
     script = "\n".join(map(_asset, SCRIPTS))
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    return environment.from_string(_asset("page.html")).render(
+    page = environment.from_string(_asset("page.html")).stream(
         form=form,
-        instructions=form.instructions,
         data=data,
-        sounds=map(_sound_data, sounds.values(), slowdowns(sounds.values())),
+        sounds=sound_data(sounds, progress),
         style=_asset("page.css"),
         script=script,
-        script_hash=_base64(hashlib.sha256(script.encode()).digest()),
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
+    page.dump(str(path))
 
 
 def _asset(name: str) -> str:
     return files(__package__).joinpath(name).read_text("utf-8")
-
-
-def _sound_data(sound: Sound, slowdown: int) -> dict:
-    data = sound._asdict() | {"mp3": _base64(sound.mp3), "jpeg": _base64(sound.jpeg)}
-    del data["pitch"]
-    return data | {"slowdown": slowdown}
-
-
-def _base64(content: bytes) -> str:
-    return base64.b64encode(content).decode()

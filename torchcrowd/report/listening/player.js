@@ -5,6 +5,7 @@ const PAUSE_SECONDS = 0.35; // between sounds that are played in a row
 const LEAD_SECONDS = 0.05; // so that the audio thread is not late for the first samples
 const FADE_SECONDS = 0.003; // a span that is cut from a recording would click
 const MP3_DELAY = 1105 / 32000; // seconds of silence at the start, which some browsers do not remove
+const COUNTING_MILLISECONDS = 500; // between counts of the time that was heard
 
 // Strings among the children become text nodes, so users' text is never read as markup.
 function element(tag, attributes = {}, ...children) {
@@ -17,7 +18,9 @@ function element(tag, attributes = {}, ...children) {
   return node;
 }
 
-// One sound and its spectrogram. Times are seconds of the recording, whatever the speed.
+const spellSeconds = (seconds) => `${seconds < 10 ? Number(seconds.toPrecision(2)) : Math.round(seconds)} s`;
+
+// One sound, with its spectrogram or else a plain bar. Times are seconds of the recording, whatever the speed.
 class Sound {
   static isLoaded(number) {
     return Boolean(document.getElementById(`sound-${number}`)?.nextElementSibling);
@@ -25,21 +28,24 @@ class Sound {
 
   constructor(number, description) {
     Object.assign(this, JSON.parse(document.getElementById(`sound-${number}`).textContent));
-    const { left, width, bottom, height } = this.box;
-    const alt = `Spectrogram of ${description}, which lasts ${Number((this.span[1] - this.span[0]).toPrecision(2))} s`;
-    this.picture = element(
-      "div",
-      { class: "picture" },
-      element("img", { src: `data:image/jpeg;base64,${this.jpeg}`, alt }),
-    );
-    this.frame = element("div", { class: "frame" }, this.picture);
+    this.length = this.span[1] - this.span[0];
+    this.frame = element("div", { class: "frame" });
+    this.cursor = element("div", { class: "cursor" });
+    const onclick = (event) => this.playFrom(event.clientX);
+    this.plot = element("div", { class: this.jpeg ? "plot" : "plot plain", onclick }, this.frame, this.cursor);
+    if (this.jpeg) {
+      const alt = `Spectrogram of ${description}, which lasts ${spellSeconds(this.length)}`;
+      const image = element("img", { src: `data:image/jpeg;base64,${this.jpeg}`, alt });
+      this.picture = element("div", { class: "picture" }, image);
+      this.frame.append(this.picture);
+      this.drawOn(this);
+    }
+    const [left, width] = [this.span[0], this.length].map((time) => (100 * time) / this.seconds);
+    const { bottom, height } = this.box ?? { bottom: 0, height: 100 };
     const style = `left:${left}%;width:${width}%;bottom:${bottom}%;height:${height}%`;
     // A box of frequencies is scaled with the picture. One that only marks time fills the frame.
     if (height < 100) this.picture.append(element("div", { class: "box", style }));
-    else if (width < 100) this.frame.append(element("div", { class: "box", style }));
-    this.cursor = element("div", { class: "cursor" });
-    this.plot = element("div", { class: "plot", onclick: (event) => this.playFrom(event.clientX) });
-    this.drawOn(this);
+    else if (width < 99.9) this.frame.append(element("div", { class: "box", style }));
   }
 
   // Shows the picture on the frequency axis of `reference`, which is a sound too.
@@ -74,8 +80,8 @@ class Sound {
 
 // Sounds that are to be compared get one frequency axis, which holds all of most of them.
 function shareAxis(sounds) {
-  const rising = [...sounds].sort((one, other) => one.top - other.top);
-  sounds.forEach((sound) => sound.drawOn(rising[Math.floor(0.75 * sounds.length)]));
+  const rising = sounds.filter((sound) => sound.jpeg).sort((one, other) => one.top - other.top);
+  rising.forEach((sound) => sound.drawOn(rising[Math.floor(0.75 * rising.length)]));
 }
 
 const player = {
@@ -124,11 +130,25 @@ const player = {
     source.connect(volume).connect(this.context.destination);
     const offset = start * sound.stretch + (excess > MP3_DELAY ? MP3_DELAY : 0);
     source.start(when, offset, (end - start) * sound.stretch);
-    if (isLast) source.onended = () => this.stop();
+
+    let counted = 0;
+    const count = (played = this.context.currentTime - when) => {
+      const more = Math.min(played, seconds) - counted;
+      if (more <= 0) return;
+      counted += more;
+      countHearing(more);
+    };
+    const timer = setInterval(() => count(), COUNTING_MILLISECONDS);
+    source.onended = () => {
+      count(seconds);
+      if (isLast) this.stop();
+    };
 
     const frames = [start, end].map((time) => ({ left: `${(100 * time) / sound.seconds}%`, opacity: 1 }));
     const sweep = sound.cursor.animate(frames, { delay: 1000 * (LEAD_SECONDS + delay), duration: 1000 * seconds });
     this.playing.push(() => {
+      count();
+      clearInterval(timer);
       source.onended = null;
       source.stop();
       sweep.cancel();

@@ -1,19 +1,20 @@
 """A clip as the listening page holds it: an MP3, a spectrogram, and how far to slow it."""
 
-import base64
 import io
 import math
-from collections.abc import Collection, Iterator
+from base64 import b64encode
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
-import torch
 from PIL import Image
 
-from torchcrowd.data.audio import Clip, probe, seek_audio
+from torchcrowd.data.audio import Clip, probe, seek_blocks
+from torchcrowd.devices import CPU
 from torchcrowd.errors import InputError
-from torchcrowd.parallel import Progress, side_by_side
+from torchcrowd.parallel import Progress, counter, side_by_side
 from torchcrowd.report.excerpts import (
     HIGHEST_AUDIBLE_RATE,
     PLAYBACK_RATE,
@@ -22,7 +23,9 @@ from torchcrowd.report.excerpts import (
 )
 
 MAX_BYTES = 300e6
+BYTES_A_SECOND, BYTES_A_COLUMN = 10_700, 25  # of an MP3 and of a picture, in base64
 MAX_SAMPLES = 600 * 48_000  # a browser holds a sound decoded, and a phone has little memory
+MAX_DRAWN_SAMPLES = 2**21  # drawing needs them all at once
 MAX_MARGIN = 1.0  # seconds
 JPEG_QUALITY = 50
 PITCH_BANDS = 256
@@ -37,61 +40,57 @@ MAX_SLOWED = 32
 class Excerpt(NamedTuple):
     """A clip to be heard.
 
-    Its `margin` on each side is a multiple of its length; `width` is its picture's.
+    Its `margin` on each side is a multiple of its length. Without a `width`, it has no picture.
     """
 
     clip: Clip
     margin: float = 0.0
-    width: int = 640
+    width: int = 0
 
 
 class Sound(NamedTuple):
-    """`span` is the clip within the `seconds` that are held.
+    """An excerpt, measured. `span` is its clip within the `seconds` that are `held`."""
 
-    The MP3 is `stretch` times longer, to hold ultrasound. The last four fields mark the picture.
-    """
-
-    mp3: bytes
-    jpeg: bytes
+    held: Clip
+    rate: int
     seconds: float
     span: tuple[float, float]
-    stretch: int
     pitch: float
-    box: dict
-    top: float
-    times: Any
-    frequencies: Any
+    peak: float
+
+    @property
+    def stretch(self) -> int:
+        """How many times longer its MP3 is, to hold ultrasound."""
+        return _power_of_two(self.rate / PLAYBACK_RATE) if self.pitch > SHRILL else 1
 
 
 def prepare_sounds(
     excerpts: list[Excerpt], progress: Progress
 ) -> tuple[dict[Excerpt, Sound], list[str]]:
-    """Those that can be played, and what is wrong with each of the others."""
+    """Those that can be played, and what is wrong with each of the others. Nothing is encoded."""
+    faults = {}
 
-    def attempt(excerpt: Excerpt) -> Sound | str:
+    def attempt(stage: Callable[[Excerpt], Sound], excerpt: Excerpt) -> Sound | None:
         try:
-            return prepare_sound(excerpt)
+            return stage(excerpt)
         except InputError as error:
-            return str(error)
+            faults[excerpt] = str(error)
+            return None
 
-    sounds, faults, size = {}, [], 0
-    for done, sound in enumerate(side_by_side(attempt, excerpts, torch.device("cpu"))):
-        if isinstance(sound, str):
-            faults.append(sound)
-        else:
-            sounds[excerpts[done]] = sound
-            size += len(sound.mp3 + sound.jpeg) * 4 // 3
-        if size > MAX_BYTES:
-            raise InputError(
-                f"The first {len(sounds):,} sounds pass a page's limit of {MAX_BYTES / 1e6:.0f} "
-                "MB. Lower --count."
-            )
-        progress("Preparing sounds", done + 1, len(excerpts))
-    return sounds, faults
+    # Headers refuse most oversized pages at once. Only samples show which sounds are stretched.
+    for stage, name in (_outline, "Finding sounds"), (_measure, "Measuring sounds"):
+        sounds, done = {}, counter(progress, name, len(excerpts))
+        results = side_by_side(partial(attempt, stage), excerpts, CPU)
+        for excerpt, sound in zip(excerpts, results, strict=True):
+            if sound:
+                sounds[excerpt] = sound
+            done()
+        _check_size(sounds)
+    return sounds, [faults[excerpt] for excerpt in excerpts if excerpt in faults]
 
 
-def prepare_sound(excerpt: Excerpt) -> Sound:
-    """Times count from the excerpt's beginning, so nothing shows where it came from."""
+def _outline(excerpt: Excerpt) -> Sound:
+    """As the file's header has it, without a pitch or a peak."""
     clip = excerpt.clip
     info = probe(clip.path)
     start, length = clip.start or 0.0, clip.seconds(info)
@@ -102,38 +101,76 @@ def prepare_sound(excerpt: Excerpt) -> Sound:
             "clips.csv."
         )
     margin = min(excerpt.margin * length, MAX_MARGIN)
-    first = max(start - margin, 0.0)
-    samples = np.nan_to_num(
-        seek_audio(replace(clip, start=first, end=start + length + margin), info.rate)
-    )
-    seconds = len(samples) / info.rate
-    span = (start - first, min(start - first + length, seconds))
-    within = samples[round(span[0] * info.rate) : round(span[1] * info.rate)]
-    if not len(within):
-        raise InputError(f"{clip.path}: there is no sound at {start:g} s.")
+    first, last = max(start - margin, 0.0), start + length + margin
+    held = replace(clip, start=first, end=last)
+    return Sound(held, info.rate, last - first, (start - first, start - first + length), 0.0, 0.0)
 
-    pitch = _pitch(within, info.rate, clip)
-    stretch = _power_of_two(info.rate / PLAYBACK_RATE) if pitch > SHRILL else 1
-    mark = replace(clip, item="", start=span[0], end=span[1])
-    drawing = draw_samples(samples, info.rate, 0.0, {mark: 0}, excerpt.width)
-    picture = io.BytesIO()
-    # A fifth the size of a PNG.
-    Image.fromarray(drawing.shades).save(picture, "JPEG", quality=JPEG_QUALITY)
-    mp3 = encode_mp3([samples], round(info.rate / stretch), float(np.abs(samples).max()))
-    marks = drawing.boxes[0]._asdict(), drawing.top, drawing.times, drawing.frequencies
-    return Sound(mp3, picture.getvalue(), seconds, span, stretch, pitch, *marks)
+
+def _measure(excerpt: Excerpt) -> Sound:
+    sound = _outline(excerpt)
+    first, last = (round(time * sound.rate) for time in sound.span)
+    count, peak, power = 0, 0.0, np.zeros(PITCH_BANDS + 1)
+    for block in _blocks(sound):
+        within = block[max(first - count, 0) : max(last - count, 0)]
+        if len(within):
+            power += _power(within)
+        peak = float(np.abs(block).max(initial=peak))
+        count += len(block)
+    if min(count, last) <= first:
+        raise InputError(f"{sound.held.path}: there is no sound at {excerpt.clip.start or 0:g} s.")
+    seconds = count / sound.rate
+    span = sound.span[0], min(sound.span[1], seconds)
+    pitch = _pitch(power, sound.rate, excerpt.clip)
+    return sound._replace(seconds=seconds, span=span, pitch=pitch, peak=peak)
+
+
+def _check_size(sounds: dict[Excerpt, Sound]) -> None:
+    sizes = np.cumsum(
+        [
+            BYTES_A_SECOND * sound.seconds * sound.stretch + BYTES_A_COLUMN * excerpt.width
+            for excerpt, sound in sounds.items()
+        ]
+    )
+    if (sizes > MAX_BYTES).any():
+        raise InputError(
+            f"These {len(sizes):,} sounds need {sizes[-1] / 1e6:,.0f} MB, and a page's limit of "
+            f"{MAX_BYTES / 1e6:.0f} MB holds {(sizes <= MAX_BYTES).sum():,} of them. Lower --count."
+        )
 
 
 def sound_data(sounds: dict[Excerpt, Sound], progress: Progress) -> Iterator[dict]:
-    """What player.js reads of each, as it is asked for."""
-    for done, (sound, slowdown) in enumerate(
-        zip(sounds.values(), slowdowns(sounds.values()), strict=True)
-    ):
-        encoded = {
-            name: base64.b64encode(getattr(sound, name)).decode() for name in ("mp3", "jpeg")
+    """What player.js reads of each, encoded as it is asked for."""
+    done = counter(progress, "Writing the page", len(sounds))
+    encoded = side_by_side(lambda excerpt: _encode(sounds[excerpt], excerpt.width), sounds, CPU)
+    for data, slowdown in zip(encoded, slowdowns(sounds.values()), strict=True):
+        yield data | {"slowdown": slowdown}
+        done()
+
+
+def _encode(sound: Sound, width: int) -> dict:
+    """Times count from the excerpt's beginning, so nothing shows where it came from."""
+    data: dict = {"seconds": sound.seconds, "span": sound.span, "stretch": sound.stretch}
+    blocks: Iterable[np.ndarray] = _blocks(sound)
+    if width and sound.seconds * sound.rate <= MAX_DRAWN_SAMPLES:
+        blocks = list(blocks)
+        mark = replace(sound.held, item="", start=sound.span[0], end=sound.span[1])
+        drawing = draw_samples(np.concatenate(blocks), sound.rate, 0.0, {mark: 0}, width)
+        picture = io.BytesIO()
+        # A fifth the size of a PNG.
+        Image.fromarray(drawing.shades).save(picture, "JPEG", quality=JPEG_QUALITY)
+        data |= {
+            "jpeg": b64encode(picture.getvalue()).decode(),
+            "box": drawing.boxes[0]._asdict(),
+            "top": drawing.top,
+            "times": drawing.times,
+            "frequencies": drawing.frequencies,
         }
-        yield sound._asdict() | encoded | {"slowdown": slowdown}
-        progress("Writing the page", done + 1, len(sounds))
+    mp3 = encode_mp3(blocks, round(sound.rate / sound.stretch), sound.peak)
+    return data | {"mp3": b64encode(mp3).decode()}
+
+
+def _blocks(sound: Sound) -> Iterator[np.ndarray]:
+    return map(np.nan_to_num, seek_blocks(sound.held, sound.rate))
 
 
 def slowdowns(sounds: Collection[Sound]) -> list[int]:
@@ -153,14 +190,17 @@ def slowdowns(sounds: Collection[Sound]) -> list[int]:
     ]
 
 
-def _pitch(samples: np.ndarray, rate: int, clip: Clip) -> float:
+def _power(samples: np.ndarray) -> np.ndarray:
+    size = 2 * PITCH_BANDS
+    frames = np.pad(samples - samples.mean(), (0, -len(samples) % size)).reshape(-1, size)
+    return (np.abs(np.fft.rfft(frames * np.hanning(size).astype(np.float32))) ** 2).sum(0)
+
+
+def _pitch(power: np.ndarray, rate: int, clip: Clip) -> float:
     """The middle of the clip's box, or else the peak of power per octave, which ignores rumble."""
     if clip.high:
         return ((clip.low or 0.0) + clip.high) / 2
-    size = 2 * PITCH_BANDS
-    frames = np.pad(samples - samples.mean(), (0, -len(samples) % size)).reshape(-1, size)
-    power = (np.abs(np.fft.rfft(frames * np.hanning(size).astype(np.float32))) ** 2).mean(0)
-    frequencies = np.fft.rfftfreq(size, 1 / rate)
+    frequencies = np.fft.rfftfreq(2 * PITCH_BANDS, 1 / rate)
     loudest = float(frequencies[np.argmax(power * frequencies)])
     # Such a rate is chosen for ultrasound, which may well be fainter than the audible noise.
     return max(loudest, rate / 8) if rate > HIGHEST_AUDIBLE_RATE else loudest
