@@ -5,10 +5,10 @@ from collections.abc import Mapping
 import numpy as np
 import pandas as pd
 
+from torchcrowd.data.sheets.answers import YES
 from torchcrowd.report.page import Card, Section, Shading, Tabular
 from torchcrowd.report.spans import event_section, playable, span_card
 from torchcrowd.retrieval.discovery import DiscoveryResults
-from torchcrowd.retrieval.spans import YES
 
 QUERIES_PLAYED, EXAMPLES_PLAYED, HITS_PLAYED = 20, 2, 5
 TERMS_PLAYED, OCCURRENCES_PLAYED = 12, 4
