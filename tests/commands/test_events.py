@@ -118,7 +118,7 @@ def test_segments_are_clustered_scored_exported_and_train_a_model(tmp_path):
     flags = {"gold": tmp_path / "marks.csv", "export": ["raven"], "clusters": 3}
     torchcrowd.run("segment", audio=tmp_path / "song.wav", out=out, **flags)
     segments = pd.read_csv(out / "segments.csv")
-    assert list(segments) == ["item", "path", "start", "end", "label", "group", "cluster"]
+    assert list(segments) == ["item", "path", "start", "end", "label", "group", "cluster", "digest"]
     assert len(set(zip(segments.label, calls.label, strict=True))) == segments.label.nunique() == 3
     assert json.loads((out / "metrics.json").read_text())["event_f"] == 1
     boxes = pd.read_csv(next(out.glob("annotations/raven/*")), sep="\t")[calls.label == "flat"]
@@ -192,7 +192,9 @@ def test_python_gives_all_that_the_commands_give(tmp_path, model):
         "recordings": detections.recordings,
     }.items():
         written = pd.read_csv(detected / f"{name}.csv", keep_default_na=False)
-        pd.testing.assert_frame_equal(table, written, check_dtype=False)
+        pd.testing.assert_frame_equal(
+            table, written.drop(columns="digest", errors="ignore"), check_dtype=False
+        )
 
 
 def test_any_classifier_can_label_the_sounds_of_one_channel(tmp_path):

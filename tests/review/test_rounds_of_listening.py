@@ -132,6 +132,16 @@ def test_a_verdict_is_withdrawn_in_the_table_too(command, search):
     assert len(judged(search(second))) == 1
 
 
+def test_a_no_beside_an_example_takes_it_back(search, may):
+    marks = may.parent / "marks.csv"
+    marks.write_text("path,start,end,label\nmay/ZOOM0.wav,0.18,0.29,a\nmay/ZOOM0.wav,0.68,0.79,a")
+    first = search(marks)
+    hits = read(first / "hits.csv")
+    hits.loc[(hits.own == "True") & (hits.start == "0.68"), "verdict"] = "no"
+    hits.to_csv(first / "hits.csv", index=False)
+    assert list(read(search(first) / "examples.csv").start) == ["0.18"]
+
+
 def test_a_hit_given_another_label_is_sought_under_it_until_that_is_withdrawn(command, search):
     first = search()
     page = command("listen", first)

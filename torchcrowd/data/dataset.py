@@ -12,6 +12,7 @@ import pandas as pd
 from torchcrowd.data import names
 from torchcrowd.data.audio import AudioInfo, Clip, keeping_samples
 from torchcrowd.data.cells import Table
+from torchcrowd.data.checks import find_silent, probe_audio_or_video, usable_clips
 from torchcrowd.data.feature_table import (
     feature_columns,
     read_features,
@@ -20,13 +21,7 @@ from torchcrowd.data.feature_table import (
 )
 from torchcrowd.data.groups import Source, find_groups, find_parts, may_name_speakers, refuse_splits
 from torchcrowd.data.ids import match_ids, near_matches
-from torchcrowd.data.manifest import (
-    Manifest,
-    find_silent,
-    probe_audio_or_video,
-    read_manifest,
-    usable_clips,
-)
+from torchcrowd.data.manifest import Manifest, read_manifest
 from torchcrowd.data.options import DatasetOptions
 from torchcrowd.data.ratings import Ratings, refuse_one_class
 from torchcrowd.data.sheets.labels import Labels, labels_from_table, read_answers, read_labels

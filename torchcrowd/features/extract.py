@@ -10,8 +10,8 @@ import pandas as pd
 
 from torchcrowd.data.audio import Clip
 from torchcrowd.data.cache import FeatureCache
+from torchcrowd.data.checks import probe_audio_or_video
 from torchcrowd.data.dataset import Dataset
-from torchcrowd.data.manifest import probe_audio_or_video
 from torchcrowd.data.media import is_video
 from torchcrowd.devices import Device
 from torchcrowd.errors import InputError, listing

@@ -16,8 +16,9 @@ import pandas as pd
 from torchcrowd.data import names
 from torchcrowd.data.annotations.reading import read_alignments
 from torchcrowd.data.audio import AudioInfo, Clip, probe
+from torchcrowd.data.checks import usable_clips
 from torchcrowd.data.frames import is_frame_file, read_frames
-from torchcrowd.data.manifest import read_manifest, usable_clips
+from torchcrowd.data.manifest import read_manifest
 from torchcrowd.data.options import AudioOptions
 from torchcrowd.data.spans import span_table
 from torchcrowd.devices import Device

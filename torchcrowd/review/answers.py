@@ -222,7 +222,8 @@ def read_search(run: Path) -> pd.DataFrame:
     was = was.reindex(typed.index, fill_value="")
     typed.loc[(was == YES) & (typed.answer == "") & ~is_own(typed), "answer"] = UNSURE
     typed = typed[(typed.answer != "") & (typed.answer != was) & (was != NO)]
-    return pd.concat([given, history, typed])
+    wrong_examples = typed[is_own(typed) & (typed.answer == NO)]
+    return pd.concat([given[~is_among(given, wrong_examples)], history, typed])
 
 
 def is_own(hits: pd.DataFrame) -> pd.Series:

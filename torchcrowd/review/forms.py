@@ -6,6 +6,7 @@ import shutil
 import zlib
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -270,7 +271,7 @@ def _verdicts(
     cards = []
     for row, clip in zip(rows, span_clips(hits), strict=True):
         example = example_of.get(row["query"])
-        beside = example and Excerpt(example, *HIT_VIEW)
+        beside = Excerpt(example, *HIT_VIEW) if example else None
         about = {"item": clip.item} | row
         cards.append(Card([Excerpt(clip, *HIT_VIEW)], [row], about, row["query"], beside))
     question = choice("", [YES, NO]) | {"text": "Is the boxed sound what was sought?"}
@@ -280,7 +281,7 @@ def _verdicts(
 def _relocated(rows: pd.DataFrame, config: ListenConfig) -> pd.DataFrame:
     """Recordings that are not where the run found them are sought in --audio, or in the run's."""
     if config.run and not is_found(rows).all():
-        options = config if config.audio else read_config(config.run)
+        options: Any = config if config.audio else read_config(config.run)
         with suppress(InputError):
             return follow_moves(rows, read_manifest(options.audio, options).clips)
     return rows

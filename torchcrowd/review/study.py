@@ -123,7 +123,10 @@ def read_study(run: Path, audio: AudioOptions, device: str, say: Say) -> Study:
             forecast=_predictions_for(ratings, trait, forecasts).to_numpy(),
             anchors=pd.Series(packed["anchors"], dtype=float).reindex(range(len(items))).to_numpy(),
         )
-    return Study(items, posteriors, clips, *lists["pages"], systems, config.ignore_case)
+    undecided, scales, instructions = lists["pages"]
+    return Study(
+        items, posteriors, clips, undecided, scales, instructions, systems, config.ignore_case
+    )
 
 
 def read_config(run: Path) -> Any:
