@@ -115,10 +115,10 @@ def read_members(run: Path) -> pd.DataFrame:
     if not manifest.is_file():
         return members
     listed = read_run_table(manifest)
-    # A manifest without digests means the recordings that the run read.
-    digests = dict(zip(members.path, members.digest, strict=True))
-    listed.update(listed.path.map(digests).rename("digest"))
     written = members[members.answer == LISTED].reset_index(drop=True)
+    # A manifest without digests means the recordings that the run read.
+    digests = dict(zip(written.path, written.digest, strict=True))
+    listed.update(listed.path.map(digests).rename("digest"))
     source = _best_matches(listed, written)
     before = written[["cluster", *ANSWER]].reindex(source, fill_value="").reset_index(drop=True)
     if members.empty:  # release 0.1.0 has a term's id only in those of its rows
