@@ -1,9 +1,11 @@
 """The command line: arguments to a request, and errors to one message."""
 
 import argparse
+import atexit
 import gc
 import inspect
 import io
+import os
 import re
 import sys
 from collections import deque
@@ -42,6 +44,9 @@ def main(arguments: Sequence[object] | None = None) -> int:
         build_config(request.command, request.flags)
         from torchcrowd.runs.terminal import run_in_terminal
 
+        if arguments is None:  # see `program`
+            gc.freeze()
+            gc.enable()
         run_in_terminal(request)
         return 0
     except SystemExit:  # after --help or --version
@@ -58,16 +63,19 @@ def main(arguments: Sequence[object] | None = None) -> int:
 
 def program() -> NoReturn:
     """The `torchcrowd` executable."""
-    # Importing torch makes a million lasting objects. Rescanning them is a fifth of a short run.
+    # Importing torch makes a million lasting objects, and scanning them is a fifth of a short run.
+    # So the collector waits until `main` has loaded it, and then leaves them alone.
+    gc.disable()
     gc.set_threshold(200_000, 20, 100)
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A log file's code page may lack the users' letters.
         sys.stdout.reconfigure(errors="backslashreplace")
+    # Taking the interpreter apart would cost up to 1 s, and Triton would list the frozen objects as
+    # leaks. Registered first, these run last: after all threads, and the libraries' exit handlers.
+    status = 1  # of an error that `main` does not expect
+    atexit.register(lambda: os._exit(status))
+    atexit.register(print, end="", flush=True)
     status = main()
-    # The collections at exit would take 1 s of CPU time after `train`. Without them, Triton reports
-    # its objects as leaks. Encoders and GPU kernels import it.
-    if "triton" not in sys.modules:
-        gc.freeze()
     sys.exit(status)
 
 
