@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import yaml
+from pympi import Eaf, TextGrid
 
 from torchcrowd import search
 from torchcrowd.data.audio import write_wav
@@ -102,6 +103,25 @@ def test_a_list_is_filled_however_many_of_its_best_hits_are_transcribed(find, to
     new = hits[~hits.own]
     assert new.groupby("label").size().tolist() == [2] * len(tier)
     assert set(new["item"]) == {"u28", "u29"}
+
+
+@pytest.mark.parametrize("suffix", [".eaf", ".TextGrid"])
+def test_a_copy_of_the_users_file_does_not_repeat_the_examples_that_it_has(
+    suffix, find, tokens, tmp_path
+):
+    word = "ba\N{COMBINING ACUTE ACCENT}"
+    mine = Eaf()
+    mine.add_linked_file("u00.npy", mimetype="audio/*")
+    mine.add_annotation("default", 300, 500, word)
+    mine.add_tier("sentences")
+    mine.add_annotation("sentences", 0, 1600, "all of it")
+    (mine if suffix == ".eaf" else mine.to_textgrid()).to_file(str(tmp_path / f"u00{suffix}"))
+    tier = tokens[:2].assign(label=[word, "la"])
+    (copy,) = find(tier, add_to=tmp_path / f"u00{suffix}", top_k=1).glob("annotations/*/*")
+    written = Eaf(str(copy)) if suffix == ".eaf" else TextGrid(str(copy)).to_eaf()
+    assert written.get_annotation_data_for_tier("default") == [(300, 500, word)]
+    added = written.get_annotation_data_for_tier("torchcrowd")
+    assert added == [(500, 700, "la")]
 
 
 def test_examples_without_labels_transcribe_nothing(find, tokens):

@@ -344,7 +344,8 @@ def choose_band(box: Band | None, *corpora: Corpus) -> FrameOptions:
     clips, infos = _joined(*corpora)
     lowest = min(info.rate for info in infos)
     if options.encoder:
-        if sum(box) > SPEECH_RATE if box else any(map(_above_speech, corpora)):
+        is_too_high = sum(box) / 2 > SPEECH_RATE / 2 if box else any(map(_above_speech, corpora))
+        if is_too_high:
             raise InputError(
                 f"The sounds lie mostly above the {SPEECH_RATE // 2} Hz that a speech encoder "
                 f"hears. Drop --encoder, or pass --band [0,{SPEECH_RATE // 2}] to use only what "

@@ -33,9 +33,7 @@ def read(path: Path, options: AudioOptions, *, linked: bool = True) -> Annotatio
     apart.
     """
     with _parsing(path) as document:
-        tiers = {tier.attrib["TIER_ID"]: tier for tier in document.iter("TIER")}
-        times = _annotation_times(document, tiers)
-        origins = _links(document)
+        tiers, times, origins = _tiers(document), _annotation_times(document), _links(document)
     names = [name for name in tiers if not marks.DETAIL_TIER.fullmatch(name)]
     used = [name for name in names if len(tiers[name])]
     chosen = marks.choose_tiers(path, used if options.tier is None else names, options.tier)
@@ -60,12 +58,16 @@ def read(path: Path, options: AudioOptions, *, linked: bool = True) -> Annotatio
     return Annotation(spans, notes, [link], marks.tier_choices(names), guess)
 
 
-def read_links(path: Path) -> dict[Link, float]:
-    """Each linked recording, and its millisecond at the document's time 0."""
+def load(path: Path) -> tuple[dict[Link, float], list[tuple[str, float]]]:
+    """Each linked recording's millisecond at time 0, and each annotation's text and start in s."""
     with _parsing(path) as document:
         if document.find("TIME_ORDER") is None or document.find("HEADER") is None:
             raise ValueError("it has no header or no time order")
-        return _links(document)
+        times = _annotation_times(document)
+        return _links(document), [
+            (entry.findtext("ANNOTATION_VALUE", ""), times[entry.attrib["ANNOTATION_ID"]][0] / 1000)
+            for entry in document.iterfind("TIER/ANNOTATION/*")
+        ]
 
 
 def write(export: Export) -> list[Path]:
@@ -112,8 +114,7 @@ def _add_tiers(document: Element, spans: list[Row]) -> None:
         SubElement(entry, "ANNOTATION_VALUE").text = text
         return key
 
-    taken = [tier.attrib["TIER_ID"] for tier in document.iter("TIER")]
-    for name, members in marks.spread_over_tiers(spans, taken).items():
+    for name, members in marks.spread_over_tiers(spans, _tiers(document)).items():
         tier = _insert(document, "TIER", TIER_ID=name, LINGUISTIC_TYPE_REF=_SPAN_TYPE)
         keys = [
             annotate(
@@ -252,14 +253,17 @@ def _local_names(url: str) -> list[str]:
     return [name, unquote(name)]
 
 
-def _annotation_times(
-    document: Element, tiers: dict[str, Element]
-) -> dict[str, tuple[float, float]]:
+def _tiers(document: Element) -> dict[str, Element]:
+    return {tier.attrib["TIER_ID"]: tier for tier in document.iter("TIER")}
+
+
+def _annotation_times(document: Element) -> dict[str, tuple[float, float]]:
     """Milliseconds, by annotation id. The schema wants whole numbers, but scripts write 50.0."""
     slots = {
         slot.attrib["TIME_SLOT_ID"]: float(slot.get("TIME_VALUE") or "nan")
         for slot in document.iter("TIME_SLOT")
     }
+    tiers = _tiers(document)
     times: dict[str, tuple[float, float]] = {}
     for tier in sorted(tiers.values(), key=lambda tier: _tier_depth(tiers, tier)):
         aligned = {

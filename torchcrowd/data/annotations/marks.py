@@ -54,12 +54,21 @@ class Annotation(NamedTuple):
 
 
 class OwnFile(NamedTuple):
-    """A user's TextGrid or ELAN file. `origin` is its time in seconds as the recording begins."""
+    """A user's TextGrid or ELAN file. `origin` is its time in seconds as the recording begins.
+
+    `starts` has the times at which each label begins in any of its tiers.
+    """
 
     path: Path
     recording: Path
     origin: float
     encoding: str
+    starts: dict[str, list[float]]
+
+    def has(self, span: Row) -> bool:
+        return any(
+            abs(start - span["start"]) < 1e-3 for start in self.starts.get(span["label"], [])
+        )
 
 
 class Export(NamedTuple):

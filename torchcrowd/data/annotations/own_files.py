@@ -1,5 +1,6 @@
 """Pairing the user's TextGrid and ELAN files with their recordings, to add an export to copies."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path, PureWindowsPath
 
@@ -57,15 +58,19 @@ def _pair(path: Path, known: Recordings, options: AudioOptions) -> OwnFile | Non
     Of several linked recordings, it is the first that was analysed.
     """
     is_elan = path.suffix.lower() == ".eaf"
-    links = elan.read_links(path) if is_elan else {(): 0.0}
+    links, marks = elan.load(path) if is_elan else ({(): 0.0}, [])
     for link, milliseconds in links.items():
         name = PureWindowsPath(link[-1]).name if link else f"{path.stem}.wav"
         listed = find_recording(path, link, options.audio) or path.parent / name
         if recording := known.match([listed]).get(listed):
             origin = -milliseconds / 1000
             if not is_elan:
-                domain, _ = praat.load(path, options.encoding)
+                domain, tiers = praat.load(path, options.encoding)
+                marks = [(span["label"], span["start"]) for tier in tiers for span in tier.spans]
                 if not is_frame_file(recording):
                     origin = grid_origin(path, domain, probe(recording).seconds, [])
-            return OwnFile(path, recording, origin, options.encoding)
+            starts = defaultdict(list)
+            for label, start in marks:
+                starts[paths.compose(label.strip())].append(start)
+            return OwnFile(path, recording, origin, options.encoding, starts)
     return None

@@ -66,11 +66,12 @@ def write_annotations(
     `seconds` (the file's length), and `confidence` or `score`. Files are named after recordings,
     never after ids. If `folder` is yet to be moved, links are made from `home`. The export of a
     recording that has a file in `add_to` (see `find_own_files`) is a copy of that, with new tiers.
-    Returns the files.
+    They leave out the `own` spans, a search's examples, that it has already. Returns the files.
     """
     rows = spans.reindex(columns=[*SPAN_COLUMNS, "seconds"])
     rows["label"] = spans.label.astype(str).str.replace(r"[\x00-\x1f]", " ", regex=True)
     rows["score"] = spans.get("confidence", spans.get("score", np.nan))
+    rows["own"] = spans.get("own", False)
     rows["channel"] = rows.channel.astype("Int64") + 1
     rows = rows.astype({"start": float, "end": float, "score": float})
     rows = rows.fillna({"channel": 0, "low_hz": 0, "high_hz": 0, "seconds": 0})
@@ -102,6 +103,8 @@ def write_annotations(
             shifted = [
                 row | {"start": row["start"] + origin, "end": row["end"] + origin} for row in marks
             ]
+            if base:
+                shifted = [row for row in shifted if not (row["own"] and base.has(row))]
             (folder / path).parent.mkdir(parents=True, exist_ok=True)
             opened_in = ((home or folder) / path).parent.resolve()
             written += write(Export(shifted, recording, folder / path, opened_in, base))
