@@ -184,6 +184,8 @@ def test_what_was_trained_on_is_not_scored(command, save, table, trained, tmp_pa
     assert "nothing to score" in predict(table[:60], trained / "model", refused=True)
     moved = shutil.copytree(trained / "model", tmp_path / "moved")
     assert "check yourself" in metrics(predict(test, moved))["warnings"][-1]
+    ungrouped = predict(test.drop(columns="speaker"))
+    assert "test items name none" in metrics(ungrouped)["warnings"][-1]
     odd = save("odd", test.assign(label="z"))
     assert "classes are a, b, c" in command(
         "predict", trained, features=odd, labels=odd, refused=True

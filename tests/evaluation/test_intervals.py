@@ -20,9 +20,13 @@ def said(right):
     return Prediction(probabilities=np.eye(2)[right.astype(int)])
 
 
+def yes_or_no(answers):
+    return Reference.of_gold(answers, Ratings.coerce([0, 1]))
+
+
 def test_with_equal_groups_a_difference_is_the_paired_t_test_of_their_means():
     one, other = np.random.default_rng(0).random((2, 6, 20)) < 0.7
-    gold, groups = Reference("gold", np.ones(120), None), np.arange(120) // 20
+    gold, groups = yes_or_no(np.ones(120)), np.arange(120) // 20
     first, second = (
         jackknife_prediction(said(right.ravel()), gold, groups=groups) for right in (one, other)
     )
@@ -34,9 +38,7 @@ def test_with_equal_groups_a_difference_is_the_paired_t_test_of_their_means():
 
 @pytest.mark.parametrize(("right", "items"), [(200, 200), (190, 200), (0, 200), (15_000, 20_000)])
 def test_independent_items_get_wilsons_interval_even_with_a_perfect_score(right, items):
-    score = score_prediction(
-        said(np.arange(items) < right), Reference("gold", np.ones(items), None)
-    )["accuracy"]
+    score = score_prediction(said(np.arange(items) < right), yes_or_no(np.ones(items)))["accuracy"]
     wilson = stats.binomtest(right, items).proportion_ci(method="wilson")
     assert (score["low"], score["high"]) == pytest.approx(wilson, abs=0.001)
 
@@ -105,7 +107,9 @@ def test_one_error_gives_a_useful_interval_and_two_groups_a_finite_one():
     truth = np.arange(100.0) % 4
     guess = np.r_[1, truth[1:]]
     prediction = Prediction(probabilities=np.eye(4)[guess.astype(int)], expected=guess)
-    scores = score_prediction(prediction, Reference("gold", truth, truth))
+    scores = score_prediction(
+        prediction, Reference.of_raters(Ratings.coerce(truth, scale="ordinal"))
+    )
     assert 0.95 < scores["weighted_kappa"]["low"] < scores["weighted_kappa"]["high"] < 1
     assert 0.95 < scores["correlation"]["low"] < scores["correlation"]["high"] < 1
     assert scores["rmse"]["high"] < 0.3
@@ -117,7 +121,7 @@ def test_one_error_gives_a_useful_interval_and_two_groups_a_finite_one():
 
 def test_a_perfect_score_of_a_rare_class_is_as_unsure_as_that_class_is_small():
     rare = np.arange(200) < 2
-    scores = score_prediction(said(rare), Reference("gold", rare.astype(float), None))
+    scores = score_prediction(said(rare), yes_or_no(rare))
     assert scores["accuracy"]["low"] > 0.97
     assert 0.5 < scores["auc"]["low"] < 0.75
     assert 0.5 < scores["macro_f"]["low"] < 0.75

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -48,7 +50,7 @@ def test_auc_averages_only_the_classes_present():
 def test_the_interval_is_the_binomial_one_and_widens_with_groups():
     right = np.repeat([True, True, True, False] * 5, 20)
     prediction = Prediction(probabilities=np.eye(2)[right.astype(int)])
-    reference = Reference("gold", np.ones(400), None)
+    reference = Reference.of_gold(np.ones(400), Ratings.coerce([0, 1]))
     alone = score_prediction(prediction, reference)["accuracy"]
     grouped = score_prediction(prediction, reference, groups=np.arange(400) // 20)["accuracy"]
     assert alone["value"] == 0.75
@@ -87,7 +89,7 @@ def test_grades_are_labelled_by_their_median_and_classes_by_the_likeliest():
     graded = Prediction.of_classes(probabilities, classes, "ordinal")
     assert graded.to_frame(pd.RangeIndex(3), classes).label.tolist() == [1, 1, 2]
     assert (
-        graded.labels(median=False)[0]
+        replace(graded, median=False).labels()[0]
         == Prediction.of_classes(probabilities, classes, "nominal").labels()[0]
         == 0
     )

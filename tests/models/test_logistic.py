@@ -16,8 +16,7 @@ from torchcrowd import (
     simulate_ratings,
 )
 from torchcrowd.evaluation.folds import assign_folds
-from torchcrowd.models.logistic.em import SoftmaxProblem, solve
-from torchcrowd.models.logistic.search import climb_penalties, hold_out
+from torchcrowd.models.logistic.em import SoftmaxProblem, climb_penalties, hold_out, solve
 from torchcrowd.models.logistic.solver import Basis
 from torchcrowd.models.predictors import Kernel, couple
 

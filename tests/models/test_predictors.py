@@ -3,6 +3,7 @@ import pytest
 import torch
 from sklearn.base import clone
 from sklearn.datasets import make_blobs
+from sklearn.metrics.pairwise import rbf_kernel
 
 import torchcrowd
 from torchcrowd import (
@@ -93,11 +94,13 @@ def test_autograd_from_zero_reaches_the_estimators_optimum(kernel, raters, class
         parameters, max_iter=500, history_size=20, line_search_fn="strong_wolfe"
     )
 
+    gram = torch.tensor(np.eye(3) if kernel == "linear" else rbf_kernel(x, gamma=1.0))
+
     def objective():
         optimiser.zero_grad()
-        value = (
-            len(x) * loss(predictor(torch.tensor(x)), ratings) + 0.5 / 2 * predictor.squared_norm()
-        )
+        weights = predictor.slope.diff() if classes == 2 else predictor.slope
+        squared_norm = (weights.T @ gram @ weights).trace()
+        value = len(x) * loss(predictor(torch.tensor(x)), ratings) + 0.5 / 2 * squared_norm
         value.backward()
         return value
 

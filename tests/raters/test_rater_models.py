@@ -134,7 +134,7 @@ def test_ordinal_raters_recover_cut_points_and_noise():
     np.testing.assert_allclose(
         raters.cut_points[0].detach(), np.arange(0.5, 3) - bias[:, None], atol=0.12
     )
-    np.testing.assert_allclose(raters.noise[0].detach(), noise, rtol=0.12)
+    np.testing.assert_allclose(np.pi / 3**0.5 / raters.slope[0, :, 0].detach(), noise, rtol=0.12)
 
 
 def test_the_default_follows_the_ratings():

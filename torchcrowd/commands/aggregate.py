@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from torch import Tensor
 
 from torchcrowd.data.groups import Source, by_file_name, find_pairing, find_systems
 from torchcrowd.data.names import name_key
@@ -31,6 +30,7 @@ from torchcrowd.models.consensus import (
     fit_consensus,
     resolve_model,
 )
+from torchcrowd.models.inputs import anchor_tensor
 from torchcrowd.raters.audit import FAULTS, describe_screening
 from torchcrowd.raters.systems import compare_systems
 from torchcrowd.report.page import Section, Tabular, TraitResults
@@ -60,8 +60,8 @@ class _Trait:
 
     name: str
     ratings: Ratings
-    gold: Tensor | None
-    anchors: Tensor | None
+    gold: np.ndarray | None
+    anchors: np.ndarray | None
 
 
 def run(config: AggregateConfig, context: Context) -> Outcome:
@@ -148,7 +148,7 @@ def _read_trait(
     except InputError as error:
         raise InputError(f"{config.labels_name}: {error}") from error
     gold, anchors = (
-        read_answers(path, ratings, name, config, context.say) if path else None
+        read_answers(path, ratings, name, config, context.say).numpy() if path else None
         for path in (config.gold, config.anchors)
     )
     return _Trait(name, ratings, gold, anchors)
@@ -171,9 +171,9 @@ def _find_consensus(
         device = resolve_device(context.device)
     else:
         device = consensus_device(context.device, trait.ratings)
-    ratings, anchors = trait.ratings.to(device), trait.anchors
+    ratings = trait.ratings.to(device)
+    anchors = anchor_tensor(trait.anchors, ratings)
     if anchors is not None:
-        anchors = anchors.to(device)
         context.say(f"{int(anchors.isfinite().sum()):,} items are anchored.")
     if not fitted:
         settings = {flag: getattr(config, flag) for flag in FITTING_FLAGS}
@@ -194,17 +194,19 @@ def _results(
 ) -> TraitResults:
     ratings = model.with_classes(trait.ratings)
     trait = replace(trait, ratings=ratings)
-    anchors = None if trait.anchors is None else trait.anchors.numpy()
     audit = model.audit(
-        ratings, belief, anchors=anchors, seed=config.seed, higher_is_better=config.higher_is_better
+        ratings,
+        belief,
+        anchors=trait.anchors,
+        seed=config.seed,
+        higher_is_better=config.higher_is_better,
     )
-    audit = replace(audit, posterior=replace(audit.posterior, anchors=anchors))
     for note in audit.notes:
         context.say(note)
     raters = audit.annotators
     flagged = raters[raters.verdict.isin(FAULTS)].sort_values("ratings", ascending=False)
     tables = {
-        "consensus.csv": belief.to_frame(ratings.items, ratings.classes, model.median),
+        "consensus.csv": belief.to_frame(ratings.items, ratings.classes),
         "annotators.csv": raters,
         "review.csv": audit.review,
     }
@@ -222,7 +224,7 @@ def _results(
     results = TraitResults(tables, metrics, rater_sections(audit, ratings))
     results.headline["krippendorff_alpha"] = audit.agreement["krippendorff_alpha"]["value"]
     if trait.gold is not None:
-        _add_scores(results, trait, belief, model.median, config.seed, context)
+        _add_scores(results, trait, belief, config.seed, context)
     add_expected_gain(results, trait.name, audit.posterior, config.seed, context)
     if design:
         _add_comparison(results, trait, design, audit.screened_out, config, context)
@@ -230,29 +232,22 @@ def _results(
 
 
 def _add_scores(
-    results: TraitResults,
-    trait: _Trait,
-    belief: Prediction,
-    median: bool,
-    seed: int,
-    context: Context,
+    results: TraitResults, trait: _Trait, belief: Prediction, seed: int, context: Context
 ) -> None:
     """Of the consensus and of the plain vote or mean, on the items that are not anchored."""
-    reference = Reference.of_gold(trait.gold, trait.ratings)
-    if trait.anchors is not None:
-        reference = reference.only(trait.anchors.isnan().numpy())
+    reference = Reference.of_gold(trait.gold, trait.ratings, trait.anchors)
     known = reference.known
     results.metrics["gold"] = gold = {"items": int(known.sum()), "scores": {}, "plain": {}}
     if not known.any():
         context.warn("Nothing is scored: --gold answers no item that --anchors leaves open.")
         return
     _, plain = fit_consensus(trait.ratings, MAJORITY)
-    scores = score_prediction(belief, reference, seed=seed, median=median)
-    gold.update(scores=scores, plain=score_prediction(plain, reference, seed=seed, median=median))
+    scores = score_prediction(belief, reference, seed=seed)
+    gold.update(scores=scores, plain=score_prediction(plain, reference, seed=seed))
     reliability = None
     if reference.labels is not None and belief.probabilities is not None:
         truth = reference.labels[known].astype(int)
-        outcomes = belief.probabilities[known], truth, belief.labels(median)[known]
+        outcomes = belief.probabilities[known], truth, belief.labels()[known]
         gold.update(calibration_scores(*outcomes))
         reliability = reliability_table(*outcomes)
     results.sections.insert(0, gold_section(gold, reliability))
@@ -283,7 +278,7 @@ def _add_comparison(
         )
     method = describe_comparison(comparison)
     if trait.anchors is not None and not trait.ratings.anonymous:
-        method += f" {describe_screening(trait.ratings, trait.anchors.numpy())}"
+        method += f" {describe_screening(trait.ratings, trait.anchors)}"
     if screened_out:
         context.say(f"{name} leaves out the raters who fail the anchors: {listing(screened_out)}.")
         method += f" Those who fail are left out ({len(screened_out):,}: {listing(screened_out)})."

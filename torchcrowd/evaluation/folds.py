@@ -57,6 +57,22 @@ def assign_folds(
     return _deal_groups(units, strata, folds, rng)[units]
 
 
+def inner_folds(
+    ratings: Ratings, folds: int, groups: np.ndarray | None, seed: int | None
+) -> np.ndarray:
+    """[items]: as many of `folds` as the groups allow.
+
+    A lone group is split, since these folds only tune.
+    """
+    groups = groups if group_count(ratings, groups) > 1 else None
+    return assign_folds(ratings, folds, groups, seed, at_most=True)
+
+
+def fold_rows(fold: np.ndarray) -> list[np.ndarray]:
+    """The positions of the items that each fold holds out."""
+    return [np.flatnonzero(fold == number) for number in range(fold.max() + 1)]
+
+
 def own_folds(
     names: np.ndarray, groups: np.ndarray | None, may_hold_out: np.ndarray, column: str
 ) -> np.ndarray:

@@ -11,7 +11,7 @@ group. Except for shares, it is also NaN if the items are few or no group change
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -64,10 +64,6 @@ class Jackknife:
     items: int
     balanced_items: float = math.nan
     ranges: dict[str, tuple] = field(default_factory=RANGES.copy)
-
-    def without(self, *metrics: str) -> Self:
-        kept = {name: values for name, values in self.samples.items() if name not in metrics}
-        return replace(self, samples=kept)
 
     @np.errstate(divide="ignore", invalid="ignore")
     def scores(self) -> Scores:
@@ -130,8 +126,8 @@ def _bounded(samples: np.ndarray, limit: float) -> np.ndarray:
 class Reference:
     """What predictions are scored against: a class position and a number per item, or NaN.
 
-    A nominal scale has no `numbers`, and a continuous one no `labels`. Where raters tie, `tied`
-    [items, classes] marks the answers that share an item's credit, of which `labels` holds one.
+    A nominal scale has no `numbers`, and a continuous one no `labels`. `tied` [items, classes]
+    marks the answers that share an item's credit, of which `labels` holds one.
     `span` is the distance between the lowest and highest possible grade.
     """
 
@@ -142,16 +138,18 @@ class Reference:
     span: float = np.inf
 
     @classmethod
-    def of_gold(cls, answers: Any, ratings: Ratings) -> Self:
-        """`answers` is [items], as `data.labels.read_answers` gives them."""
+    def of_gold(cls, answers: Any, ratings: Ratings, anchors: Any = None) -> Self:
+        """Both are [items], as `read_answers` gives them. An anchored item is not scored."""
         answers = np.asarray(answers, dtype=np.float64)
+        if anchors is not None:
+            answers = np.where(np.isnan(anchors), answers, np.nan)
         if ratings.classes is None:
             return cls("gold", None, answers)
-        levels = class_levels(ratings.classes)
+        votes = answers[:, None] == np.arange(ratings.class_count)
         numbers = None
         if ratings.scale == "ordinal":
-            numbers = pd.Series(levels).reindex(answers).to_numpy()
-        return cls("gold", answers, numbers, span=np.ptp(levels))
+            numbers = pd.Series(class_levels(ratings.classes)).reindex(answers).to_numpy()
+        return cls.of_votes("gold", votes, numbers, ratings.classes)
 
     @classmethod
     def of_raters(cls, ratings: Ratings) -> Self:
@@ -185,22 +183,12 @@ class Reference:
 
     def answers(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """For each right answer: its item's place among the `known`, its class, and its credit."""
-        if self.tied is None:
-            truth = np.asarray(self.labels)[self.known].astype(int)
-            return np.arange(len(truth)), truth, np.ones(len(truth))
-        item, truth = self.tied[self.known].nonzero()
+        item, truth = np.asarray(self.tied)[self.known].nonzero()
         return item, truth, 1 / np.bincount(item)[item]
 
     @property
     def known(self) -> np.ndarray:
         return ~pd.isna(self.numbers if self.labels is None else self.labels)
-
-    def only(self, kept: np.ndarray) -> Self:
-        """The same answers, unknown outside the mask `kept`."""
-        labels, numbers = (
-            None if v is None else np.where(kept, v, np.nan) for v in (self.labels, self.numbers)
-        )
-        return replace(self, labels=labels, numbers=numbers)
 
 
 def score_prediction(prediction: Prediction, reference: Reference, **options: Any) -> Scores:
@@ -219,22 +207,20 @@ def jackknife_prediction(
     groups: np.ndarray | None = None,
     weight: np.ndarray | None = None,
     seed: int = 0,
-    median: bool = True,
-    auc: bool = True,
+    skip: Collection[str] = (),
 ) -> Jackknife:
     """Each metric that suits the scale, without each group in turn; or, of one group, each item.
 
     Items without an answer are left out. With `rating_counts`, the prediction's log likelihood per
-    rating is scored too. `rating_counts`, `groups` and `weight` are [items]. `median` is as in
-    `Prediction.labels`.
+    rating is scored too. `rating_counts`, `groups` and `weight` are [items]. `skip` names metrics
+    to leave out.
     """
     known = reference.known
     if not known.any():
         return Jackknife({}, 0)
     counts = None if rating_counts is None else rating_counts[known]
-    metrics = _metrics(prediction[known], reference[known], counts, median)
-    if not auc:
-        metrics.pop("auc", None)
+    metrics = _metrics(prediction[known], reference[known], counts)
+    metrics = {name: metric for name, metric in metrics.items() if name not in skip}
     group = np.zeros(known.sum(), int) if groups is None else pd.factorize(groups[known])[0]
     if not group.any():
         group = np.arange(len(group))
@@ -372,14 +358,14 @@ def correlation(weights: np.ndarray, truth: np.ndarray, expected: np.ndarray) ->
 
 
 def _metrics(
-    prediction: Prediction, reference: Reference, counts: np.ndarray | None, median: bool
+    prediction: Prediction, reference: Reference, counts: np.ndarray | None
 ) -> dict[str, Metric]:
     """For items that all have an answer. `counts` [items] is the number of their ratings."""
     metrics: dict[str, Metric] = {}
     numbers, expected = reference.numbers, prediction.expected
     if reference.labels is not None and prediction.probabilities is not None:
         item, truth, credit = reference.answers()
-        predicted = prediction.labels(median)[item]
+        predicted = prediction.labels()[item]
 
         def of_answers(metric: Callable, forecast: np.ndarray) -> Metric:
             if len(item) == len(reference.known):
@@ -415,7 +401,6 @@ def beside_one_rater(
     ratings: Ratings,
     gold: Reference | None = None,
     groups: np.ndarray | None = None,
-    median: bool = True,
 ) -> tuple[Jackknife, Jackknife] | None:
     """The human ceiling: the scores of single ratings, and of the model in their place, or None.
 
@@ -456,9 +441,7 @@ def beside_one_rater(
     units = scored if groups is None or len(set(groups[scored])) < 2 else groups[scored]
     weight = count[rows] / totals[scored]
     rater, model = (
-        jackknife_prediction(
-            forecast, reference, groups=units, weight=weight, median=median, auc=False
-        )
+        jackknife_prediction(forecast, reference, groups=units, weight=weight, skip=["auc"])
         for forecast in (Prediction(probabilities=certain, expected=number), prediction[scored])
     )
     return rater, model

@@ -20,13 +20,15 @@ class Prediction:
 
     `expected` and `sd` are [items], or None on a nominal scale. `log_likelihood` is [items]: the
     summed log probability (or density) of the item's ratings, each taken alone and given only the
-    features; None if no ratings were given.
+    features; None if no ratings were given. With `median`, the label on an ordinal scale is the
+    median grade, and otherwise the likeliest.
     """
 
     probabilities: np.ndarray | None = None
     expected: np.ndarray | None = None
     sd: np.ndarray | None = None
     log_likelihood: np.ndarray | None = None
+    median: bool = True
 
     @classmethod
     def of_classes(
@@ -50,34 +52,25 @@ class Prediction:
         """Join predictions for disjoint `rows`, given as positions, in the order of those."""
         order = np.argsort(np.concatenate(rows))
         arrays = [part._arrays() for part in parts]
-        return cls(
-            **{name: np.concatenate([part[name] for part in arrays])[order] for name in arrays[0]}
-        )
+        joined = {name: np.concatenate([part[name] for part in arrays]) for name in arrays[0]}
+        return replace(parts[0], **joined)[order]
 
     def __getitem__(self, rows: np.ndarray | slice) -> Prediction:
-        return Prediction(**{name: values[rows] for name, values in self._arrays().items()})
+        return replace(self, **{name: values[rows] for name, values in self._arrays().items()})
 
-    def labels(self, median: bool = True) -> np.ndarray:
-        """[items]: class positions.
-
-        The likeliest class; on an ordinal scale, with `median`, the median grade.
-        """
+    def labels(self) -> np.ndarray:
+        """[items]: class positions."""
         probabilities = np.asarray(self.probabilities)
-        if median and self.expected is not None:
+        if self.median and self.expected is not None:
             return median_grade(probabilities)
         return probabilities.argmax(1)
 
-    def to_frame(
-        self, items: pd.Index, classes: pd.Index | None, median: bool = True
-    ) -> pd.DataFrame:
-        """The columns that consensus.csv, held_out.csv and predictions.csv share.
-
-        `median` is as in `labels`.
-        """
+    def to_frame(self, items: pd.Index, classes: pd.Index | None) -> pd.DataFrame:
+        """The columns that consensus.csv, held_out.csv and predictions.csv share."""
         columns: dict[str, object] = {"item": items, "label": self.expected}
         parts = []
         if classes is not None and self.probabilities is not None:
-            best = self.labels(median)
+            best = self.labels()
             columns["label"] = classes[best]
             columns["confidence"] = self.probabilities[np.arange(len(best)), best]
             names = [f"p_{name}" for name in classes]
@@ -87,7 +80,7 @@ class Prediction:
         return pd.concat([pd.DataFrame(columns), *parts], axis=1)
 
     def _arrays(self) -> dict[str, np.ndarray]:
-        return {name: values for name, values in vars(self).items() if values is not None}
+        return {name: values for name, values in vars(self).items() if np.ndim(values)}
 
 
 def median_grades(weights: np.ndarray) -> np.ndarray:

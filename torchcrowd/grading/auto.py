@@ -27,7 +27,7 @@ from torchcrowd.grading.blend import (
     is_clear_gain,
 )
 from torchcrowd.grading.options import GP_SEARCH_POINTS, ModelOptions
-from torchcrowd.models.predictors import held_out_errors, squared_distances
+from torchcrowd.models.predictors import best_ridge, squared_distances
 from torchcrowd.models.preprocess import (
     Combination,
     Examples,
@@ -358,17 +358,10 @@ class Screen:
         """`errors` of one trait, at its better penalty. An unrated item has none."""
         errors = kernel.new_zeros(len(kernel))
         rated = ratings.totals() > 0
-        kernel = kernel[rated][:, rated]
-        fold = self.fold[rated]
         target = plain_target(ratings)[rated]
         centred = target - target.mean(0)
         scaled = (centred / (centred.norm() or 1)).float()
-        folds = [(fold == number).nonzero()[:, 0] for number in fold.unique()]
-        by_penalty = []
-        for penalty in PENALTIES:
-            covariance = kernel.diagonal_scatter(kernel.diagonal() + penalty)
-            by_penalty.append(held_out_errors(covariance, scaled, folds)[0].square().sum(1))
-        errors[rated] = min(by_penalty, key=torch.sum)
+        errors[rated], _ = best_ridge(kernel[rated][:, rated], scaled, self.fold[rated], PENALTIES)
         return errors
 
 

@@ -93,7 +93,7 @@ class ExternalTest:
                 f"The model has no {TRAINED_ON} beside it, so check yourself that no test item "
                 "trained it."
             )
-        forecasts = self.grader.blend.forecast(table[is_new])
+        forecasts = self.grader.forecast(table[is_new])
         evaluations = {}
         for trait in rated.traits:
             ratings = rated.traits[trait][is_new]
@@ -101,11 +101,9 @@ class ExternalTest:
                 raise InputError(
                     f"No test item has a label for {trait}. Choose the others with --traits."
                 )
-            baselines = {
-                CONSTANT: replace(constant_prediction(ratings, ratings), log_likelihood=None)
-            }
+            constant = replace(constant_prediction(ratings, ratings), log_likelihood=None)
             evaluations[trait] = Evaluation.of(
-                forecasts[trait], baselines, rated, trait, self.gold, is_new, self.grader.median
+                forecasts[trait], {CONSTANT: constant}, rated, trait, self.gold, is_new
             )
         return evaluations
 

@@ -31,7 +31,7 @@ from torchcrowd.devices import Device, resolve_device
 from torchcrowd.errors import InputError, listing
 from torchcrowd.evaluation.prediction import stack_traits
 from torchcrowd.events.detector import Detections, Segmentation, detect, event_table
-from torchcrowd.grading.blend import Blend
+from torchcrowd.grading.blend import Blend, Predictions
 from torchcrowd.grading.explain import Clusters, Explainer, clusters_to_store
 from torchcrowd.grading.extraction import Extraction
 from torchcrowd.models.ood import ClassRegions, TrainingRange
@@ -47,7 +47,7 @@ class Grader(nn.Module):
     """A blend of predictors, with how their features are measured. `load` gives one.
 
     `classes` and `scales` are by trait; a continuous trait's classes are None. `median` is as in
-    `Prediction.labels`. `detector` is None for a model that reads a table, and for one of format 1.
+    `Prediction`. `detector` is None for a model that reads a table, and for one of format 1.
     """
 
     blend: Blend
@@ -209,6 +209,10 @@ class Grader(nn.Module):
         table = self.extraction.measure(dataset, device=self.device, warn=warn)
         return with_spans(self.grade_table(table, dataset, warn), dataset)
 
+    def forecast(self, table: pd.DataFrame) -> Predictions:
+        predictions = self.blend.forecast(table)
+        return {trait: replace(each, median=self.median) for trait, each in predictions.items()}
+
     def grade_table(
         self,
         table: pd.DataFrame,
@@ -228,10 +232,10 @@ class Grader(nn.Module):
                 "`unfamiliar` says in what. Record and cut them as the training data was."
             )
         frames = {}
-        predictions = self.blend.forecast(table)
+        predictions = self.forecast(table)
         for trait, prediction in predictions.items():
             classes = None if self.classes[trait] is None else pd.Index(self.classes[trait])
-            frames[trait] = prediction.to_frame(dataset.items, classes, self.median)
+            frames[trait] = prediction.to_frame(dataset.items, classes)
             frames[trait]["unfamiliar"] = reasons
         if explain:
             explainer = Explainer(self.blend, self.clusters)

@@ -191,6 +191,11 @@ class TrainedOn:
                     "name, or pass --group none if that is the design. "
                 )
             seen |= related
+        elif by_group and self.groups:
+            warn(
+                "The model was trained with groups, but the test items name none. Pass --group, "
+                "or check yourself that no speaker or patient is in both sets."
+            )
         if seen.all():
             raise InputError(
                 f"{facts}That leaves nothing to score. Give new items, or score with `train`."

@@ -16,7 +16,7 @@ from sklearn.linear_model import Ridge
 
 from torchcrowd.data.dataset import Dataset
 from torchcrowd.data.ratings import Ratings
-from torchcrowd.evaluation.folds import NEVER_HELD_OUT, pool_folds
+from torchcrowd.evaluation.folds import NEVER_HELD_OUT, fold_rows, inner_folds, pool_folds
 from torchcrowd.evaluation.metrics import (
     Jackknife,
     Reference,
@@ -28,11 +28,10 @@ from torchcrowd.evaluation.prediction import Prediction
 from torchcrowd.grading.auto import INNER_FOLDS, MAX_SCREENED_ITEMS, Learner, is_worth_tuning
 from torchcrowd.grading.blend import Predictions
 from torchcrowd.models.logistic.estimators import MajorityLogistic
-from torchcrowd.models.logistic.search import inner_folds
-from torchcrowd.models.predictors import held_out_errors
+from torchcrowd.models.predictors import best_ridge
 from torchcrowd.models.preprocess import Combination, Examples, Inputs
 from torchcrowd.parallel import Progress, counter, no_progress
-from torchcrowd.raters.gaussian import Normal, grade_probabilities
+from torchcrowd.raters.gaussian import Normal, grade_probabilities, summed_log_likelihood
 
 # Their keys in metrics.json and prefixes in held_out.csv.
 MODEL, CONTROL, METADATA, CONSTANT = "model", "control", "circumstances", "constant"
@@ -50,7 +49,7 @@ TINY = float(np.finfo(np.float32).tiny)
 class Evaluation:
     """One trait's predictions for items that the model has not learnt from, and their scores.
 
-    Arrays are [items]. `parts` is as in `Dataset`, and `median` as in `Prediction.labels`.
+    Arrays are [items]. `parts` is as in `Dataset`.
     """
 
     prediction: Prediction
@@ -59,7 +58,6 @@ class Evaluation:
     reference: Reference
     groups: np.ndarray | None
     parts: dict[str, np.ndarray]
-    median: bool = True
 
     @classmethod
     def of(
@@ -70,7 +68,6 @@ class Evaluation:
         trait: str,
         gold: dict[str, np.ndarray],
         rows: np.ndarray,
-        median: bool = True,
     ) -> Self:
         """The predictions are of these `rows` of the `dataset`. Any `gold` is the reference."""
         ratings = dataset.traits[trait][rows]
@@ -81,7 +78,7 @@ class Evaluation:
             reference = replace(reference, name=CLUSTERS)
         groups = None if dataset.groups is None else dataset.groups[rows]
         parts = {flag: values[rows] for flag, values in dataset.parts.items()}
-        return cls(prediction, baselines, ratings, reference, groups, parts, median)
+        return cls(prediction, baselines, ratings, reference, groups, parts)
 
     @cached_property
     def jackknives(self) -> dict[str, Jackknife]:
@@ -101,7 +98,7 @@ class Evaluation:
     def ceiling(self) -> dict[str, Scores] | None:
         """The scores of one `rater` and of the `model` in their place, and their `difference`."""
         gold = self.reference if self.reference.name == "gold" else None
-        pair = beside_one_rater(self.prediction, self.ratings, gold, self.groups, self.median)
+        pair = beside_one_rater(self.prediction, self.ratings, gold, self.groups)
         if pair is None:
             return None
         rater, model = pair
@@ -117,16 +114,14 @@ class Evaluation:
     def jackknife(self, name: str = MODEL, rows: Any = slice(None)) -> Jackknife:
         """Of the model or a baseline, on the items in `rows`."""
         prediction = self.prediction if name == MODEL else self.baselines[name]
-        jackknife = jackknife_prediction(
+        return jackknife_prediction(
             prediction[rows],
             self.reference[rows],
             rating_counts=self.ratings.totals().numpy()[rows],
             groups=None if self.groups is None else self.groups[rows],
-            median=self.median and name != CONSTANT,
-            auc=name != CONSTANT,
+            # A constant cannot rank items; whatever it scored would be an artefact of the folds.
+            skip=["auc", "correlation"] if name == CONSTANT else [],
         )
-        # A constant cannot rank items; whatever it scored would be an artefact of the folds.
-        return jackknife.without("correlation") if name == CONSTANT else jackknife
 
     def digest(self) -> str:
         """Equal for two evaluations whose scores can be paired."""
@@ -168,17 +163,12 @@ class Evaluation:
             columns["reference"] = np.array([*classes, None], object)[positions]
             columns["reference_mean"] = reference.numbers
         present = {name: values for name, values in columns.items() if values is not None}
-        frames = [self.prediction.to_frame(items, classes, self.median).assign(**present)]
+        frames = [self.prediction.to_frame(items, classes).assign(**present)]
         for name, prediction in self.baselines.items():
             shown = "^(label$|expected$|p_)" if name == CONTROL else "^(label|expected)$"
-            baseline = prediction.to_frame(items, classes, name != CONSTANT)
+            baseline = prediction.to_frame(items, classes)
             frames.append(baseline.filter(regex=shown).add_prefix(f"{name}_"))
         return pd.concat(frames, axis=1)
-
-
-def fold_rows(fold: np.ndarray) -> list[np.ndarray]:
-    """The positions of the items that each fold holds out."""
-    return [np.flatnonzero(fold == number) for number in range(fold.max() + 1)]
 
 
 def fit_baselines(
@@ -222,7 +212,8 @@ def constant_prediction(training: Ratings, test: Ratings) -> Prediction:
     probabilities = np.tile(winners / winners.sum(), (len(test), 1))
     observed = training.votes().sum(0).numpy() + 0.5
     log_likelihood = test.votes().numpy() @ np.log(observed / observed.sum())
-    return Prediction.of_classes(probabilities, training.classes, training.scale, log_likelihood)
+    shares = Prediction.of_classes(probabilities, training.classes, training.scale, log_likelihood)
+    return replace(shares, median=False)
 
 
 def control_is_ridge(ratings: Ratings) -> bool:
@@ -285,32 +276,25 @@ def _tune_ridge(
     rows = np.random.default_rng(seed).permutation(rated)[:MAX_SCREENED_ITEMS]
     ratings = ratings[rows]
     fold = inner_folds(ratings, INNER_FOLDS, None if groups is None else groups[rows], seed)
-    folds = list(map(torch.from_numpy, fold_rows(fold)))
     centred = torch.from_numpy(x[rows] - x[rows].mean(0))
-    gram = centred @ centred.T
     target = (ratings.mean() - ratings.mean().mean())[:, None]
-    results = []
-    for penalty in RIDGE_PENALTIES * x.shape[1]:
-        errors, _ = held_out_errors(gram.diagonal_scatter(gram.diagonal() + penalty), target, folds)
-        results.append((errors.square().mean().item(), penalty))
-    return min(results)
+    penalties = RIDGE_PENALTIES * x.shape[1]
+    errors, penalty = best_ridge(centred @ centred.T, target, torch.from_numpy(fold), penalties)
+    return errors.mean().item(), penalty
 
 
 def _gaussian(expected: np.ndarray, variance: Any, training: Ratings, test: Ratings) -> Prediction:
     """`variance` is that of an item's mean about `expected`. Single ratings scatter further."""
-    scatter = (training.numbers - training.mean()[training.item]).square().mean().item()
-    total = max(variance + scatter, TINY)
-    prediction = Prediction(expected=expected, sd=np.full(len(test), np.sqrt(variance)))
-    if training.classes is None:
-        item = test.item.numpy()
-        error = test.value.numpy() - expected[item]
-        log_density = -0.5 * (error**2 / total + np.log(2 * np.pi * total))
-        log_likelihood = np.bincount(item, log_density * test.count.numpy(), len(test))
-        return replace(prediction, log_likelihood=log_likelihood)
+    scatter = (training.numbers - training.mean()[training.item]).square().mean()
     mean = torch.from_numpy(expected)
-    of_truth, of_rating = (
-        grade_probabilities(Normal(mean, torch.full_like(mean, spread)), training.levels).numpy()
-        for spread in (max(variance, TINY), total)
+    truth = Normal(mean, torch.full_like(mean, max(variance, TINY)))
+    of_rating = Normal(mean[test.item], truth.variance[test.item] + scatter)
+    probabilities = None
+    if training.classes is not None:
+        probabilities = grade_probabilities(truth, training.levels).numpy()
+    return Prediction(
+        probabilities=probabilities,
+        expected=expected,
+        sd=truth.variance.sqrt().numpy(),
+        log_likelihood=summed_log_likelihood(test, of_rating).numpy(),
     )
-    log_likelihood = (test.votes().numpy() * np.log(of_rating.clip(TINY))).sum(1)
-    return replace(prediction, probabilities=of_truth, log_likelihood=log_likelihood)

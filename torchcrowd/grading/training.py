@@ -23,6 +23,7 @@ from torchcrowd.errors import InputError, listing
 from torchcrowd.evaluation.folds import (
     NEVER_HELD_OUT,
     assign_folds,
+    fold_rows,
     group_count,
     leaves_enough,
     own_folds,
@@ -43,7 +44,7 @@ from torchcrowd.grading.leakage import (
     refuse_copied_gold,
 )
 from torchcrowd.grading.options import ModelOptions, TrainOptions
-from torchcrowd.grading.scores import MAX_REFITTED_FOLDS, Evaluation, fit_baselines, fold_rows
+from torchcrowd.grading.scores import MAX_REFITTED_FOLDS, Evaluation, fit_baselines
 from torchcrowd.models.consensus import consensus_with_forecast, fit_consensus
 from torchcrowd.models.inputs import anchor_tensor
 from torchcrowd.models.preprocess import Examples, normalise_groups
@@ -392,9 +393,7 @@ def _consensus(
 
     against_gold = None
     if trait in gold:
-        reference = Reference.of_gold(gold[trait], ratings)
-        if anchors is not None:
-            reference = reference.only(np.isnan(anchors))
+        reference = Reference.of_gold(gold[trait], ratings, anchors)
         against_gold = score_prediction(belief, reference, groups=examples.groups, seed=seed)
     return AuditedConsensus(belief, replace(audit, posterior=posterior), against_gold)
 

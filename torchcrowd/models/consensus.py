@@ -100,9 +100,8 @@ class Consensus:
     """A fitted model, with the rater ids and classes that let it judge other ratings.
 
     `latent` holds one rater more than `annotators`. That one has no ratings, so it keeps the prior,
-    and stands in for raters never seen. `retest_correlation` has an entry for each of those. With
-    `median`, the label on an ordinal scale is the belief's median, and otherwise its likeliest
-    grade.
+    and stands in for raters never seen. `retest_correlation` has an entry for each of those.
+    `median` is as in `Prediction`.
     """
 
     model: str
@@ -119,7 +118,7 @@ class Consensus:
 
         Raters and classes are matched by name; `anchors` are in the fitted coding.
         """
-        return self.latent.predict(self.recode(ratings), anchors)
+        return replace(self.latent.predict(self.recode(ratings), anchors), median=self.median)
 
     @torch.no_grad()
     def audit(
@@ -135,19 +134,20 @@ class Consensus:
         `anchors` [items], in the fitted coding, screen the raters. The `options` are passed on.
         """
         known = None
-        # A rater model is certain only of its anchors.
-        if belief.expected is not None and self.model != MAJORITY:
-            certain = torch.tensor(np.where(belief.sd == 0, belief.expected, np.nan))
-            known = steering_anchors(ratings.to("cpu"), certain).numpy()
+        if anchors is not None and self.model != MAJORITY:
+            ratings = ratings.to("cpu")
+            numbers = anchor_numbers(ratings, torch.tensor(anchors))
+            known = steering_anchors(ratings, numbers).numpy()
         audit = audit_raters(
             ratings,
             probabilities=belief.probabilities,
             expected=belief.expected,
             sd=belief.sd,
             anchors=known,
-            labels=None if belief.probabilities is None else belief.labels(self.median),
+            labels=None if belief.probabilities is None else belief.labels(),
             **options,
         )
+        audit = replace(audit, posterior=replace(audit.posterior, anchors=anchors))
         if anchors is not None and not ratings.anonymous:
             audit = with_screening(audit, ratings, anchors)
         raters = getattr(self.latent, "raters", None)
@@ -315,16 +315,14 @@ class LatentClass(nn.Module):
     So the belief is mixed with that of the `first_round`, which judged them by the plain vote.
     """
 
-    log_shares: Tensor
     case_mix: Tensor | None
-    shared_error: Tensor
     first_round: LatentClass | None
 
     def __init__(self, raters: RaterModel) -> None:
         super().__init__()
         self.raters = raters
-        self.register_buffer("log_shares", filled(0.0, raters.classes).log_softmax(0))
-        self.register_buffer("shared_error", filled(0.0))
+        self.log_shares: Tensor = nn.Buffer(filled(0.0, raters.classes).log_softmax(0))
+        self.shared_error: Tensor = nn.Buffer(filled(0.0))
         self.register_buffer("case_mix", None)
         self.register_module("first_round", None)
 
@@ -420,12 +418,10 @@ class LatentClass(nn.Module):
 class LatentNumber(nn.Module):
     """Truths are drawn from one Gaussian, whose mean and variance are `moments`."""
 
-    moments: Tensor
-
     def __init__(self, annotators: int) -> None:
         super().__init__()
         self.raters = GaussianRaters(annotators)
-        self.register_buffer("moments", filled(1.0, 2))
+        self.moments: Tensor = nn.Buffer(filled(1.0, 2))
 
     def fit(self, ratings: Ratings, anchors: Tensor | None, fitting: Fitting) -> None:
         self.raters = GaussianRaters.for_ratings(ratings)
@@ -446,11 +442,9 @@ class PlainMean(nn.Module):
     `moments` holds the overall mean and variance, and the variance within items.
     """
 
-    moments: Tensor
-
     def __init__(self) -> None:
         super().__init__()
-        self.register_buffer("moments", filled(1.0, 3))
+        self.moments: Tensor = nn.Buffer(filled(1.0, 3))
 
     def fit(self, ratings: Ratings, anchors: Tensor | None, fitting: Fitting) -> None:
         within = variance_within_items(ratings)

@@ -1,7 +1,7 @@
 """The estimator for ratings without features."""
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import field, replace
 from typing import Any, Self
 
 import numpy as np
@@ -15,11 +15,13 @@ from torchcrowd.data.ratings import Ratings, Scale, class_order
 from torchcrowd.devices import Device
 from torchcrowd.errors import InputError
 from torchcrowd.evaluation.prediction import Prediction
+from torchcrowd.models.base import estimator
 from torchcrowd.models.consensus import consensus_device, fit_consensus
 from torchcrowd.models.inputs import answer_codes
 from torchcrowd.raters.audit import Audit
 
 
+@estimator
 class DawidSkene(BaseEstimator):
     """The consensus of raters who disagree, each weighted by what EM learns of them.
 
@@ -35,24 +37,13 @@ class DawidSkene(BaseEstimator):
     as in scikit-learn.
     """
 
-    def __init__(
-        self,
-        model: str = "auto",
-        *,
-        max_iter: int = 100,
-        tol: float = 1e-5,
-        calibrate: bool = True,
-        scale: Scale | None = None,
-        device: Device = "auto",
-        random_state: int = 0,
-    ) -> None:
-        self.model = model
-        self.max_iter = max_iter
-        self.tol = tol
-        self.calibrate = calibrate
-        self.scale = scale
-        self.device = device
-        self.random_state = random_state
+    model: str = field(default="auto", kw_only=False)
+    max_iter: int = 100
+    tol: float = 1e-5
+    calibrate: bool = True
+    scale: Scale | None = None
+    device: Device = "auto"
+    random_state: int = 0
 
     def fit(
         self, ratings: Any, y: None = None, *, anchors: Mapping | pd.Series | None = None

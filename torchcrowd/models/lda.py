@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from torchcrowd.evaluation.folds import inner_folds
 from torchcrowd.models.base import estimator
 from torchcrowd.models.inputs import fold_tensor
 from torchcrowd.models.logistic.em import UNSEEN_ITEMS
-from torchcrowd.models.logistic.search import inner_folds
 from torchcrowd.models.predictors import LinearSoftmax, fitted_softmax
 from torchcrowd.models.two_stage import Truth, TwoStageClassifier
 from torchcrowd.pca import RowSpace

@@ -41,17 +41,6 @@ class LinearSoftmax(nn.Module):
             return logits
         return couple(logits.mT, self.class_sizes).mT.log()
 
-    def squared_norm(self) -> Tensor:
-        """What the estimators multiply by `penalty` / 2.
-
-        Two classes have one weight vector, their difference.
-        """
-        weights = self.slope.diff() if self.slope.shape[1] == 2 else self.slope
-        return (weights * self._times_gram(weights)).sum()
-
-    def _times_gram(self, weights: Tensor) -> Tensor:
-        return weights
-
 
 class KernelSoftmax(LinearSoftmax):
     """A `LinearSoftmax` of the kernel between x and `centres` [centres, features].
@@ -75,9 +64,6 @@ class KernelSoftmax(LinearSoftmax):
         centres = torch.as_tensor(centres).detach().double()
         self.kernel = Kernel(kernel, centres, centres.new_tensor(gamma), degree)
         self.to(centres.device)
-
-    def _times_gram(self, weights: Tensor) -> Tensor:
-        return self.kernel(self.kernel.centres) @ weights
 
 
 class Kernel(nn.Module):
@@ -154,6 +140,19 @@ def held_out_errors(
         errors[held] = held_covariance @ weights[held]
         variances[held] = held_covariance.diagonal()
     return errors, variances
+
+
+def best_ridge(
+    kernel: Tensor, target: Tensor, fold: Tensor, penalties: Iterable[float]
+) -> tuple[Tensor, float]:
+    """The held-out squared errors [items] of kernel ridge regression, at its best penalty."""
+    folds = [(fold == number).nonzero()[:, 0] for number in fold.unique()]
+    results = []
+    for penalty in penalties:
+        covariance = kernel.diagonal_scatter(kernel.diagonal() + penalty)
+        errors, _ = held_out_errors(covariance, target, folds)
+        results.append((errors.square().sum(1), penalty))
+    return min(results, key=lambda result: result[0].sum())
 
 
 def class_pairs(classes: int, device: torch.device) -> Tensor:

@@ -15,7 +15,7 @@ from torchcrowd.models.base import CrowdClassifier
 from torchcrowd.models.consensus import LatentClass, fit_consensus
 from torchcrowd.models.inputs import anchor_tensor, group_array
 from torchcrowd.models.logistic.em import rating_log_likelihood
-from torchcrowd.raters.base import RaterModel, finite_log, pin_anchors_
+from torchcrowd.raters.base import RaterModel, finite_log, is_labelled, pin_anchors_
 
 
 @dataclass(frozen=True)
@@ -64,10 +64,7 @@ class Truth:
     def __init__(self, ratings: Ratings, anchors: Any = None) -> None:
         self.ratings = ratings
         self.anchors = anchor_tensor(anchors, ratings)
-        labelled = ratings.totals() > 0
-        if self.anchors is not None:
-            labelled |= self.anchors.isfinite()
-        self.rated = labelled.nonzero()[:, 0]
+        self.rated = is_labelled(ratings, self.anchors).nonzero()[:, 0]
         self.consensus, belief = fit_consensus(ratings, anchors=self.anchors)
         self.belief = belief[self.rated.cpu().numpy()]
         self.targets = self._as_targets(self.belief)

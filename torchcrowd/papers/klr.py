@@ -14,9 +14,8 @@ from sklearn.svm import SVC
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.data.tables import write_table
 from torchcrowd.errors import InputError, listing
-from torchcrowd.evaluation.folds import assign_folds
+from torchcrowd.evaluation.folds import assign_folds, inner_folds
 from torchcrowd.models.logistic.estimators import CrowdSoftmax, KernelLogistic
-from torchcrowd.models.logistic.search import inner_folds
 from torchcrowd.models.preprocess import Examples
 from torchcrowd.papers.data import load_classes, measure_examples, run_all
 from torchcrowd.report.figures import Picture, new_figure

@@ -41,6 +41,14 @@ class RaterModel(nn.Module, ABC):
     def __init__(self, annotators: int, classes: int, fits: int = 1) -> None:
         super().__init__()
         self.annotators, self.classes, self.fits = annotators, classes, fits
+        self._start()
+
+    def _start(self) -> None:
+        """Make the parameters and buffers, at their starting values."""
+
+    def _per_rater(self, value: float, *shape: int) -> nn.Parameter:
+        """[fits, annotators, *shape]."""
+        return nn.Parameter(filled(value, self.fits, self.annotators, *shape))
 
     @abstractmethod
     def forward(self, ratings: Ratings) -> Tensor:
@@ -122,9 +130,15 @@ def pin_anchors_(posterior: Tensor, anchors: Tensor | None) -> Tensor:
     """Make `posterior` [items, classes] certain wherever `anchors` [items] names a class."""
     if anchors is None:
         return posterior
-    rows = (~anchors.isnan()).nonzero()[:, 0]
+    rows = anchors.isfinite().nonzero()[:, 0]
     certain = nn.functional.one_hot(anchors[rows].long(), posterior.shape[1])
     return posterior.index_copy_(0, rows, certain.to(posterior))
+
+
+def is_labelled(ratings: Ratings, anchors: Tensor | None) -> Tensor:
+    """[items]: whether an item has a rating or an anchor."""
+    rated = ratings.totals() > 0
+    return rated if anchors is None else rated | anchors.isfinite()
 
 
 def anchor_numbers(ratings: Ratings, anchors: Tensor) -> Tensor:

@@ -47,11 +47,8 @@ class HitOrMiss(RaterModel):
     [fits, levels].
     """
 
-    log_level_weights: Tensor
-
-    def __init__(self, annotators: int, classes: int, fits: int = 1) -> None:
-        super().__init__(annotators, classes, fits)
-        self.register_buffer("log_level_weights", filled(0.0, fits, 1))
+    def _start(self) -> None:
+        self.log_level_weights = nn.Buffer(filled(0.0, self.fits, 1))
 
     @abstractmethod
     def log_probs(self) -> tuple[Tensor, Tensor]:
@@ -105,9 +102,9 @@ class OneCoin(HitOrMiss):
 
     name = "one_coin"
 
-    def __init__(self, annotators: int, classes: int, fits: int = 1) -> None:
-        super().__init__(annotators, classes, fits)
-        self.logit = nn.Parameter(filled(PRIOR_LOGIT, fits, annotators, 1, 1))
+    def _start(self) -> None:
+        super()._start()
+        self.logit = self._per_rater(PRIOR_LOGIT, 1, 1)
 
     def log_probs(self) -> tuple[Tensor, Tensor]:
         return _even_errors(self.logit, self.classes)
@@ -124,10 +121,10 @@ class Mace(HitOrMiss):
 
     name = "mace"
 
-    def __init__(self, annotators: int, classes: int, fits: int = 1) -> None:
-        super().__init__(annotators, classes, fits)
-        self.knows = nn.Parameter(filled(PRIOR_LOGIT, fits, annotators, 1, 1))
-        self.habits = nn.Parameter(filled(0.0, fits, annotators, classes, 1))
+    def _start(self) -> None:
+        super()._start()
+        self.knows = self._per_rater(PRIOR_LOGIT, 1, 1)
+        self.habits = self._per_rater(0.0, self.classes, 1)
 
     def log_probs(self) -> tuple[Tensor, Tensor]:
         guessed = logsigmoid(-self.knows) + self.habits.log_softmax(2)
@@ -150,15 +147,14 @@ class Glad(HitOrMiss):
     """
 
     name = "glad"
-    ease: Tensor
 
-    def __init__(self, annotators: int, classes: int, fits: int = 1) -> None:
-        super().__init__(annotators, classes, fits)
+    def _start(self) -> None:
         nodes, weights = np.polynomial.hermite_e.hermegauss(EASE_LEVELS)
-        self.register_buffer("ease", torch.tensor(np.exp(nodes)).repeat(fits, 1, 1, 1))
-        self.log_level_weights = torch.tensor(np.log(weights / weights.sum())).repeat(fits, 1)
-        self.usual_ability = PRIOR_LOGIT + math.log(classes - 1)
-        self.ability = nn.Parameter(filled(self.usual_ability, fits, annotators, 1))
+        self.ease = nn.Buffer(torch.tensor(nodes).exp().repeat(self.fits, 1, 1, 1))
+        log_weights = torch.tensor(weights / weights.sum()).log()
+        self.log_level_weights = nn.Buffer(log_weights.repeat(self.fits, 1))
+        self.usual_ability = PRIOR_LOGIT + math.log(self.classes - 1)
+        self.ability = self._per_rater(self.usual_ability, 1)
 
     def log_probs(self) -> tuple[Tensor, Tensor]:
         return _even_errors(self._logit(self.ability), self.classes)
@@ -205,11 +201,9 @@ class ExactLabels(RaterModel):
 
     name = "majority"
     fixed = True
-    zero: Tensor
 
-    def __init__(self, annotators: int, classes: int, fits: int = 1) -> None:
-        super().__init__(annotators, classes, fits)
-        self.register_buffer("zero", filled(0.0, fits))
+    def _start(self) -> None:
+        self.zero = nn.Buffer(filled(0.0, self.fits))
 
     def forward(self, ratings: Ratings) -> Tensor:
         shares = vote_shares(ratings)

@@ -66,9 +66,8 @@ class ShrunkConfusion(MatrixRaters):
 
     name = "shrunk"
 
-    def __init__(self, annotators: int, classes: int, fits: int = 1) -> None:
-        super().__init__(annotators, classes, fits)
-        self.prior = CrowdPrior(annotators, classes, fits)
+    def _start(self) -> None:
+        self.prior = CrowdPrior(self.annotators, self.classes, self.fits)
         self.logits = nn.Parameter(self.prior.pattern.log())
 
     def log_confusion(self) -> Tensor:
@@ -97,8 +96,8 @@ class PlainConfusion(ShrunkConfusion):
 
     name = "dawid_skene"
 
-    def __init__(self, annotators: int, classes: int, fits: int = 1) -> None:
-        super().__init__(annotators, classes, fits)
+    def _start(self) -> None:
+        super()._start()
         self.prior.strength.fill_(MIN_COUNT)
 
     def _smooth(self, counts: Tensor, adapt: bool) -> Tensor:
@@ -118,15 +117,12 @@ class CrowdPrior(nn.Module):
     its errors scaled by that rater's error rate.
     """
 
-    pattern: Tensor
-    strength: Tensor
-
     def __init__(self, annotators: int, classes: int, fits: int) -> None:
         super().__init__()
         pattern = filled((1 - PRIOR_ACCURACY) / max(classes - 1, 1), classes, classes)
         pattern.fill_diagonal_(PRIOR_ACCURACY if classes > 1 else 1.0)
-        self.register_buffer("pattern", pattern.repeat(fits, annotators, 1, 1))
-        self.register_buffer("strength", filled(PRIOR_STRENGTH, fits, 1, 1, 1))
+        self.pattern: Tensor = nn.Buffer(pattern.repeat(fits, annotators, 1, 1))
+        self.strength: Tensor = nn.Buffer(filled(PRIOR_STRENGTH, fits, 1, 1, 1))
 
     def pseudo_counts(self) -> Tensor:
         return self.strength * self.pattern
@@ -173,29 +169,21 @@ class OrdinalRaters(MatrixRaters):
     """
 
     name = "ordinal"
-    pseudo_counts: Tensor
-    usual_lapse: Tensor
 
-    def __init__(self, annotators: int, classes: int, fits: int = 1) -> None:
-        super().__init__(annotators, classes, fits)
-        self.first = nn.Parameter(filled(START_SLOPE / 2, fits, annotators, 1))
-        self.log_gaps = nn.Parameter(filled(math.log(START_SLOPE), fits, annotators, classes - 2))
-        self.slope = nn.Parameter(filled(START_SLOPE, fits, annotators, 1))
-        self.lapse_logit = nn.Parameter(filled(START_LAPSE, fits, annotators, 1, 1).logit())
-        self.habits = nn.Parameter(filled(0.0, fits, annotators, 1, classes))
+    def _start(self) -> None:
+        self.first = self._per_rater(START_SLOPE / 2, 1)
+        self.log_gaps = self._per_rater(math.log(START_SLOPE), self.classes - 2)
+        self.slope = self._per_rater(START_SLOPE, 1)
+        self.lapse_logit = self._per_rater(math.log(START_LAPSE / (1 - START_LAPSE)), 1, 1)
+        self.habits = self._per_rater(0.0, 1, self.classes)
         start = _log_grade_probs(self._point().detach()).exp()
-        self.register_buffer("pseudo_counts", PRIOR_STRENGTH * start)
-        self.register_buffer("usual_lapse", filled(START_LAPSE, fits, 1, 1, 1))
+        self.pseudo_counts: Tensor = nn.Buffer(PRIOR_STRENGTH * start)
+        self.usual_lapse: Tensor = nn.Buffer(filled(START_LAPSE, self.fits, 1, 1, 1))
 
     @property
     def cut_points(self) -> Tensor:
         """[fits, annotators, classes - 1], in ranks: without bias, at 0.5, 1.5 and so on."""
         return self._point()[..., :-1] / self.slope
-
-    @property
-    def noise(self) -> Tensor:
-        """[fits, annotators]: the standard deviation of the perceived grade, in ranks."""
-        return math.pi / math.sqrt(3) / self.slope[..., 0].abs()
 
     def log_confusion(self) -> Tensor:
         return torch.logaddexp(*self._attentive_and_lapsed())

@@ -304,18 +304,11 @@ class GaussianRaters(nn.Module):
     def log_likelihood(
         self, ratings: Ratings, truth: Normal, covariates: Tensor | None = None
     ) -> Tensor:
-        """[items]: the summed log density of the ratings, each taken alone.
-
-        For grades it is their log probability.
-        """
+        """[items]: the `summed_log_likelihood` of the ratings, given a belief about the items."""
         mean, variance = self.forecast(ratings, truth, covariates)
-        if ratings.classes is None:
-            terms = _log_density(ratings.value - mean, variance)
-        else:
-            edges = _edges(midpoints(ratings.levels))
-            before_rounding = Normal(mean, variance - self.floor)
-            terms = _log_mass(before_rounding, edges[ratings.value], edges[ratings.value + 1])
-        return sum_by_item(ratings, ratings.count * terms)
+        if ratings.classes is not None:
+            variance = variance - self.floor  # which is the error of rounding to a grade
+        return summed_log_likelihood(ratings, Normal(mean, variance))
 
     def _residuals(self, ratings: Ratings, truth: Tensor) -> Tensor:
         slope, intercept = self.line(ratings)
@@ -409,6 +402,19 @@ def rating_spread(ratings: Ratings) -> float:
     numbers = ratings.numbers - ratings.numbers[0]
     share = ratings.count / ratings.count.sum()
     return float(share @ (numbers - share @ numbers) ** 2) or 1.0
+
+
+def summed_log_likelihood(ratings: Ratings, expected: Normal) -> Tensor:
+    """[items]: the log density of the ratings, each taken alone and `expected` [ratings].
+
+    For grades, it is the log probability of rounding to them.
+    """
+    if ratings.classes is None:
+        terms = _log_density(ratings.value - expected.mean, expected.variance)
+    else:
+        edges = _edges(midpoints(ratings.levels))
+        terms = _log_mass(expected, edges[ratings.value], edges[ratings.value + 1])
+    return sum_by_item(ratings, ratings.count * terms)
 
 
 def grade_probabilities(truth: Normal, levels: Tensor) -> Tensor:

@@ -309,7 +309,7 @@ def _plots(evaluation: Evaluation) -> list[Block]:
         classes = pd.Index(evaluation.ratings.classes)
         item, truth, credit = reference.answers()
         probabilities = prediction.probabilities[item]
-        predicted = prediction.labels(evaluation.median)[item]
+        predicted = prediction.labels()[item]
         blocks.append(
             calibration_picture(reliability_table(probabilities, truth, predicted, credit))
         )

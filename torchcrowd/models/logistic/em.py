@@ -1,19 +1,25 @@
 """EM for a softmax predictor times a rater model (Raykar et al. 2010).
 
-It fits a batch of widths, folds and penalties at once.
+It fits a batch of widths, folds and penalties at once, so a cross-validation is one such batch.
 """
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
+import pandas as pd
 import torch
+from scipy.stats import rankdata
 from torch import Tensor
 
 from torchcrowd.data.ratings import Ratings
-from torchcrowd.models.logistic.solver import SoftmaxBatch
+from torchcrowd.devices import batch_slices
+from torchcrowd.models.logistic.solver import Basis, SoftmaxBatch
 from torchcrowd.models.predictors import class_pairs, couple
-from torchcrowd.raters.base import RaterModel, vote_shares
-from torchcrowd.raters.categorical import make_raters
+from torchcrowd.raters.base import RaterModel, is_labelled, pin_anchors_, vote_shares
+from torchcrowd.raters.categorical import RATER_MODELS, make_raters
+from torchcrowd.raters.confusion import MatrixRaters
 from torchcrowd.raters.dependence import discount_retests
 from torchcrowd.raters.panels import PRIOR_ITEMS, Panels, unlike_panels
 
@@ -25,6 +31,15 @@ RULED_OUT = -1e4  # the log probability of a class that an anchor excludes
 UNSEEN_ITEMS = 0.1
 # As a share of EM's: Newton's last steps are cheap, so on its own it goes further.
 NEWTON_TOLERANCE = 1e-2
+
+# The default penalties are those at which the logits' prior variance is GRID_RATIO to the power of
+# a grid step.
+GRID_RATIO = 4.0
+LOWEST_STEP, HIGHEST_STEP = -4, 7
+STEPS_ADDED = 2
+MIN_GAIN = 1e-3  # nats per rating
+SEARCH_TOLERANCE = 1e-4
+LIVE_ARRAYS = 16  # that a fit holds at once, each of items x classes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,19 +55,6 @@ class SoftmaxProblem:
     tol: float
     max_iter: int
     pairwise: bool = False
-
-    def labelled(self) -> Tensor:
-        """[items]: whether an item has a rating or an anchor."""
-        rated = self.ratings.totals() > 0
-        return rated if self.anchors is None else rated | ~self.anchors.isnan()
-
-    def or_anchors(self, probabilities: Tensor) -> Tensor:
-        """`probabilities` [items, classes], but for the anchored items, whose class is certain."""
-        if self.anchors is None:
-            return probabilities
-        anchors = self.anchors[:, None]
-        classes = torch.arange(probabilities.shape[1], device=anchors.device)
-        return probabilities.where(anchors.isnan(), anchors == classes)
 
 
 class Solution(NamedTuple):
@@ -82,9 +84,11 @@ def solve(problem: SoftmaxProblem, design: Tensor, penalty: Tensor, training: Te
     problem = replace(problem, ratings=discount_retests(problem.ratings))
     with design.device:
         raters = make_raters(problem.raters, problem.ratings, penalty.numel())
-    weight = (training & problem.labelled()).repeat(len(design), 1)[..., None]
+    labelled = is_labelled(problem.ratings, problem.anchors)
+    weight = (training & labelled).repeat(len(design), 1)[..., None]
     batch = SoftmaxBatch(design, penalty, problem.ratings.class_count)
-    consensus = problem.or_anchors(vote_shares(problem.ratings)).expand(penalty.numel(), -1, -1)
+    consensus = pin_anchors_(vote_shares(problem.ratings), problem.anchors)
+    consensus = consensus.expand(penalty.numel(), -1, -1)
     objective = penalty.new_zeros(0, penalty.numel())
     rounds = 0
     if not raters.fixed:
@@ -105,7 +109,7 @@ def solve(problem: SoftmaxProblem, design: Tensor, penalty: Tensor, training: Te
     return Solution(
         weights=weights,
         log_probs=log_probs,
-        consensus=consensus.where(problem.labelled()[:, None], log_probs.exp()),
+        consensus=consensus.where(labelled[:, None], log_probs.exp()),
         sizes=sizes,
         raters=raters,
         objective=objective,
@@ -143,7 +147,7 @@ def _run_em(
     """
     panels = unlike_panels(problem.ratings)
     case_mix = None if panels is None else _CaseMix(panels, consensus, weight)
-    is_allowed = problem.or_anchors(torch.ones_like(consensus[0]))
+    is_allowed = pin_anchors_(torch.ones_like(consensus[0]), problem.anchors)
     anchored = (1 - is_allowed) * RULED_OUT
     adapting = min(ADAPTING_ROUNDS, problem.max_iter)
     objective = []
@@ -218,3 +222,131 @@ def _as_target(counts: Tensor, batch: SoftmaxBatch) -> Tensor:
 
 def _log_probs(batch: SoftmaxBatch) -> Tensor:
     return batch.logits.log_softmax(2).flatten(0, 1).mT.double()
+
+
+def cross_validate(
+    problem: SoftmaxProblem, x: Tensor, bases: Basis, fold: Tensor, penalties: list[float] | range
+) -> tuple[dict[str, Any], np.ndarray]:
+    """scikit-learn's `cv_results_`, and the position in `bases` of each candidate's width.
+
+    The score is the held-out log probability per rating. A range of `penalties` is the grid steps
+    from which `climb_penalties` starts.
+    """
+    problem = replace(problem, tol=max(problem.tol, SEARCH_TOLERANCE))
+    tried = []  # the penalties of each width
+    scores: list[Tensor] = []
+    for widths in batch_slices(len(bases), 8 * len(x) * bases.axes.shape[2], x.device):
+        design = bases[widths].design(x, torch.float32)  # twice as fast, and ample for ranking
+        if isinstance(penalties, range):
+            penalty, by_fold = climb_penalties(problem, design, fold, penalties)
+        else:
+            penalty = x.new_tensor(penalties).expand(len(design), -1)
+            by_fold = _score_grid(problem, design, penalty, fold)
+        tried += penalty.tolist()
+        scores += by_fold
+
+    params = pd.Series(tried).explode().astype(float).to_frame("penalty")
+    width = params.index.to_numpy()
+    if bases.kernel is not None:
+        params["gamma"] = bases.kernel.gamma.cpu().numpy()[width]
+    sums = torch.cat(scores).cpu().numpy()
+    fold_sizes = fold.bincount(problem.ratings.totals()).clamp_min(1).cpu().numpy()
+    means = sums / fold_sizes
+    overall = sums.sum(1) / fold_sizes.sum()
+    return {
+        **{f"param_{name}": params[name].to_numpy() for name in params},
+        **{f"split{number}_test_score": split for number, split in enumerate(means.T)},
+        "mean_test_score": overall,
+        "std_test_score": means.std(1),
+        "rank_test_score": rankdata(-overall, "min"),
+        "params": params.to_dict("records"),
+    }, width
+
+
+def climb_penalties(
+    problem: SoftmaxProblem, design: Tensor, fold: Tensor, steps: range
+) -> tuple[Tensor, Tensor]:
+    """Score a grid that suits the design's scale, and extend it while one of its ends is best.
+
+    Returns the penalties [widths, penalties] and their scores, as `_score_grid` gives them.
+    """
+    norm = torch.linalg.vector_norm(design[..., 1:], dim=(1, 2)).double()
+    variance = (norm.square() / design.shape[1]).where(norm > 0, 1.0)
+
+    def penalties(steps: Sequence[int]) -> Tensor:
+        return variance[:, None] / GRID_RATIO ** variance.new_tensor(steps)
+
+    by_step: dict[int, Tensor] = {}
+    while True:
+        new_scores = _score_grid(problem, design, penalties(steps), fold)
+        by_step.update(zip(steps, new_scores.unbind(1), strict=True))
+        tried = sorted(by_step)
+        by_fold = torch.stack([by_step[step] for step in tried], 1)
+        scores = (by_fold.sum(-1).amax(0) / problem.ratings.count.sum()).tolist()
+        first, last = tried[0], tried[-1]
+        if scores[0] == max(scores) > scores[1] + MIN_GAIN and first > LOWEST_STEP:
+            steps = range(first - STEPS_ADDED, first)
+        elif scores[-1] == max(scores) > scores[-2] + MIN_GAIN and last < HIGHEST_STEP:
+            steps = range(last + 1, last + 1 + STEPS_ADDED)
+        else:
+            return penalties(tried), by_fold
+
+
+def hold_out(
+    problem: SoftmaxProblem, design: Tensor, penalty: float, fold: Tensor, scored: Ratings
+) -> tuple[Tensor, Tensor]:
+    """Each item's forecast from the fit without its fold, for a `design` of [1, items, rank].
+
+    Returns the probabilities [items, classes], and the log probability of the `scored` ratings
+    [items].
+    """
+    probabilities = design.new_empty(len(fold), problem.ratings.class_count)
+    log_likelihood = design.new_empty(len(fold))
+    penalties = design.new_full((1, 1), penalty)
+    for held, log_probs, scores in _refits(problem, design, penalties, fold, scored):
+        fits, items = held.nonzero().T
+        probabilities[items] = log_probs[fits, items].exp()
+        log_likelihood[items] = scores[0, fits, items]
+    return probabilities, log_likelihood
+
+
+def _score_grid(problem: SoftmaxProblem, design: Tensor, penalty: Tensor, fold: Tensor) -> Tensor:
+    """[widths, penalties, folds]: the summed held-out log probability of the ratings.
+
+    `design` is [widths, items, rank], `penalty` [widths, penalties] and `fold` [items].
+    """
+    refits = _refits(problem, design, penalty, fold, problem.ratings)
+    sums = [(scores * held).sum(-1) for held, _, scores in refits]
+    return torch.cat(sums, 1).view(*penalty.shape, -1)
+
+
+@torch.no_grad()
+def _refits(
+    problem: SoftmaxProblem, design: Tensor, penalty: Tensor, fold: Tensor, scored: Ratings
+) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """Fit every penalty without every fold, a batch at a time.
+
+    Yields the held-out items [fits, items], the log probabilities [widths x fits, items, classes],
+    and the log probability of the `scored` ratings [widths, fits, items].
+    """
+    folds = int(fold.max()) + 1
+    fits = torch.arange(penalty.shape[1] * folds, device=fold.device)
+    bytes_each = len(design) * _bytes_per_fit(problem, design)
+    for batch in batch_slices(len(fits), bytes_each, fold.device):
+        held = fold == fits[batch, None] % folds
+        solution = solve(problem, design, penalty[:, fits[batch] // folds], ~held)
+        scores = rating_log_likelihood(solution.raters, scored, solution.log_probs)
+        yield held, solution.log_probs, scores.unflatten(0, (len(design), -1))
+
+
+def _bytes_per_fit(problem: SoftmaxProblem, design: Tensor) -> int:
+    classes = problem.ratings.class_count
+    model = RATER_MODELS[problem.raters]
+    cells = max(design.shape[1:]) * classes
+    if problem.pairwise:
+        cells *= classes
+    if not model.fixed:
+        cells += len(problem.ratings.item) * classes // 4
+    if issubclass(model, MatrixRaters):
+        cells += len(problem.ratings.annotators) * classes**2
+    return 8 * LIVE_ARRAYS * cells

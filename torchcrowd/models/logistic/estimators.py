@@ -18,10 +18,16 @@ from torch import Tensor
 from torchcrowd.data.ratings import Ratings, class_order
 from torchcrowd.devices import batch_slices
 from torchcrowd.errors import InputError
+from torchcrowd.evaluation.folds import inner_folds
 from torchcrowd.models.base import CrowdClassifier, estimator
 from torchcrowd.models.inputs import anchor_tensor, fold_tensor, group_array
-from torchcrowd.models.logistic.em import SoftmaxProblem, rating_log_likelihood, solve
-from torchcrowd.models.logistic.search import cross_validate, hold_out, inner_folds
+from torchcrowd.models.logistic.em import (
+    SoftmaxProblem,
+    cross_validate,
+    hold_out,
+    rating_log_likelihood,
+    solve,
+)
 from torchcrowd.models.logistic.solver import Basis
 from torchcrowd.models.predictors import (
     Kernel,
@@ -31,6 +37,7 @@ from torchcrowd.models.predictors import (
     squared_distances,
 )
 from torchcrowd.options import check_choice, check_range
+from torchcrowd.raters.base import is_labelled
 from torchcrowd.raters.categorical import RATER_MODELS, ExactLabels, default_name
 
 Grid = float | Sequence[float] | None
@@ -62,12 +69,13 @@ class LogisticEstimator(CrowdClassifier):
         problem = self._problem(ratings, anchors)
         groups = group_array(groups, ratings)
 
-        labelled = problem.labelled().nonzero()[:, 0].cpu().numpy()
-        shuffled = np.random.default_rng(self.random_state).permutation(labelled)
+        labelled = is_labelled(problem.ratings, problem.anchors)
+        rng = np.random.default_rng(self.random_state)
+        shuffled = rng.permutation(np.flatnonzero(labelled.cpu()))
         bases = self._make_basis(x[shuffled])
         self._basis, self.penalty_ = self._choose(problem, x, bases, shuffled, groups)
         penalty = x.new_full((1, 1), self.penalty_)
-        solution = solve(problem, self._basis.design(x), penalty, problem.labelled()[None])
+        solution = solve(problem, self._basis.design(x), penalty, labelled[None])
 
         self.raters_ = solution.raters
         self.n_iter_ = solution.rounds
@@ -118,13 +126,7 @@ class LogisticEstimator(CrowdClassifier):
     def _export_predictor(self) -> dict[str, Any]:
         """The stored tensors lead with an axis of one kernel width."""
         predictor = self.predictor_
-        slope = predictor.slope.detach()
-        expansion = {
-            "kernel": "linear",
-            "centres": slope.T[:0],
-            "gamma": slope.new_ones(1),
-            "degree": 2,
-        }
+        expansion: dict[str, Any] = {"kernel": "linear"}
         if isinstance(predictor, KernelSoftmax):
             kernel = predictor.kernel
             expansion = {
@@ -135,7 +137,7 @@ class LogisticEstimator(CrowdClassifier):
             }
         return {
             "expansion": expansion,
-            "slope": slope[None],
+            "slope": predictor.slope.detach()[None],
             "intercept": predictor.intercept.detach()[None, None],
             "pair_sizes": predictor.class_sizes,
         }

@@ -154,7 +154,7 @@ class Basis:
 
     A design is a constant 1, then principal components. It is affine in the `kernel`'s values, or
     without one in the features. `axes` is [widths, terms, rank] and `offset` [widths, 1, rank]. A
-    ridge on the design's weights equals one on the predictor's `squared_norm`.
+    ridge on the design's weights equals one on the predictor's weights, or on its kernel norm.
     """
 
     kernel: Kernel | None
