@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -52,7 +53,7 @@ class Prediction:
         """Join predictions for disjoint `rows`, given as positions, in the order of those."""
         order = np.argsort(np.concatenate(rows))
         arrays = [part._arrays() for part in parts]
-        joined = {name: np.concatenate([part[name] for part in arrays]) for name in arrays[0]}
+        joined: Any = {name: np.concatenate([part[name] for part in arrays]) for name in arrays[0]}
         return replace(parts[0], **joined)[order]
 
     def __getitem__(self, rows: np.ndarray | slice) -> Prediction:
@@ -79,7 +80,7 @@ class Prediction:
             parts.append(pd.DataFrame({"expected": self.expected, "sd": self.sd}))
         return pd.concat([pd.DataFrame(columns), *parts], axis=1)
 
-    def _arrays(self) -> dict[str, np.ndarray]:
+    def _arrays(self) -> dict[str, Any]:
         return {name: values for name, values in vars(self).items() if np.ndim(values)}
 
 

@@ -214,7 +214,7 @@ def mix_predictions(
     """The mixture's probabilities, moments and, given each item's rating `counts`, likelihood."""
     if len(parts) == 1:
         return parts[0]
-    mixed = {}
+    mixed: dict[str, Any] = {}
     if parts[0].probabilities is not None:
         mixed["probabilities"] = mix([part.probabilities for part in parts], weights).numpy()
     if parts[0].expected is not None:
