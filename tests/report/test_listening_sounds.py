@@ -60,6 +60,13 @@ def test_a_sound_is_held_whole_and_slowed_if_brief_or_high(
     assert samples.max() > 0.7 and data["slowdown"] == slowdown
 
 
+@pytest.mark.parametrize(("hertz", "slowdown"), [(0, 1), (200, 1), (20_000, 4)])
+def test_hiss_neither_slows_a_sound_nor_hides_a_high_one(hertz, slowdown, tmp_path):
+    hiss = np.random.default_rng(0).normal(0, 0.1, 96_000)
+    write_wav(tmp_path / "a.wav", hiss + 0.1 * tone(hertz, 2, 48_000), 48_000)
+    assert on_page(Excerpt(Clip("a", tmp_path / "a.wav")))[0]["slowdown"] == slowdown
+
+
 @pytest.mark.parametrize("rate", [8000, 44_100])
 def test_blocks_join_without_a_seam_and_share_one_gain(rate, tmp_path):
     def swelling(times):

@@ -201,7 +201,9 @@ def _pitch(power: np.ndarray, rate: int, clip: Clip) -> float:
     if clip.high:
         return ((clip.low or 0.0) + clip.high) / 2
     frequencies = np.fft.rfftfreq(2 * PITCH_BANDS, 1 / rate)
-    loudest = float(frequencies[np.argmax(power * frequencies)])
+    # Hiss is loudest in the top octave, and must not slow a noisy voice.
+    above_hiss = np.maximum(power - 2 * np.quantile(power, 0.25), 0)
+    loudest = float(frequencies[np.argmax(above_hiss * frequencies)])
     # Such a rate is chosen for ultrasound, which may well be fainter than the audible noise.
     return max(loudest, rate / 8) if rate > HIGHEST_AUDIBLE_RATE else loudest
 
