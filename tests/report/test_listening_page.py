@@ -351,6 +351,16 @@ def test_no_answer_is_lost_to_a_second_tab_a_new_page_or_a_browser_without_stora
     assert list(save(refusing, tmp_path / "saved.csv").label) == ["sad"]
 
 
+def test_unsaved_answers_of_a_page_of_release_0_2_0_are_offered(visit, command, beeps):
+    text = "item,annotator,label,listen_page,timestamp\r\nv,ann,a,page-0,2026\r\n"
+    kept = json.dumps({"name": "ratings-ann-0.csv", "text": text, "page": "page-0"})
+    keep = f"localStorage[`torchcrowd unsaved ${{location.pathname}} ratings-ann-0.csv`] = {kept!r}"
+    tab = visit(command("listen", audio=beeps, classes="[a,b]", count=1), keep)
+    with tab.expect_download() as download:
+        button(tab, "Save ratings-ann-0.csv").click()
+    assert download.value.path().read_bytes().decode("utf-8-sig") == text
+
+
 def test_many_classes_are_a_list_and_a_file_that_was_cut_short_says_so(
     visit, command, beeps, tmp_path
 ):
@@ -557,6 +567,17 @@ def test_names_are_offered_cleared_and_dropped(visit, command, song, clusters, t
     assert len(labels) == 16 and "trill" not in set(labels)
 
 
+def test_a_name_is_found_without_its_accents_and_keeps_one_spelling(
+    visit, command, clusters, tmp_path
+):
+    tab = begin(visit(command("listen", clusters)))
+    tab.get_by_role("textbox").fill("mw\u00e1na")
+    press(tab, "Enter W a n")
+    assert button(tab, "mw\u00e1na").count()
+    tab.get_by_role("textbox").fill("mwa\u0301na")
+    assert set(save(tab, tmp_path / "saved.csv").label) == {"mw\u00e1na"}
+
+
 def test_a_cleared_name_is_withdrawn_and_a_group_is_dropped(visit, command, clusters, tmp_path):
     tab = visit(command("listen", clusters))
     press(tab, "Enter")
@@ -619,6 +640,13 @@ def test_ten_seconds_are_a_first_hearing_of_a_long_item(visit, command, song):
         tab.wait_for_function(f"() => answers.secondsHeard(0) > {seconds - 1}")
         tab.keyboard.press("a")
         assert left(tab) == unanswered
+
+
+def test_a_hit_without_a_picture_is_boxed_and_played(visit, command, hits, monkeypatch):
+    monkeypatch.setattr("torchcrowd.report.listening.sounds.MAX_DRAWN_SAMPLES", 0)
+    tab = begin(visit(command("listen", hits, count=1)))
+    assert tab.locator(".box").count() == 2 and not tab.locator("img").count()
+    assert heard(tab, "e")[1:3] == pytest.approx([0.2, 0.1])
 
 
 def test_the_next_person_starts_afresh(visit, command, beeps):

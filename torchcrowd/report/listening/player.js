@@ -73,7 +73,11 @@ class Sound {
   }
 
   decode(context) {
-    this.buffer ??= context.decodeAudioData(Uint8Array.from(atob(this.mp3), (byte) => byte.charCodeAt(0)).buffer);
+    if (!this.buffer) {
+      const text = atob(this.mp3);
+      const bytes = new Uint8Array(text.length).map((_, place) => text.charCodeAt(place));
+      this.buffer = context.decodeAudioData(bytes.buffer);
+    }
     return this.buffer;
   }
 }

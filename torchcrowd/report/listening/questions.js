@@ -63,11 +63,14 @@ function slideOn(area, track, { preview, choose, cancel }) {
 // A field for a label, and buttons for the `labels` that hold what has been typed.
 function labelField(text, label, labels, reply) {
   const plain = { autocapitalize: "off", autocomplete: "off", autocorrect: "off", spellcheck: false };
-  const field = element("input", { class: "label", "aria-label": text, placeholder: text, dir: "auto", ...plain });
+  const field = element("input", { class: "label", "aria-label": text, dir: "auto", ...plain });
   const offers = element("div", { class: "buttons offers", role: "group", "aria-label": "Labels in use" });
-  const typed = () => field.value.trim();
+  // Keyboards encode an accent in two ways, which must not make two labels.
+  const typed = () =>
+    labels.find((other) => other.normalize() === field.value.trim().normalize()) ?? field.value.trim();
+  const bare = (letters) => letters.toLowerCase().normalize("NFD").replace(/\p{M}/gu, "");
   const offer = (part) => {
-    const fitting = labels.filter((other) => other.toLowerCase().includes(part.toLowerCase()));
+    const fitting = labels.filter((other) => bare(other).includes(bare(part)));
     offers.replaceChildren(...fitting.slice(0, MAX_OFFERED).map((other) => answerButton(other, "", other, reply)));
   };
   field.value = label;
@@ -174,17 +177,20 @@ const QUESTIONS = {
   },
 
   // Yes, no, or `{label}` for a sound that is something else.
-  verdict(question, value, reply, card) {
+  verdict(question, value, reply) {
     const yesOrNo = QUESTIONS.choice(question, value, reply);
     const unlabelled = value?.label ? undefined : value;
-    const others = answers.labels().filter((label) => label !== card.rows[0].query);
-    const { field, offers } = labelField("Another label", value?.label ?? "", others, {
+    const { field, offers } = labelField("Another label", value?.label ?? "", answers.labels(), {
       draft: (label, gesture) => reply.draft(label ? { label } : unlabelled, gesture),
       confirm: (label) => (label ? reply.confirm({ label }) : announce("Type a label, or press Esc.")),
     });
     offers.hidden = !value?.label;
-    field.onfocus = () => (offers.hidden = false);
-    field.setAttribute("aria-keyshortcuts", "L");
+    field.onfocus = () => {
+      offers.hidden = false;
+      offers.scrollIntoView({ block: "nearest" });
+    };
+    field.placeholder = "Another label";
+    field.ariaKeyShortcuts = "L";
     return {
       controls: [...yesOrNo.controls, element("label", { class: "other" }, field, element("kbd", {}, "L"))],
       offers,
