@@ -8,7 +8,7 @@ import pytest
 
 from torchcrowd.data.audio import Clip
 from torchcrowd.report.excerpts import Spectrogram
-from torchcrowd.report.figures import Picture, interval_figure, literal, new_figure
+from torchcrowd.report.figures import Picture, interval_figure, new_figure, short_label
 from torchcrowd.report.page import Card, Heatmap, Section, Shading, render_page
 
 LABELS = ["嘶哑", "بحّة", "कर्कश", "<b>&amp;", "$x$ or $y$", "../up"]
@@ -17,7 +17,7 @@ LABELS = ["嘶哑", "بحّة", "कर्कश", "<b>&amp;", "$x$ or $y$", "..
 def roc(labels):
     figure, axes = new_figure()
     for label in labels:
-        axes.plot([0, 1], label=literal(label))
+        axes.plot([0, 1], label=short_label(label))
     axes.set(xlabel="false alarms", ylabel="hits")
     axes.legend()
     return Picture(figure)

@@ -5,7 +5,7 @@ Only the spectrogram's shading is an image: the page draws spans, labels and axe
 
 import io
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
 from typing import NamedTuple
@@ -126,9 +126,9 @@ def grey_png(shades: np.ndarray) -> bytes:
     return encoded.getvalue()
 
 
-def draw(pictures: Iterable[Spectrogram]) -> list[tuple[DrawnSpectrogram, str]]:
+def draw(pictures: Iterable[Spectrogram]) -> Iterator[tuple[DrawnSpectrogram, str]]:
     """On one frequency axis, each with its caption. Those that have no sound are left out."""
-    sounds, captions = [], []
+    readable, top = [], 0.0
     for clip, marks, caption, width in pictures:
         start = clip.start or 0.0
         try:
@@ -138,12 +138,12 @@ def draw(pictures: Iterable[Spectrogram]) -> list[tuple[DrawnSpectrogram, str]]:
         except InputError:  # as with ready-made frames
             continue
         if len(samples):
-            # A recording that ends early gives a narrower picture.
-            filled = len(samples) / info.rate / (end - start)
-            sounds.append((samples, info.rate, start, marks, max(round(width * filled), MIN_WIDTH)))
-            captions.append(caption)
-    top = max((draw_samples(*sound).top for sound in sounds), default=0.0)
-    return list(zip([draw_samples(*sound, top) for sound in sounds], captions, strict=True))
+            sound = samples, info.rate, start, marks
+            top = max(top, draw_samples(*sound, width=1).top)  # one column is quick, and shows it
+            filled = len(samples) / info.rate / (end - start)  # a recording may end early
+            readable.append((sound, max(round(width * filled), MIN_WIDTH), caption))
+    for sound, width, caption in readable:
+        yield draw_samples(*sound, width, top), caption
 
 
 def draw_samples(

@@ -66,30 +66,29 @@ def new_figure(
     height: float = 3.2,
     *,
     rows: int = 1,
-    columns: int = 1,
     sharey: bool = False,
 ) -> tuple[Figure, Any]:
     """A figure of this size in inches, and its axes: one, or an array of them."""
     from matplotlib.figure import Figure  # 0.3 s, which `features` and `listen` are spared
 
     figure = Figure(figsize=(width, height), layout="tight")
-    axes = figure.subplots(rows, columns, sharey=sharey)
+    axes = figure.subplots(rows, sharey=sharey)
     for panel in figure.axes:
         panel.spines[["top", "right"]].set_visible(False)
         panel.tick_params(labelsize=8)
     return figure, axes
 
 
-def literal(text: object) -> str:
-    """A user's text, made safe: matplotlib reads `$...$` as maths and hides a leading `_`."""
-    escaped = str(text).replace("$", r"\$")
-    return f" {escaped}" if escaped.startswith("_") else escaped
-
-
 def short_label(text: object) -> str:
-    """A user's text as `literal` gives it, without its middle if it is long."""
-    whole, half = str(text), MAX_LETTERS // 2
-    return literal(whole if len(whole) <= MAX_LETTERS else f"{whole[:half]}…{whole[1 - half :]}")
+    """A user's text, without its middle if it is long.
+
+    It is made safe too: matplotlib reads `$...$` as maths, and hides a leading `_`.
+    """
+    label, half = str(text), MAX_LETTERS // 2
+    if len(label) > MAX_LETTERS:
+        label = f"{label[:half]}…{label[1 - half :]}"
+    label = label.replace("$", r"\$")
+    return f" {label}" if label.startswith("_") else label
 
 
 def interval_figure(table: pd.DataFrame, names: pd.Series, column: str) -> Figure:

@@ -175,7 +175,7 @@ def _raters_section(audit: Audit, ratings: Ratings) -> Section:
         blocks.append(f"Sensitivity is the accuracy on the class {ratings.classes[1]}.")
     for column in ["noise", "bias"] if "noise" in table else table.filter(["accuracy"]):
         ranked = table.sort_values(column, ascending=column == "accuracy")
-        caption = f"All {len(table):,} raters, by {column}. The flagged are red."
+        caption = f"The {len(table):,} raters, by {column}. The flagged are red."
         chart = interval_figure(ranked, ranked["annotator"], column)
         blocks.append(Picture(chart, caption, f"all raters {column}"))
     legend = "Each card is a rater."
@@ -227,10 +227,7 @@ def _review_section(audit: Audit, ratings: Ratings, clips: Mapping[Any, Clip] | 
     table = audit.review[disputed.get_indexer(audit.review["item"]) >= 0].head(MAX_REVIEWED)
     table = table.drop(columns=["priority", "disagreement", "doubt"])
     given = ratings[ratings.items.get_indexer(table["item"])].to_frame()
-    by_class = ratings.classes is not None
-    answers = {
-        item: _answers(part, commonest_first=by_class) for item, part in given.groupby("item")
-    }
+    answers = {item: _answers(part) for item, part in given.groupby("item")}
     table["answers"] = table["item"].map(answers)
     if clips is not None:
         table["listen"] = [clips.get(item) for item in table["item"]]
@@ -241,10 +238,10 @@ def _review_section(audit: Audit, ratings: Ratings, clips: Mapping[Any, Clip] | 
     return Section("Most disputed items", [legend, Tabular(table)])
 
 
-def _answers(given: pd.DataFrame, *, commonest_first: bool) -> str:
+def _answers(given: pd.DataFrame) -> str:
+    """The commonest first."""
     totals = given.assign(count=given.get("count", 1)).groupby("label")["count"].sum()
-    if commonest_first:
-        totals = totals.sort_values(ascending=False, kind="stable")
+    totals = totals.sort_values(ascending=False, kind="stable")
     parts = [
         format_cell(label) if total == 1 else f"{format_cell(label)} (×{total:g})"
         for label, total in totals.items()

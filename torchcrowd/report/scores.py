@@ -81,17 +81,17 @@ def score_results(
         )
     titles = _titles(evaluation.ratings)
     summary = _metric_rows(heading, {titles[name]: formatted(scores[name]) for name in scores})
-    result: list[Block] = [Tabular(summary), method]
+    blocks: list[Block] = [Tabular(summary), method]
     results = TraitResults(
         tables={"held_out.csv": evaluation.to_frame()},
         metrics={"scored_against": reference.name, "method": method, "scores": scores},
-        sections=[Section("Result", result)],
+        sections=[Section("Result", blocks)],
         summary=summary,
         headline={metric: score["value"] for metric, score in scores[MODEL].items()},
     )
     if reference.known.any():
-        result += _plots(evaluation)
-        results.sections[0] = Section("Result", result, *_opening(evaluation, trait))
+        blocks += _plots(evaluation)
+        results.sections[0] = Section("Result", blocks, *_opening(evaluation, trait))
         for sentence in _add_comparisons(results, evaluation):
             say(of_trait(trait, sentence))
         if by is not None:
@@ -360,15 +360,15 @@ def _scatter(truth: np.ndarray, expected: np.ndarray) -> Picture:
 def _roc(
     truth: np.ndarray, credit: np.ndarray, probabilities: np.ndarray, classes: pd.Index
 ) -> Picture:
-    figure, axes = new_figure()
-    axes.plot([0, 1], [0, 1], color="grey", linewidth=0.8)
     present = np.unique(truth)
+    drawn = present[1:] if len(classes) == 2 else present
+    figure, axes = new_figure(height=3.2 + 0.17 * len(drawn))
+    axes.plot([0, 1], [0, 1], color="grey", linewidth=0.8)
     if len(present) > 1:
-        for k in present[1:] if len(classes) == 2 else present:
+        for k in drawn:
             false_alarms, hits, _ = roc_curve(truth == k, probabilities[:, k], sample_weight=credit)
             label = f"{short_label(classes[k])} (AUC {auc(false_alarms, hits):.2f})"
             axes.plot(false_alarms, hits, label=label, linewidth=1.3)
-        columns = 2 if len(present) > 10 else 1
-        axes.legend(fontsize=8, edgecolor="none", loc="lower right", ncols=columns)
+        axes.legend(fontsize=8, frameon=False, loc="upper right", bbox_to_anchor=(1, -0.2))
     axes.set(xlabel="false positive rate", ylabel="true positive rate")
     return Picture(figure, "ROC of each class against the rest.")

@@ -34,8 +34,8 @@ def repertoire_sections(sounds: pd.DataFrame) -> list[Section]:
         advice = "For faint sounds, run `torchcrowd segment` again with their `--band`."
         return [Section("Repertoire", [NOTHING], NOTHING, advice)]
     cards = [
-        span_card(label, spans.nsmallest(CLOSE_UPS, "distance"), len(spans), number < MAX_DRAWN)
-        for number, (label, spans) in enumerate(sounds.groupby("label"))
+        span_card(label, spans[:CLOSE_UPS], len(spans), number < MAX_DRAWN)
+        for number, (label, spans) in enumerate(sounds.sort_values("distance").groupby("label"))
     ]
     finding = f"{len(sounds):,} sounds were found, and fall into {len(cards):,} clusters."
     advice = (
@@ -88,9 +88,13 @@ def span_card(label: object, spans: pd.DataFrame, count: int, drawn: bool) -> Ca
 def playable(spans: pd.DataFrame, *columns: str) -> Tabular:
     """Each span's place, those of the `columns` that it has, and a player."""
     decimals = 3 if (spans.end - spans.start).min() < 0.1 else 2
-    time = f"{{:.{decimals}f}}".format
-    table = spans[["item"]].assign(seconds=spans.start.map(time) + "–" + spans.end.map(time))
-    return Tabular(table.assign(**spans.filter(columns), listen=span_clips(spans)))
+    times = [
+        f"{start:.{decimals}f}–{end:.{decimals}f}"
+        for start, end in zip(spans.start, spans.end, strict=True)
+    ]
+    table = spans.filter(["item", *columns]).assign(listen=span_clips(spans))
+    table.insert(1, "seconds", times)
+    return Tabular(table)
 
 
 def event_section(events: pd.DataFrame, count: int = STRETCHES_DRAWN) -> Section:
@@ -108,8 +112,9 @@ def event_section(events: pd.DataFrame, count: int = STRETCHES_DRAWN) -> Section
         for start in _busiest(spans.start.to_numpy(), seconds, count // len(chosen)):
             first = max(start - typical, 0.0)
             shown = spans[(spans.start < first + seconds) & (spans.end > first)]
+            marks = span_clips(shown.assign(item=shown.label.astype(str)))
             stretch = replace(span_clips(shown)[0], start=first, end=first + seconds)
-            pictures.append(Spectrogram(stretch, _marks(shown), _caption(stretch)))
+            pictures.append(Spectrogram(stretch, marks, _caption(stretch)))
     return Section("Spectrograms", pictures)
 
 
@@ -119,17 +124,13 @@ def close_ups(spans: pd.DataFrame) -> list[Spectrogram]:
     A span's `kind`, if it has one, begins its caption.
     """
     pictures = []
-    rows = zip(span_clips(spans), _marks(spans), spans.to_dict("records"), strict=True)
-    for clip, mark, span in rows:
+    for clip, span in zip(span_clips(spans), spans.to_dict("records"), strict=True):
         margin = CLOSE_UP_MARGIN * (span["end"] - span["start"])
         stretch = replace(clip, start=max(span["start"] - margin, 0.0), end=span["end"] + margin)
         caption = f"{span['kind']}: {_caption(clip)}" if "kind" in span else _caption(clip)
+        mark = replace(clip, item=str(span["label"]))
         pictures.append(Spectrogram(stretch, [mark], caption, MIN_WIDTH))
     return pictures
-
-
-def _marks(spans: pd.DataFrame) -> list[Clip]:
-    return span_clips(spans.assign(item=spans.label.astype(str)))
 
 
 def _busiest(starts: np.ndarray, seconds: float, count: int) -> list[float]:
