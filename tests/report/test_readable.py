@@ -242,6 +242,8 @@ def test_other_commands_open_with_a_finding_and_the_next_step(
     def opens(command, **flags):
         return opening(torchcrowd.run(command, **flags, out=tmp_path / "run", overwrite=True))
 
+    plain = opens("aggregate", labels=study / "gold.csv")
+    assert re.match("Each item has one label .* rated by two people", plain)
     one = study / "audio/voice000.wav"
     compared = opens("aggregate", **listening_test, by="system")
     assert re.match(r"By system, the mean is highest for a .* lowest for b .* p_holm", compared)

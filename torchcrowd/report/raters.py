@@ -41,12 +41,14 @@ LEADING_SCORES = {"accuracy": "vote", "rmse": "mean"}
 def rater_sections(
     audit: Audit, ratings: Ratings, clips: Mapping[Any, Clip] | None = None
 ) -> list[Section]:
-    """Nothing for plain labels, and no cards for vote counts.
+    """Plain labels have no audit, and vote counts no cards.
 
     `clips`, by item id, give the disputed items a player.
     """
     if ratings.anonymous and ratings.totals().max() <= 1:
-        return []
+        finding = "Each item has one label and no named rater, so there is nothing to compare."
+        advice = "To measure the labels' quality, have some items rated by two people."
+        return [Section("Agreement", [finding], finding, advice)]
     cards = [] if ratings.anonymous else [_raters_section(audit, ratings)]
     return [_agreement_section(audit, ratings), *cards, _review_section(audit, ratings, clips)]
 
@@ -151,9 +153,7 @@ def _agreement_section(audit: Audit, ratings: Ratings) -> Section:
     if not ratings.anonymous:
         flagged = audit.annotators["verdict"].isin(FAULTS)
         finding += f" Flagged as unreliable: {flagged.sum():,} of {len(flagged):,} raters."
-    advice = (
-        "Take the labels from consensus.csv, and have the first items of review.csv rated again."
-    )
+    advice = "Take the labels from consensus.csv. More ratings help most at the top of review.csv."
     return Section("Agreement", [legend, Tabular(table)], finding, advice)
 
 
