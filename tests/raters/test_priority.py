@@ -183,10 +183,10 @@ def test_links_lead_to_another_panel():
     assert linking_items(ratings, ratings.annotators == "new").all()
 
 
-def test_a_new_study_covers_the_items_and_shares_a_fifth():
+def test_a_new_study_covers_the_items_and_shares_two_fifths():
     items, panel = [f"clip{k}" for k in range(100)], ["cy", "ann", "ben"]
-    ann, ben, cy = (set(first_items(items, name, 40, panel=panel).item) for name in sorted(panel))
-    assert len(ann & ben & cy) == 8 and ann | ben | cy == set(items)
+    ann, ben, cy = (set(first_items(items, name, 50, panel=panel).item) for name in sorted(panel))
+    assert len(ann & ben & cy) == 20 and ann | ben | cy == set(items)
     alone = [first_items(items, name, 20) for name in panel]
     assert (
         len(set.intersection(*(set(queue.item) for queue in alone))) >= 4
