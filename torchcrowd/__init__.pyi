@@ -4,6 +4,7 @@ from .data.ratings import Ratings as Ratings
 from .dtw.discovery import discover as discover
 from .dtw.searching import search as search
 from .errors import InputError as InputError
+from .events.learning import train_detector as train_detector
 from .events.repertoire import segment as segment
 from .evolve.ensemble import ParetoEnsemble as ParetoEnsemble
 from .evolve.formulas.transformer import FormulaEvolver as FormulaEvolver

@@ -2,9 +2,10 @@
 
 A predictor maps features to a belief about the truth, and a rater model gives the likelihood of the
 ratings for each possible truth. `CrowdLoss` holds a rater model, and scores any predictor's output
-against the ratings.
+against the ratings. `CallDetector` is a predictor for each frame of a waveform.
 """
 
+from torchcrowd.events.network import CallDetector
 from torchcrowd.models.crowd_loss import CrowdLoss
 from torchcrowd.models.gp.likelihood import CrowdMarginalLogLikelihood, RaterLikelihood
 from torchcrowd.models.gp.model import PriorGP
@@ -16,6 +17,7 @@ from torchcrowd.raters.confusion import OrdinalRaters, PlainConfusion, ShrunkCon
 from torchcrowd.raters.gaussian import GaussianRaters
 
 __all__ = [
+    "CallDetector",
     "CrowdLoss",
     "CrowdMarginalLogLikelihood",
     "ExactLabels",

@@ -3,10 +3,11 @@
 import numpy as np
 import pandas as pd
 
+from torchcrowd.commands.segment import run_detection
 from torchcrowd.data.options import DatasetOptions
 from torchcrowd.data.tables import write_table
 from torchcrowd.errors import InputError
-from torchcrowd.grading.grader import load, with_spans
+from torchcrowd.events.detector import load_detector
 from torchcrowd.options import subset
 from torchcrowd.report.page import Section, Tabular
 from torchcrowd.runs.context import Context, Outcome, write_traits
@@ -18,10 +19,14 @@ MAX_PLAYED = 30
 def run(config: PredictConfig, context: Context) -> Outcome:
     if config.run is None:
         raise InputError("Name the trained run: torchcrowd predict RUN --audio FOLDER.")
+    if detector := load_detector(config.run, context.device):
+        if not config.detect:
+            raise InputError(f"{config.run} holds a detector. Pass --detect true.")
+        return run_detection(detector, config, context)
+    from torchcrowd.grading.grader import load, with_spans  # 2 s, which a detector is spared
+
     grader = load(config.run, context.device)
     if config.detect:
-        from torchcrowd.commands.segment import run_detection  # with the exporters, 0.14 s
-
         return run_detection(grader, config, context)
     options = subset(config, DatasetOptions)
     dataset = grader.read(options)

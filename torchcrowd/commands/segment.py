@@ -8,7 +8,7 @@ from torchcrowd.data.locating import with_digests
 from torchcrowd.data.options import DatasetOptions
 from torchcrowd.data.tables import write_table
 from torchcrowd.errors import InputError, listing
-from torchcrowd.events.detector import event_table
+from torchcrowd.events.detector import Detector, event_table
 from torchcrowd.events.repertoire import find_segments, segment_manifest
 from torchcrowd.events.scoring import Gold
 from torchcrowd.features.options import SegmentOptions
@@ -55,20 +55,24 @@ def run(config: SegmentConfig, context: Context) -> Outcome:
     )
 
 
-def run_detection(grader: "Grader", config: PredictConfig, context: Context) -> Outcome:
-    from torchcrowd.features.settings import analysis_of  # 0.5 s that `segment` can do without
-
+def run_detection(model: "Grader | Detector", config: PredictConfig, context: Context) -> Outcome:
     dataset, gold, exporter = _read(config, context)
-    for note in grader.extraction.notes():
-        context.say(note)
+    metrics: dict[str, Any] = {"recordings": len(dataset.items)}
+    flags: dict[str, Any] = {}
+    if isinstance(model, Detector):
+        metrics["threshold"], reason = model.threshold, "just under the threshold"
+    else:
+        from torchcrowd.features.settings import analysis_of  # 0.5 s that others can do without
 
-    detections = grader.scan(
-        dataset,
-        time_scale=config.time_scale,
-        reject=config.reject,
-        executor=context.executor,
-        progress=context.progress,
-        warn=context.warn,
+        flags = {"time_scale": config.time_scale, "reject": config.reject}
+        reason = "unlike every class"
+        for note in model.extraction.notes():
+            context.say(note)
+        if settings := model.extraction.settings:
+            metrics["analysis"] = analysis_of(settings)
+
+    detections = model.scan(
+        dataset, executor=context.executor, progress=context.progress, warn=context.warn, **flags
     )
     sounds, recordings = detections.sounds, detections.recordings
     rejected = detections.rejected.drop_duplicates("event")
@@ -77,21 +81,18 @@ def run_detection(grader: "Grader", config: PredictConfig, context: Context) -> 
     write_table(with_digests(event_table(detections.rejected)), context.folder / "rejected.csv")
     write_table(recordings, context.folder / "recordings.csv")
     exporter.write(sounds, context.folder, config.out)
-    scales = list(grader.scales.values())
+    scales = list(detections.scales.values())
     labelled = scales in (["nominal"], ["ordinal"])  # a mark has one label, and it is a class
     scores = gold.score(sounds, labelled=labelled) if gold else {}
     if len(rejected):
-        context.say(f"{len(rejected):,} sounds are unlike every class; they are in rejected.csv.")
+        context.say(f"{len(rejected):,} sounds are {reason}; they are in rejected.csv.")
     headline = {"sounds": len(sounds), "rejected": len(rejected)} | scores
-    metrics: dict[str, Any] = headline | {"recordings": len(dataset.items)}
-    if settings := grader.extraction.settings:
-        metrics["analysis"] = analysis_of(settings)
     summary = recordings.head(20)
     if set(scales) == {"nominal"}:
         summary = pages.label_table(detections.events)
     return Outcome(
         title=f"{len(sounds):,} sounds in {len(dataset.items):,} recordings",
-        metrics=metrics,
+        metrics=headline | metrics,
         sections=pages.detection_sections(sounds, rejected, recordings),
         summary=summary if len(sounds) else None,
         headline=headline,

@@ -81,7 +81,7 @@ def read_manifest(path: Path, options: AudioOptions) -> Manifest:
 
     A recording that was checked and found empty gives no clip.
     """
-    manifest = _read(path, options)
+    manifest = read_listing(path, options)
     marked = manifest
     if manifest.source and any(manifest.blank):
         source = manifest.source.keep(np.logical_not(manifest.blank))
@@ -103,7 +103,7 @@ def read_marks(path: Path, options: AudioOptions) -> tuple[pd.DataFrame, list[st
 
     A recording that was checked and found empty has a row without times.
     """
-    manifest = _read(path, options)
+    manifest = read_listing(path, options)
     rater = manifest.source.find(names.ANNOTATOR) if manifest.source else None
     rows = manifest.rows.reindex(columns=["item", "label", rater], fill_value="")
     marks = rows.set_axis(["item", "label", "annotator"], axis=1)
@@ -119,7 +119,8 @@ def read_marks(path: Path, options: AudioOptions) -> tuple[pd.DataFrame, list[st
     return marks.drop(columns="item"), manifest.notes
 
 
-def _read(path: Path, options: AudioOptions) -> Manifest:
+def read_listing(path: Path, options: AudioOptions) -> Manifest:
+    """As `read_manifest`, but a recording that was found empty has a clip too."""
     files, folder = reading.list_files(path)
     if path.is_dir():
         return _from_files(_recordings_among(files, folder), folder)

@@ -1,6 +1,7 @@
-"""Scanning whole recordings with a model: cut out the sounds, classify each, and reject outliers.
+"""Scanning whole recordings with a model, into `Detections`.
 
-Another way of finding events need only make a `Detections` to be written, scored and reported.
+A `Detector` has learnt where calls are. For a grader, `detect` cuts out the sounds by their level,
+classifies each, and rejects outliers.
 """
 
 import warnings
@@ -8,23 +9,34 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
+import torch
+from torch import Tensor, nn
 
-from torchcrowd.data.audio import Clip
-from torchcrowd.data.dataset import Dataset
+from torchcrowd.data.audio import Clip, stream_clip
+from torchcrowd.data.cache import file_digest
+from torchcrowd.data.dataset import Dataset, load_dataset
+from torchcrowd.data.in_memory import audio_on_disk
+from torchcrowd.data.options import DatasetOptions
 from torchcrowd.data.sheets.layouts import ONLY_TRAIT
-from torchcrowd.data.spans import BOX_COLUMNS, as_manifest, span_table
-from torchcrowd.errors import InputError
+from torchcrowd.data.spans import BOX_COLUMNS, as_manifest, overlaps, span_table
+from torchcrowd.data.storage import load_bundle, save_bundle
+from torchcrowd.devices import CPU, Device, resolve_device
+from torchcrowd.errors import InputError, listing
 from torchcrowd.evaluation.prediction import stack_traits
 from torchcrowd.events import segmenter
+from torchcrowd.events.network import CallDetector, propose, stream_levels, windows
 from torchcrowd.events.scoring import match_events
 from torchcrowd.events.segmenter import Band, Sounds
-from torchcrowd.features.options import ScaleOptions
-from torchcrowd.parallel import Progress, no_progress
+from torchcrowd.features import birdnet
+from torchcrowd.features.options import BIRDNET_RATE, ScaleOptions
+from torchcrowd.parallel import Progress, counter, map_tasks, no_progress, side_by_side
 
 Classify = Callable[[Dataset], tuple[pd.DataFrame, np.ndarray]]
 """From candidate sounds to their rows of predictions.csv, and a mask of the outliers."""
@@ -39,6 +51,11 @@ MIN_MATCHES = 5
 BATCH = 8192  # sounds whose features are held at once
 LEADING = ["item", "start", "end", "trait", "label", "confidence"]
 TRAILING = ["event", "path", "channel"]
+
+DETECTOR_FILE, DETECTOR_FORMAT = "detector.safetensors", 1
+NEAR_MISS = 0.5  # of the threshold
+FRAME_SECONDS = 1.5e-5  # of a core, to scan one
+PROBE_HOP, PROBE_PENALTY = 2, 0.3
 
 
 @dataclass(frozen=True)
@@ -99,7 +116,7 @@ class Detections:
     """What was found in the recordings `items`, by a model with these `classes` and `scales`.
 
     `events` and `rejected` are span tables with the columns of predictions.csv, and a row per sound
-    and trait.
+    and trait. `presence` [items, classes] is how likely each recording is to hold each class.
     """
 
     events: pd.DataFrame
@@ -107,6 +124,7 @@ class Detections:
     items: pd.Index
     classes: Mapping[str, list[Any] | None]
     scales: Mapping[str, str]
+    presence: pd.DataFrame | None = None
 
     @property
     def sounds(self) -> pd.DataFrame:
@@ -136,7 +154,11 @@ class Detections:
             if scale == "nominal":
                 counts = pd.crosstab(events["item"], events.label)
                 details = counts.reindex(self.items, columns=self.classes[trait], fill_value=0)
-                details = details.add_prefix("n_")
+                presence = self.presence
+                if presence is None:
+                    chances = events.reindex(columns=[f"p_{name}" for name in details])
+                    presence = chances.groupby(events["item"]).max()
+                details = details.add_prefix("n_").join(presence).fillna(0)
             else:
                 grades = events.reindex(columns=["expected"]).expected.groupby(events["item"])
                 details = grades.agg(expected="mean", sd="std", lowest="min", highest="max")
@@ -146,6 +168,212 @@ class Detections:
     @property
     def _traits(self) -> pd.Series:
         return self.events.reindex(columns=["trait"], fill_value=ONLY_TRAIT).trait
+
+
+@dataclass(frozen=True)
+class Probe:
+    """Logistic regression on the embeddings of the BirdNET file `model`, whose content is `digest`.
+
+    `weights` [1024 + 1, 1 + classes] give the logit of any call in a window, and of each class.
+    """
+
+    model: str
+    digest: str
+    weights: Tensor
+
+    @classmethod
+    def fit(
+        cls,
+        model: str | Path,
+        embeddings: Mapping[Any, Tensor],
+        calls: pd.DataFrame,
+        known: pd.DataFrame,
+        classes: int,
+    ) -> Self:
+        """On the windows that touch a `known` stretch. `embeddings` are by `item`."""
+        starts = [
+            (item, PROBE_HOP * k) for item in embeddings for k in range(len(embeddings[item]))
+        ]
+        heard = pd.DataFrame(starts, columns=["item", "start"])
+        heard["end"] = heard.start + birdnet.WINDOW_SECONDS
+        holds, pairs = np.zeros((len(heard), 1 + classes), np.float32), overlaps(heard, calls)
+        holds[pairs["first"], 0] = holds[pairs["first"], calls.kind.iloc[pairs.second]] = 1
+        used = np.unique(overlaps(heard, known)["first"])
+        inputs, targets = torch.cat([*embeddings.values()])[used], torch.tensor(holds[used])
+
+        centre = inputs.mean(0)
+        slopes = torch.zeros(birdnet.DIMS, 1 + classes, requires_grad=True)
+        bias = torch.zeros(1 + classes, requires_grad=True)
+        optimiser = torch.optim.LBFGS([slopes, bias], max_iter=100, line_search_fn="strong_wolfe")
+
+        def loss() -> Tensor:
+            optimiser.zero_grad()
+            logits = (inputs - centre) @ slopes + bias
+            total = nn.BCEWithLogitsLoss(reduction="sum")(logits, targets)
+            total = total + PROBE_PENALTY * slopes.square().sum()
+            total.backward()
+            return total
+
+        optimiser.step(loss)
+        weights = torch.vstack([slopes, bias - centre @ slopes]).detach()
+        return cls(str(Path(model).resolve()), file_digest(Path(model)), weights)
+
+    def __call__(self, embeddings: Tensor) -> Tensor:
+        return (embeddings @ self.weights[:-1] + self.weights[-1]).sigmoid()
+
+
+@dataclass(frozen=True)
+class Detector:
+    """A trained `network`, with how its candidates become events. `load` gives one.
+
+    An event has a confidence of `threshold` or more. Candidates whose intersection over union is
+    above `overlap` are one event.
+    """
+
+    network: CallDetector
+    labels: list[str]
+    threshold: float
+    overlap: float
+    probe: Probe | None = None
+    device: Device = "auto"
+
+    def detect(
+        self, audio: Any, *, rate: int | None = None, threshold: float | None = None, **flags: Any
+    ) -> pd.DataFrame:
+        """The table of events.csv, from what `--audio` takes, paths, or waveforms at `rate`."""
+        with audio_on_disk(audio, rate) as path:
+            dataset = load_dataset(DatasetOptions(audio=path, **flags), labelled=False)
+            events = event_table(self.scan(dataset, threshold=threshold).events)
+        return events if rate is None else events.drop(columns="path")
+
+    def scan(
+        self,
+        dataset: Dataset,
+        *,
+        threshold: float | None = None,
+        executor: Executor | None = None,
+        progress: Progress = no_progress,
+        warn: Callable[[str], None] = warnings.warn,
+    ) -> Detections:
+        """All that `predict --detect` finds. Its `rejected` are the near misses."""
+        threshold = self.threshold if threshold is None else threshold
+        clips, infos = segmenter.audible_clips(dataset), dataset.infos or []
+        top = self.network.settings["band"][1]
+        if len(dull := dataset.items[[info.rate < 1.8 * top for info in infos]]):
+            warn(
+                f"The detector hears up to {top:.0f} Hz, which {len(dull):,} recordings do not "
+                f"reach ({listing(dull, 5)}). Train on such recordings too, or with a lower --band."
+            )
+        if self.probe and file_digest(Path(self.probe.model)) != self.probe.digest:
+            raise InputError(f"{self.probe.model} has changed since training. Put it back.")
+
+        frames = sum(map(Clip.seconds, clips, infos)) * self.network.rate / self.network.hop
+        work = partial(self._scan_clip, frames * FRAME_SECONDS, NEAR_MISS * threshold)
+        results = map_tasks(work, clips, executor)
+        if executor is None:
+            device = resolve_device(self.device, frames * FRAME_SECONDS)
+            self.network.to(device)
+            results = side_by_side(work, clips, device)
+        advance, tables, presence = counter(progress, "Finding calls", len(clips)), [], []
+        for table, chances in results:
+            tables.append(table)
+            presence.append(chances)
+            advance()
+
+        sources = span_table(clips).drop(columns=["start", "end"])
+        sources = sources.assign(
+            seconds=[info.seconds for info in infos], low_hz=np.nan, high_hz=np.nan
+        )
+        found = pd.concat(tables, keys=range(len(clips)), names=["recording"]).reset_index(0)
+        found = join_candidates(found.join(sources, on="recording"), self.overlap)
+        numbers = found.groupby("recording").cumcount() + 1
+        found["event"] = found["item"] + "_" + numbers.astype(str).str.zfill(4)
+        is_kept = found.confidence >= threshold
+        return Detections(
+            found[is_kept].reset_index(drop=True),
+            found[~is_kept].reset_index(drop=True),
+            dataset.items,
+            {ONLY_TRAIT: self.labels},
+            {ONLY_TRAIT: "nominal"},
+            pd.DataFrame(presence, dataset.items, self.labels).add_prefix("p_"),
+        )
+
+    def save(self, folder: Path) -> None:
+        state = {name: vars(self)[name] for name in ("labels", "threshold", "overlap")}
+        state["probe"] = self.probe and vars(self.probe)
+        state |= {"settings": self.network.settings, "weights": self.network.state_dict()}
+        save_bundle({"format": DETECTOR_FORMAT} | state, folder / DETECTOR_FILE)
+
+    def _scan_clip(self, work: float, least: float, clip: Clip) -> tuple[pd.DataFrame, np.ndarray]:
+        """`work` is the whole scan's, in seconds of a core. Weaker candidates than `least` go."""
+        network = self.network.to(resolve_device(self.device, work))
+        batches = stream_levels(network, stream_clip(clip, network.rate))
+        proposed = torch.cat([propose(network, *batch).cpu() for batch in batches])
+        heard = self.probe(embed(self.probe.model, clip)) if self.probe else None
+        return name_candidates(proposed, self.labels, heard, least, clip.start or 0.0)
+
+
+def load_detector(path: str | Path, device: Device = "auto") -> Detector | None:
+    """The detector of a `train --detect true` run, or of its `model/`; None if it holds none."""
+    file = next(
+        filter(Path.is_file, [Path(path, part, DETECTOR_FILE) for part in ("", "model")]), None
+    )
+    if file is None:
+        return None
+    state = load_bundle(file)
+    if state["format"] > DETECTOR_FORMAT:
+        raise InputError(f"{file} has format {state['format']}, from a later torchcrowd. Upgrade.")
+    network = CallDetector(**state["settings"]).eval()
+    network.load_state_dict(state["weights"])
+    probe = state["probe"] and Probe(**state["probe"])
+    return Detector(network, state["labels"], state["threshold"], state["overlap"], probe, device)
+
+
+def embed(model: str | Path, clip: Clip) -> Tensor:
+    """[windows, 1024]: BirdNET's embeddings, `PROBE_HOP` seconds apart."""
+    blocks = stream_clip(clip, BIRDNET_RATE)
+    waves = windows(blocks, birdnet.WINDOW, PROBE_HOP * BIRDNET_RATE, 1, CPU)
+    return torch.cat([birdnet.embed_windows(model, wave[0]) for wave in waves])
+
+
+def name_candidates(
+    proposed: Tensor,
+    labels: list[str],
+    heard: Tensor | None,
+    least: float = 0.0,
+    first: float = 0.0,
+) -> tuple[pd.DataFrame, np.ndarray]:
+    """A recording's candidates as a table, and how likely it is to hold each class.
+
+    `heard` is what a `Probe` gives for its windows, and `first` the time at which it starts.
+    """
+    confidence, shares = proposed[:, 2], proposed[:, 3:]
+    scores = confidence[:, None] * shares
+    if heard is not None:
+        lead = proposed[:, :2].mean(1) - birdnet.WINDOW_SECONDS / 2
+        nearest = heard[(lead / PROBE_HOP).round().clamp(0, len(heard) - 1).long()]
+        confidence = confidence * nearest[:, 0] ** 0.25
+        shares = nn.functional.normalize(shares * nearest[:, 1:], 1, eps=1e-300)
+        scores = (scores * nearest[:, 1:]).sqrt()
+    share, kind = shares.max(1)
+    columns = {
+        "start": (first + proposed[:, 0]).numpy().round(6),
+        "end": (first + proposed[:, 1]).numpy().round(6),
+        "label": pd.Index(labels, dtype="str")[kind.numpy()],
+        "confidence": confidence.numpy().round(4),
+        "label_confidence": share.numpy().round(4),
+    }
+    kept = confidence.numpy() >= least
+    table = pd.DataFrame({name: values[kept] for name, values in columns.items()})
+    return table, scores.numpy().max(0, initial=0).round(6)
+
+
+def join_candidates(candidates: pd.DataFrame, overlap: float) -> pd.DataFrame:
+    """In order of time, those that share no more than `overlap` with a more confident one."""
+    ranked = candidates.sort_values("confidence", ascending=False, kind="stable", ignore_index=True)
+    pairs = overlaps(ranked, ranked)
+    is_outvoted = (pairs["first"] < pairs.second) & (pairs.shared > overlap * pairs.union)
+    return ranked.drop(pairs.second[is_outvoted]).sort_values(["item", "start"])
 
 
 def detect(

@@ -73,7 +73,7 @@ class Gold:
         self.checked = rows[["item", "annotator"]].drop_duplicates()
 
         marks = marks.dropna(subset="start")
-        marks = self._without_background(_in_clips(marks, _middles(marks), scanned), "marks")
+        marks = self._without_background(_in_clips(marks, middles(marks), scanned), "marks")
         pairs = _matching(marks, marks, ["item", "annotator", "label", "channel"])
         repeated = marks["item"].iloc[pairs["first"][pairs["first"] < pairs.second].unique()]
         if len(repeated) > MAX_REPEATED * len(marks):
@@ -113,7 +113,7 @@ class Gold:
         marks = self.marks
         if examples is not None:
             events, marks = (
-                spans.drop(spans.index[overlaps(_middles(spans), examples)["first"]])
+                spans.drop(spans.index[overlaps(middles(spans), examples)["first"]])
                 for spans in (events, marks)
             )
         scores = score_events(events, marks)
@@ -160,10 +160,10 @@ def score_events(
 
 
 def match_events(
-    events: pd.DataFrame, marks: pd.DataFrame, keys: Sequence[str] = ("item",)
+    events: pd.DataFrame, marks: pd.DataFrame, keys: Sequence[str] = ("item",), iou: float = MIN_IOU
 ) -> np.ndarray:
     """[events]: the position of each one's mark, or -1. The best overlaps are matched first."""
-    pairs = _matching(events, marks, keys).sort_values("iou", ascending=False, kind="stable")
+    pairs = _matching(events, marks, keys, iou).sort_values("iou", ascending=False, kind="stable")
     match = np.full(len(events), -1)
     claimed = set()
     for event, mark in zip(pairs["first"], pairs.second, strict=True):
@@ -173,13 +173,15 @@ def match_events(
     return match
 
 
-def _matching(first: pd.DataFrame, second: pd.DataFrame, keys: Sequence[str]) -> pd.DataFrame:
+def _matching(
+    first: pd.DataFrame, second: pd.DataFrame, keys: Sequence[str], iou: float = MIN_IOU
+) -> pd.DataFrame:
     pairs = overlaps(first, second, keys)
     pairs["iou"] = pairs.shared / pairs.union
-    return pairs[pairs.iou >= MIN_IOU]
+    return pairs[pairs.iou >= iou]
 
 
-def _middles(spans: pd.DataFrame) -> pd.DataFrame:
+def middles(spans: pd.DataFrame) -> pd.DataFrame:
     middle = (spans.start + spans.end) / 2
     return spans.assign(start=middle, end=middle + INSTANT)
 

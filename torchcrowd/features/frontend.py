@@ -41,6 +41,7 @@ def matching_install(version: str) -> str:
 # torchaudio loads only beside a PyTorch of the same build, so the features all take it from here.
 try:
     from torchaudio.functional import create_dct, melscale_fbanks, resample  # noqa: F401
+    from torchaudio.transforms import FrequencyMasking, Spectrogram  # noqa: F401
 except (ImportError, OSError, RuntimeError) as error:
     raise InputError(
         f"torchaudio does not match PyTorch {torch.__version__} ({first_line(error)}).\n"

@@ -30,7 +30,7 @@ from torchcrowd.data.storage import check_tensors, digest_of, join_tensors, spli
 from torchcrowd.devices import Device, resolve_device
 from torchcrowd.errors import InputError, listing
 from torchcrowd.evaluation.prediction import stack_traits
-from torchcrowd.events.detector import Detections, Segmentation, detect, event_table
+from torchcrowd.events.detector import Detections, Segmentation, detect, event_table, load_detector
 from torchcrowd.grading.blend import Blend, Predictions
 from torchcrowd.grading.explain import Clusters, Explainer, clusters_to_store
 from torchcrowd.grading.extraction import Extraction
@@ -319,11 +319,13 @@ class Detector:
         return replace(extraction, settings=settings)
 
 
-def load(path: str | Path, device: Device = "auto") -> Grader:
-    """Open the model of a `train` run, from the run folder or its `model/`.
+def load(path: str | Path, device: Device = "auto") -> Any:
+    """Open the `Grader` or `Detector` of a `train` run, from the run folder or its `model/`.
 
     Loading runs no code from the files.
     """
+    if learnt := load_detector(path, device):
+        return learnt
     folder = Path(path) if Path(path, DESCRIPTION).is_file() else Path(path, "model")
     if not (folder / DESCRIPTION).is_file():
         raise InputError(

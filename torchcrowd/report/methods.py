@@ -129,7 +129,23 @@ def describe_run(command: str, config: Any, metrics: Metrics) -> list[str]:
     return [paragraph, *(work for citation, work in REFERENCES.items() if citation in paragraph)]
 
 
+def _detector(config: Any, metrics: Metrics) -> Sentences:
+    yield (
+        "A convolutional network learns to find the marked calls in {steps:,} steps, from "
+        "noise-normalised mel spectrograms of {band[0]:.0f} to {band[1]:.0f} Hz."
+    ).format(**metrics["detector"])
+    if config.encoder:
+        yield "Its scores are multiplied by those of logistic regression on BirdNET's embeddings."
+    yield (
+        f"Its threshold, {metrics['threshold']:g}, is chosen on held-out audio, where an event "
+        "matches a mark at an intersection over union of 0.3."
+    )
+
+
 def _train(config: TrainOptions, metrics: Metrics) -> Sentences:
+    if "detector" in metrics:
+        yield from _detector(config, metrics)
+        return
     yield from _by_trait(metrics, _data)
     yield from _by_trait(metrics, _agreement)
     if config.anchors is not None:
@@ -248,7 +264,12 @@ def _gold(trait: Metrics) -> Sentences:
 
 def _predict(config: Any, metrics: Metrics) -> Sentences:
     model = f"the model of the run {config.run.name}, whose own methods say how it was trained"
-    if config.detect:
+    if "threshold" in metrics:
+        yield (
+            f"Calls of confidence {metrics['threshold']:g} or more are found in "
+            f"{metrics['recordings']:,} recordings by {model}."
+        )
+    elif config.detect:
         yield (
             f"Sounds in {metrics['recordings']:,} recordings are found by their level, and graded "
             f"by {model}."

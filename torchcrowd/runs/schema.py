@@ -120,7 +120,27 @@ class FeaturesConfig(RunOptions, FeatureOptions, AudioOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class TrainConfig(TrainOptions, RunOptions):
-    pass
+    detect: bool = option(
+        False, "Learn to find calls in whole recordings, from the marks in --audio."
+    )
+    steps: int | None = option(
+        None, "Training steps of --detect. Default: 150 to 2000, by the marks.", within=(1, 10**6)
+    )
+
+    DETECTOR_FLAGS = ("folds", "group", "band", "encoder", "steps")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.detect and (self.audio is None or isinstance(self.folds, str)):
+            raise InputError("--detect needs marks as --audio, and a number as --folds.")
+
+    def unmet_needs(self) -> Needs:
+        yield from super().unmet_needs()
+        if self.detect:
+            used = {*vars(AudioOptions()), *self.DETECTOR_FLAGS, "labels"}
+            yield " ".join(vars(TrainOptions()).keys() - used), "--detect false"
+        else:
+            yield "steps", "--detect true"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -469,7 +489,7 @@ COMMANDS = {
         "commands.train",
         {
             "Input": "audio features labels scale traits group",
-            "Model": "model sets encoder",
+            "Model": "model sets encoder detect",
             "Scoring": "folds by gold",
         },
     ),

@@ -1,0 +1,190 @@
+"""The network that finds calls, and how it reads a recording of any length, a window at a time."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import logsigmoid, max_pool1d, pad
+
+from torchcrowd.features.frontend import Spectrogram
+
+BANDS = 64
+MEL_BREAK = 700  # Hz
+DYNAMIC_RANGE = 18.4  # 80 dB, as a natural logarithm of power
+DILATIONS = (1, 3, 9, 27, 81, 2)
+DROPOUT = 0.1
+# In frames. A window has a block and its context, and a recording a margin of silence.
+BLOCK, CONTEXT, MARGIN = 2048, 128, 16
+GPU_WINDOWS = 32
+VOTERS = 8
+MIN_CONFIDENCE = 0.05
+
+
+class CallDetector(nn.Module):
+    """From waveforms at `rate` to a score for each class and frame, and the edges of the calls.
+
+    `seconds` is how long a typical call lasts, and `band` has the lowest and highest frequency that
+    is heard. Frame k is centred on sample k x `hop`.
+    """
+
+    def __init__(
+        self, classes: int, rate: int, seconds: float, band: Sequence[float], width: int = 96
+    ) -> None:
+        super().__init__()
+        self.settings = {
+            "classes": classes,
+            "rate": rate,
+            "seconds": seconds,
+            "band": band,
+            "width": width,
+        }
+        # Eight frames to a call, and more to a long one, whose rhythm would be lost.
+        step = min(seconds / 8, math.sqrt(seconds / 8 * 0.012))
+        self.rate, self.hop = rate, max(round(step * rate), 4)
+        self.typical_frames = seconds * rate / self.hop
+        size = 2 ** math.ceil(math.log2(2 * self.hop))
+        self.spectrogram = Spectrogram(size, 2 * self.hop, self.hop, pad_mode="constant")
+        self.filters = nn.Buffer(_mel_filters(rate, size, *band))
+
+        depth = width // 3
+        self.spectral = nn.Sequential(
+            *_unit(nn.Conv2d(2, depth // 2, (5, 3), (2, 1), (2, 1), bias=False)),
+            *_unit(nn.Conv2d(depth // 2, depth, 3, (2, 1), 1, bias=False)),
+            *_unit(nn.Conv2d(depth, depth, 3, (2, 1), 1, bias=False)),
+            nn.Flatten(1, 2),
+            nn.Dropout(DROPOUT),
+            *_unit(nn.Conv1d(depth * BANDS // 8, width, 1, bias=False)),
+        )
+        self.temporal = nn.ModuleList(
+            nn.Sequential(
+                *_unit(nn.Conv1d(width, width, 3, padding=gap, dilation=gap, bias=False)),
+                nn.Dropout(DROPOUT),
+            )
+            for gap in DILATIONS
+        )
+        self.head = nn.Conv1d(width, 4 + classes, 1)
+
+    def forward(self, waves: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """`read` of the `levels` of waves [batch, samples]."""
+        return self.read(self.levels(waves))
+
+    def levels(self, waves: Tensor) -> Tensor:
+        """[batch, 2, bands, frames]: log power over its own band's noise, and over all bands'.
+
+        The noise is a band's 30th percentile in that wave, so a recorder's gain does not matter.
+        """
+        with torch.autocast(waves.device.type, enabled=False):
+            level = (self.filters @ self.spectrogram(waves.float()) + 1e-20).log()
+        level = level.maximum(level.amax((1, 2), keepdim=True) - DYNAMIC_RANGE)
+        sample = level[..., ::2]
+        noise = sample.sort().values[..., sample.shape[-1] * 3 // 10, None]
+        return torch.stack([level - noise, level - noise.mean(1, keepdim=True)], 1)
+
+    def read(self, levels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """`scores`, `middle` and `reach`, for each frame.
+
+        `scores` [batch, frames, 1 + classes] are the log probabilities of background and of each
+        class. `middle` [batch, frames] is the logit of how central the frame is in a call, and
+        `reach` [batch, frames, 2] the frames back to that call's start and on to its end.
+        """
+        framed = pad(levels / 4, (MARGIN, MARGIN)).contiguous(memory_format=torch.channels_last)
+        hidden = self.spectral(framed)
+        for layer in self.temporal:
+            hidden = hidden + layer(hidden)
+        outputs = self.head(hidden)[..., MARGIN:-MARGIN].float().mT
+        # All classes share what tells a call from background, so a rare class needs few marks.
+        call, kinds = outputs[..., :1], outputs[..., 4:].log_softmax(-1)
+        scores = torch.cat([logsigmoid(-call), logsigmoid(call) + kinds], -1)
+        reach = outputs[..., 2:4].clamp(max=7).exp() * self.typical_frames / 2
+        return scores, outputs[..., 1], reach
+
+
+def windows(
+    blocks: Iterable[np.ndarray | Tensor], size: int, step: int, count: int, device: torch.device
+) -> Iterator[Tensor]:
+    """A stream of samples as batches [up to `count`, `size`], a window every `step`.
+
+    The last batch is the first window that reaches the end, cut short there.
+    """
+    held = [torch.zeros(0, device=device)]
+    for block in chain(blocks, [None]):
+        if block is not None:
+            held.append(torch.as_tensor(block).to(device))
+        if sum(map(len, held)) > size + (0 if block is None else (count - 1) * step):
+            wave = torch.cat(held)
+            whole = wave[:-1].unfold(0, size, step)
+            yield from whole.split(count)
+            held = [wave[len(whole) * step :]]
+    yield torch.cat(held)[None]
+
+
+def stream_levels(
+    network: CallDetector, blocks: Iterable[np.ndarray | Tensor]
+) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """For each batch of windows: its `levels`, each frame's number, and whether the frame is owned.
+
+    Windows overlap, and one of them owns each frame. The last two are [batch, frames].
+    """
+    device, first = network.filters.device, 0
+    step = BLOCK * network.hop
+    size = step + 2 * CONTEXT * network.hop
+    count = GPU_WINDOWS if device.type == "cuda" else 1
+    batches = windows(blocks, size, step, count, device)
+    waves: Tensor | None = next(batches)
+    while waves is not None:
+        following = next(batches, None)
+        levels = network.levels(waves)
+        places = torch.arange(levels.shape[-1], device=device)
+        frames = first + places + BLOCK * torch.arange(len(waves), device=device)[:, None]
+        owned = (places >= CONTEXT) | (frames < CONTEXT)
+        if following is not None:
+            owned &= places < CONTEXT + BLOCK
+        yield levels, frames, owned
+        waves, first = following, first + BLOCK * len(waves)
+
+
+@torch.no_grad()
+def propose(network: CallDetector, levels: Tensor, frames: Tensor, owned: Tensor) -> Tensor:
+    """[candidates, 3 + classes]: start and end in seconds, confidence, and each class's share.
+
+    Each frame proposes a span. Frames spread over that span vote for it, by how sure they are of a
+    call and how well their own spans agree. A candidate is a peak of the vote.
+    """
+    scores, middle, reach = network.eval().read(levels)
+    places = torch.arange(frames.shape[1], device=frames.device)
+    spans = torch.stack([places - reach[..., 0], places + reach[..., 1]], -1)
+    spans = spans.clamp(0, len(places) - 1)
+    start, end = spans[..., :1], spans[..., 1:]
+    shares = (torch.arange(VOTERS, device=frames.device) + 0.5) / VOTERS
+    voters = torch.lerp(start, end, shares).round().long()
+    voters += len(places) * torch.arange(len(frames), device=frames.device)[:, None, None]
+
+    scores, theirs = scores.flatten(0, 1), spans.flatten(0, 1)[voters]
+    shared = theirs[..., 1].minimum(end) - theirs[..., 0].maximum(start)
+    union = theirs[..., 1].maximum(end) - theirs[..., 0].minimum(start)
+    votes = (1 - scores[:, 0].exp())[voters] * shared.clamp(min=0) / (union + 1e-6)
+    confidence = (votes.mean(-1) * middle.sigmoid()).sqrt()
+    is_peak = (confidence == max_pool1d(confidence, 3, 1, 1)) & (confidence > MIN_CONFIDENCE)
+    peaks = (is_peak & owned).nonzero(as_tuple=True)
+
+    weights = (votes[peaks] / votes[peaks].sum(-1, keepdim=True))[..., None]
+    kinds = (scores[voters[peaks]][..., 1:].softmax(-1) * weights).sum(1)
+    edges = (theirs[peaks] * weights).sum(1).double() + frames[peaks[0], :1]
+    return torch.hstack([edges * network.hop / network.rate, confidence[peaks][:, None], kinds])
+
+
+def _unit(convolution: nn.Conv1d | nn.Conv2d) -> list[nn.Module]:
+    norm = nn.BatchNorm2d if isinstance(convolution, nn.Conv2d) else nn.BatchNorm1d
+    return [convolution, norm(convolution.out_channels), nn.ReLU(inplace=True)]
+
+
+def _mel_filters(rate: int, size: int, low: float, high: float) -> Tensor:
+    """[bands, bins]. Unlike torchaudio's, none is narrower than a bin, so none is empty."""
+    edges = torch.tensor(np.geomspace(low + MEL_BREAK, high + MEL_BREAK, BANDS + 2) - MEL_BREAK)
+    widths = ((edges[2:] - edges[:-2]) / 2).clamp(min=rate / size)
+    distances = (torch.fft.rfftfreq(size, 1 / rate) - edges[1:-1, None]).abs()
+    filters = (1 - distances / widths[:, None]).clamp(min=0).float()
+    return filters / filters.sum(1, keepdim=True)
