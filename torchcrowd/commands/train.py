@@ -26,7 +26,7 @@ from torchcrowd.grading.training import Training, train
 from torchcrowd.models.preprocess import PART, RANKS
 from torchcrowd.options import subset
 from torchcrowd.report.evolution import ensemble_sections, selection_sections
-from torchcrowd.report.figures import Picture, literal, new_figure
+from torchcrowd.report.figures import Picture, new_figure, short_label
 from torchcrowd.report.page import Block, Section, Tabular, TraitResults
 from torchcrowd.report.raters import rater_sections
 from torchcrowd.report.scores import (
@@ -299,7 +299,7 @@ def _detector_results(
             axes.set(xlabel="recall", ylabel="precision", xlim=(0, 1.02), ylim=(0, 1.02))
             pictures.append(Picture(figure))
         hits = candidates.right[candidates.label == label].cumsum().to_numpy()
-        axes.plot(hits / count, hits / np.arange(1, len(hits) + 1), label=literal(label))
+        axes.plot(hits / count, hits / np.arange(1, len(hits) + 1), label=short_label(label))
         axes.legend(fontsize=7)
 
     finding = (
