@@ -5,7 +5,6 @@ from .dtw.discovery import discover as discover
 from .dtw.searching import search as search
 from .errors import InputError as InputError
 from .events.learning import train_detector as train_detector
-from .events.repertoire import segment as segment
 from .evolve.ensemble import ParetoEnsemble as ParetoEnsemble
 from .evolve.formulas.transformer import FormulaEvolver as FormulaEvolver
 from .evolve.selector import GeneticSelector as GeneticSelector
@@ -25,6 +24,7 @@ from .raters.simulate import simulate_ratings as simulate_ratings
 from .raters.systems import compare_systems as compare_systems
 from .review.queue import first_items as first_items
 from .review.queue import next_items as next_items
+from .review.segmenting import segment as segment
 from .runs.launch import run as run
 
 __version__: str

@@ -92,15 +92,71 @@ def test_one_held_tone_between_silences_is_found():
     np.testing.assert_allclose(found[["start", "end"]], [[0.1, 2.1]], atol=0.02)
 
 
-def test_pieces_give_what_the_whole_gives(tmp_path, monkeypatch):
+@pytest.mark.parametrize("find", [segmenter.find_sounds, segmenter.find_by_band])
+def test_pieces_give_what_the_whole_gives(tmp_path, monkeypatch, find):
     samples, calls = song(0, count=400)
     write_wav(tmp_path / "long.wav", samples, RATE)
-    whole = segmenter.find_sounds(Clip("", tmp_path / "long.wav"), 0.1).spans
+    whole = find(Clip("", tmp_path / "long.wav"), 0.1).spans
     monkeypatch.setattr(segmenter, "PIECE_SECONDS", 1.0)
-    np.testing.assert_allclose(
-        segmenter.find_sounds(Clip("", tmp_path / "long.wav"), 0.1).spans, whole, atol=0.005
-    )
+    np.testing.assert_allclose(find(Clip("", tmp_path / "long.wav"), 0.1).spans, whole, atol=0.005)
     np.testing.assert_allclose(whole, calls[["start", "end"]], atol=0.012)
+
+
+def whistles(*notes, seconds=3.0):
+    """Each note is a start, an end, a frequency and an amplitude."""
+    samples = np.random.default_rng(0).normal(0, 0.01, round(seconds * RATE))
+    for start, end, hertz, amplitude in notes:
+        times = np.arange(round((end - start) * RATE)) / RATE
+        note = np.sin(2 * np.pi * hertz * times) * signal.windows.tukey(len(times), 0.1)
+        samples[round(start * RATE) :][: len(note)] += amplitude * note
+    return samples
+
+
+@pytest.mark.parametrize(
+    "notes",
+    [
+        [(1.0, 1.3, 1500, 0.2), (1.15, 1.45, 5000, 0.1)],
+        [(0.5, 2.0, 6000, 0.1), (0.8, 0.95, 2000, 0.2), (1.4, 1.55, 2000, 0.05)],
+    ],
+)
+def test_overlapping_sounds_in_different_bands_get_a_box_each(notes):
+    found = torchcrowd.segment([whistles(*notes, (2.5, 2.7, 3000, 0.2))], rate=RATE)
+    expected = np.array(notes)
+    np.testing.assert_allclose(found[["start", "end"]][:-1], expected[:, :2], atol=0.04)
+    assert (expected[:, 2] - found.low_hz[:-1]).between(0, 700).all()
+    assert (found.high_hz[:-1] - expected[:, 2]).between(0, 700).all()
+    assert found.low_hz.isna().tolist() == [False] * len(notes) + [True]
+
+
+def test_harmonics_are_one_sound():
+    samples = whistles((1, 1.3, 1500, 0.2), (1, 1.3, 3000, 0.2), (1.03, 1.27, 6000, 0.1))
+    np.testing.assert_allclose(
+        torchcrowd.segment([samples], rate=RATE)[["start", "end"]], [[1, 1.3]], atol=0.03
+    )
+
+
+def test_whistles_fainter_than_the_noise_are_found():
+    notes = [(start, start + 0.15, 3000, 0.01) for start in (0.5, 1.5, 2.5)]
+    found = torchcrowd.segment([whistles(*notes)], rate=RATE)
+    np.testing.assert_allclose(found[["start", "end"]], np.array(notes)[:, :2], atol=0.04)
+
+
+@pytest.mark.parametrize("flags", [{}, {"time_scale": 0.01}, {"band": (1000, 1500)}])
+def test_noise_holds_no_sound(flags):
+    assert torchcrowd.segment([whistles(seconds=60)], rate=RATE, **flags).empty
+
+
+def test_a_long_vowel_is_one_sound():
+    found = torchcrowd.segment([whistles((8, 22, 300, 0.2), seconds=30)], rate=RATE)
+    np.testing.assert_allclose(found[["start", "end"]], [[8, 22]], atol=0.6)
+
+
+def test_other_recordings_do_not_change_a_recordings_sounds():
+    quick, slow = song(0, length=0.02)[0], song(1, count=5, length=1.5)[0]
+    alone = torchcrowd.segment([quick], rate=RATE)[["item", "start", "end"]]
+    together = torchcrowd.segment([quick, slow], rate=RATE)[["item", "start", "end"]]
+    assert len(together) == len(alone) + 5 == 35
+    pd.testing.assert_frame_equal(together[:30], alone)
 
 
 def test_a_band_leaves_out_other_sounds():

@@ -8,6 +8,7 @@ import pytest
 from scipy.io import wavfile
 from scipy.signal import chirp
 
+import torchcrowd
 from torchcrowd.data.audio import write_wav
 from torchcrowd.review.forms import members_to_name
 
@@ -95,6 +96,17 @@ def test_edits_of_the_manifest_outlast_added_recordings(study, overwrite):
         )
         assert by_sound(after, "label") == {"a": {"ŋá", "odd one"}, "b": ids["b"], "c": ids["c"]}
         assert list(after.place[after.label == "odd one"]) == ["abaab0"]
+
+
+@pytest.mark.parametrize("study", ["segment"], indirect=True)
+def test_python_carries_names_over_as_the_command_does(study):
+    run = study.run(EARLIER)
+    rows = study.read(run)
+    rows.assign(label=rows.sound)[1:].to_csv(run / study.table, index=False)
+    written = pd.read_csv(study.run(ADDED, [run]) / study.table).drop(columns="digest")
+    found = torchcrowd.segment(study.folder, names=str(run), clusters=3, time_scale=0.1)
+    assert len(found) == 24 and set(found.label) == {"a", "b", "type03"}
+    pd.testing.assert_frame_equal(found.reset_index(drop=True), written)
 
 
 @pytest.mark.parametrize("study", ["segment"], indirect=True)

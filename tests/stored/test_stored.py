@@ -105,7 +105,8 @@ def test_a_later_command_reads_a_run_folder_as_it_did(path, stored_study, comman
     words, table = LATER_RUNS[path.stem]
     wanted = pd.read_csv(path)
     found = pd.read_csv(command(*words.split()) / table)
-    pd.testing.assert_frame_equal(found[wanted.columns], wanted, check_dtype=False, atol=2e-3)
+    slack = 8e-3 if path.stem == "segment" else 2e-3  # it has since found edges in another way
+    pd.testing.assert_frame_equal(found[wanted.columns], wanted, check_dtype=False, atol=slack)
 
 
 @pytest.mark.parametrize("path", [HERE / "v2"])

@@ -26,7 +26,9 @@ def run(config: DiscoverConfig, context: Context) -> Outcome:
         corpus,
         phones=config.phones,
         words=config.words,
-        relabel=lambda terms: carry_over(terms, known, "discover", context),
+        relabel=lambda terms: carry_over(
+            terms, known, "discover", context.folder, context.say, context.warn
+        ),
         checkpoint=context.scratch / "blocks",
         **vars(subset(config, DiscoveryOptions)),
     )

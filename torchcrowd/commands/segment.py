@@ -9,12 +9,11 @@ from torchcrowd.data.options import DatasetOptions
 from torchcrowd.data.tables import write_table
 from torchcrowd.errors import InputError, listing
 from torchcrowd.events.detector import Detector, event_table
-from torchcrowd.events.repertoire import find_segments, segment_manifest
+from torchcrowd.events.repertoire import segment_manifest
 from torchcrowd.events.scoring import Gold
-from torchcrowd.features.options import SegmentOptions
 from torchcrowd.options import subset
 from torchcrowd.report import spans as pages
-from torchcrowd.review.clusters import carry_over, recall_clusters
+from torchcrowd.review.segmenting import segment_dataset
 from torchcrowd.runs.context import Context, Outcome
 from torchcrowd.runs.schema import EventOptions, PredictConfig, SegmentConfig
 
@@ -24,10 +23,14 @@ if TYPE_CHECKING:
 
 def run(config: SegmentConfig, context: Context) -> Outcome:
     dataset, gold, exporter = _read(config, context)
-    known = recall_clusters("segment", config, dataset.clips or [])
-
-    sounds, time_scale = find_segments(
-        dataset, subset(config, SegmentOptions), config.seed, context.executor, context.progress
+    sounds, time_scale = segment_dataset(
+        dataset,
+        config,
+        context.folder,
+        executor=context.executor,
+        progress=context.progress,
+        say=context.say,
+        warn=context.warn,
     )
     if config.time_scale is None and len(sounds):
         context.say(
@@ -40,7 +43,6 @@ def run(config: SegmentConfig, context: Context) -> Outcome:
             f"Nothing stands out from the noise in {len(empty):,} recordings "
             f"({listing(empty, 5)}). For faint sounds, pass their --band."
         )
-    sounds = carry_over(sounds, known, "segment", context)
 
     write_table(with_digests(segment_manifest(sounds)), context.folder / "segments.csv")
     exporter.write(sounds, context.folder, config.out)

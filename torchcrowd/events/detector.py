@@ -393,9 +393,9 @@ def detect(
     Unless `batched`, `classify` gets all the sounds at once, as it must to normalise by group.
     """
     clips, infos = segmenter.audible_clips(dataset), dataset.infos or []
-    scanned = segmenter.scan(
-        clips, segmentation.time_scale, band, segmentation.shortest, executor, progress
-    )
+    scale, shortest = segmentation.time_scale, segmentation.shortest
+    find = partial(segmenter.find_sounds, time_scale=scale, band=band, shortest=shortest)
+    scanned = segmenter.scan(clips, find, executor, progress)
     recordings = [
         segmentation.as_marked(sounds, clip.start or 0.0, clip.seconds(info))
         for sounds, clip, info in zip(scanned, clips, infos, strict=True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from concurrent.futures import Executor
-from typing import Any
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -11,10 +11,8 @@ from scipy.cluster.hierarchy import fcluster, linkage
 from scipy.cluster.vq import vq
 from scipy.spatial.distance import pdist, squareform
 
-from torchcrowd.data.dataset import Dataset, load_dataset
-from torchcrowd.data.in_memory import audio_on_disk
-from torchcrowd.data.options import DatasetOptions
-from torchcrowd.data.spans import as_manifest
+from torchcrowd.data.dataset import Dataset
+from torchcrowd.data.spans import BOX_COLUMNS, as_manifest, overlaps
 from torchcrowd.events import segmenter
 from torchcrowd.features.options import SegmentOptions
 from torchcrowd.parallel import Progress, no_progress
@@ -22,8 +20,8 @@ from torchcrowd.parallel import Progress, no_progress
 MANIFEST_COLUMNS = ["item", "path", "start", "end", "label", "group", "channel", "cluster"]
 LONE_GROUP_PARTS = 5  # as many as `train` has folds
 
-GRID_POINTS = 20
-CEPSTRA = 10
+GRID_POINTS = 64  # as fine as the bands, or a whistle would fall between two points
+CEPSTRA = 12
 RANGE = 50.0  # dB below a sound's strongest band; what is fainter is mostly noise
 DURATION_WEIGHT = 0.6  # of the spectra's spread, for a doubling
 MAX_LINKED = 1500  # other sounds join the nearest cluster
@@ -34,29 +32,6 @@ CLEAR_SILHOUETTE = 0.7  # at which fewer clusters will do
 SILHOUETTE_SLACK = 0.1  # as a share of the best
 
 
-def segment(
-    audio: Any,
-    *,
-    rate: int | None = None,
-    time_scale: float | None = None,
-    band: segmenter.Band | None = None,
-    clusters: int | None = None,
-    seed: int = 0,
-    **flags: Any,
-) -> pd.DataFrame:
-    """The table of segments.csv. `flags` say how to read `audio`, as `skip_bad` does.
-
-    `audio` is what `--audio` takes, a list of paths or `Clip`s, or waveforms sampled at `rate`,
-    which have no `path`.
-    """
-    options = SegmentOptions(time_scale=time_scale, band=band, clusters=clusters)
-    with audio_on_disk(audio, rate) as path:
-        dataset = load_dataset(DatasetOptions(audio=path, **flags), labelled=False)
-        sounds, _ = find_segments(dataset, options, seed)
-    manifest = segment_manifest(sounds)
-    return manifest if rate is None else manifest.drop(columns="path")
-
-
 def find_segments(
     dataset: Dataset,
     options: SegmentOptions,
@@ -64,29 +39,38 @@ def find_segments(
     executor: Executor | None = None,
     progress: Progress = no_progress,
 ) -> tuple[pd.DataFrame, float]:
-    """The sounds' span table, and the time scale at which they were found.
+    """The sounds' span table, and the time scale: as given, or how long a typical sound lasts.
 
     `label` is a sound's cluster, `distance` that from its centre, and `group` what `train` should
     hold out together.
     """
     clips = segmenter.audible_clips(dataset)
-    time_scale = options.time_scale or segmenter.choose_time_scale(clips, options.band)
-    recordings = segmenter.scan(clips, time_scale, options.band, None, executor, progress)
+    find = partial(segmenter.find_by_band, time_scale=options.time_scale, band=options.band)
+    recordings = segmenter.scan(clips, find, executor, progress)
     sounds = segmenter.as_span_table(recordings, dataset)
     clusters = distances = np.zeros(0)
+    typical = segmenter.FIRST_GUESS
     if len(sounds):
+        typical = segmenter.typical_duration((sounds.end - sounds.start).to_numpy())
         clusters, distances = cluster_sounds(describe_sounds(recordings), options.clusters, seed)
     labels = pd.array([f"type{number + 1:02d}" for number in clusters], "str")
     groups = segmenter.sound_groups(sounds, dataset)
     if len(set(groups)) == 1:  # it could not be held out, so it is cut into stretches of time
         parts = np.arange(len(groups)) * LONE_GROUP_PARTS // len(groups)
         groups = np.array([f"{groups[0]} part {part + 1}" for part in parts])
-    return sounds.assign(label=labels, group=groups, distance=distances), time_scale
+    sounds = sounds.assign(label=labels, group=groups, distance=distances)
+    return sounds, options.time_scale or typical
 
 
 def segment_manifest(sounds: pd.DataFrame) -> pd.DataFrame:
-    """With each sound as an item."""
-    return as_manifest(sounds.assign(item=sounds.event)).filter(MANIFEST_COLUMNS)
+    """With each sound as an item.
+
+    Only those that overlap another have a box. Formulas would learn a type from its tight box.
+    """
+    pairs = overlaps(sounds, sounds).query("first != second")
+    boxes = sounds[BOX_COLUMNS].iloc[pairs["first"].unique()]
+    manifest = sounds.assign(item=sounds.event).filter(MANIFEST_COLUMNS)
+    return as_manifest(manifest.join(boxes))
 
 
 def describe_sounds(recordings: Sequence[segmenter.Sounds]) -> np.ndarray:

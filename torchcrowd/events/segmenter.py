@@ -1,13 +1,15 @@
 """Finding the sounds in a recording of any length, by their level above a moving noise floor.
 
-Every length is a multiple of one time scale, the duration of a typical sound. Every threshold is
+`segment` follows the band that stands out most, so it finds faint sounds and parts overlapping
+ones. A grader follows the level of all bands together, since its features hear them all.
+
+Every length is a multiple of a time scale, the duration of a typical sound. Every threshold is
 relative to the floor or to nearby peaks, so gain changes nothing.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -25,30 +27,41 @@ Band = tuple[float, float]
 
 HOP_SECONDS = 0.002
 HOP_SAMPLES = (16, 256)
-MIN_FRAME, MIN_BINS = 64, 8  # samples; bins within --band
-BANDS = 20
-# Lengths in time scales.
-SMOOTHING = 1 / 7
-MIN_GAP = 1 / 16
-MIN_SOUND = 0.3
-PEAK_WINDOW = 2
-FLOOR_WINDOW = 12
-# The floor. What lasts a whole window is noise.
-FLOOR_SECONDS, SURVEY_FLOOR_SECONDS = 10.0, 30.0
-FLOOR_QUANTILE = 0.08
+MIN_BINS = 8  # within --band
+MIN_GAP, PEAK_WINDOW, FLOOR_WINDOW = 1 / 16, 2, 12  # in time scales
+# The floor is a low quantile of the level. What lasts a whole window is noise.
+FLOOR_SECONDS, FIRST_FLOOR_SECONDS = 10.0, 30.0
 FLOOR_POINTS, FLOOR_STEPS = 1024, 16  # of a window
 SILENT = 1e-9  # an amplitude under any recorder's noise
-# Levels in dB. The threshold lies BELOW_PEAK, but within ABOVE_FLOOR and MAX_DEPTH of the peak.
+BOX_DEPTH = 20.0  # a sound's box holds the bands within so many dB of its strongest
+
+# For `segment`. Heights are dB above the floor.
+FINE_FRAME, FINE_BANDS, FINE_QUANTILE = 128, 48, 0.15
+BAND_FRAMES = 3  # over which each band is smoothed, before the strongest is chosen
+WHITENING = 0.75  # a band loses this share of its noise's dB
+# The time scale moves this share of the way, in octaves, from a guess to what that guess finds.
+FIRST_GUESS, ADAPTATION = 0.08, 0.8
+FINE_SMOOTHING, SHORTEST = 0.25, 0.2  # in time scales
+EDGE_SHARE, EDGE_HEIGHTS = 0.3, (1.0, 20.0)  # a sound ends at this share of the nearby peak
+MIN_HEIGHT, RIPPLE = 3.0, 14.0  # a peak must clear the sum; smoothing lessens the noise's ripple
+PEAK_SHARE = 1 / 3  # of the highest peak in FLOOR_SECONDS; what is fainter is background
+VOICE_SHARE = 2 / 3  # of a sound's height, which a second sound in other bands must reach
+HARMONIC = 0.35  # the correlation at which two bands' levels are one sound's
+MUTED = 0.01
+
+# For graders, whose stored models rely on these values.
+FRAME, BANDS, FLOOR_QUANTILE = 64, 20, 0.08
+SMOOTHING, MIN_SOUND = 1 / 7, 0.3  # in time scales
+# In dB. The threshold lies BELOW_PEAK, but within ABOVE_FLOOR and MAX_DEPTH of the peak.
 BELOW_PEAK, ABOVE_FLOOR, MAX_DEPTH = 14.0, (4.0, 14.0), 40.0
 MIN_PEAK = 8.0  # above the floor
-BOX_DEPTH = 20.0  # a sound's box holds the bands this near its strongest
-# Choosing the time scale.
-FIRST_GUESS, ROUNDS = 0.04, 3
-SURVEYED_RECORDINGS, SURVEYED_SOUNDS, SURVEYED_PIECES = 40, 400, 2
 
 PIECE_SECONDS = 120.0
 PARTS = 4  # of a sound, each with a spectrum
 NO_SPANS = np.zeros((0, 2), int)
+
+Found = tuple[np.ndarray, np.ndarray, np.ndarray]
+"""A sound's first frame and end, its box's first band and end, and its [PARTS, bands] spectra."""
 
 
 @dataclass(frozen=True)
@@ -68,7 +81,7 @@ class Sounds:
 class FilterBank:
     """A clip's amplitudes in a few bands, every two milliseconds or so."""
 
-    def __init__(self, clip: Clip, band: Band | None) -> None:
+    def __init__(self, clip: Clip, band: Band | None, frame: int, bands: int) -> None:
         self.clip = clip
         self.rate = rate = probe(clip.path).rate
         low, high = band or (0.0, rate / 2)
@@ -80,12 +93,13 @@ class FilterBank:
             )
         resolving = min(round(MIN_BINS * rate / (high - low)), rate)
         self.hop = max(int(np.clip(round(rate * HOP_SECONDS), *HOP_SAMPLES)), resolving // 4)
-        self.size = max(MIN_FRAME, self.hop, resolving)
+        self.size = max(frame, self.hop, resolving)
         self.step = self.hop / rate
+        self.readable = AudioOptions.min_samples / rate + self.step  # a shorter clip is refused
 
         first = min(max(round(low * self.size / rate), 1), self.size // 2)
         count = max(int(high * self.size / rate) + 1 - first, 1)
-        edges = first + np.unique(np.geomspace(3, count + 3, BANDS + 1).round().astype(int) - 3)
+        edges = first + np.unique(np.geomspace(3, count + 3, bands + 1).round().astype(int) - 3)
         # For frames so short, one product with the band's own sinusoids is quicker than a window
         # and an FFT.
         kept = np.arange(first, first + count)
@@ -136,13 +150,10 @@ def audible_clips(dataset: Dataset) -> list[Clip]:
 
 def scan(
     clips: Sequence[Clip],
-    time_scale: float,
-    band: Band | None,
-    shortest: float | None,
+    find: Callable[[Clip], Sounds],
     executor: Executor | None,
     progress: Progress,
 ) -> list[Sounds]:
-    find = partial(find_sounds, time_scale=time_scale, band=band, shortest=shortest)
     advance = counter(progress, "Finding sounds", len(clips))
     recordings = []
     for sounds in map_tasks(find, clips, executor):
@@ -172,78 +183,159 @@ def sound_groups(spans: pd.DataFrame, dataset: Dataset) -> np.ndarray:
     return groups[spans.recording]
 
 
-def find_sounds(
-    clip: Clip, time_scale: float, band: Band | None = None, shortest: float | None = None
-) -> Sounds:
-    """The clip's sounds, in order. Only a few minutes of its spectrogram are held at a time."""
-    bank = FilterBank(clip, band)
-    step, edges = bank.step, bank.edges
-    floor_frames = round(max(FLOOR_SECONDS, FLOOR_WINDOW * time_scale) / step)
-    readable = AudioOptions.min_samples / bank.rate + step  # every command refuses a shorter clip
-    shortest = max(shortest or MIN_SOUND * time_scale, readable)
-    frames, boxes = [NO_SPANS], [NO_SPANS]
-    spectra = [np.zeros((0, PARTS, len(edges) - 1), np.float32)]
-    done = 0
-    for offset, end, amplitudes in _pieces(bank, floor_frames):
-        noise = _noise_spectrum(amplitudes)
-        envelope = _envelope(amplitudes, noise)
-        spans, _ = _spans(envelope, time_scale / step, shortest / step, floor_frames)
-        # Neighbouring pieces may place an edge a frame apart, so a sound goes by its middle.
-        spans = spans[(spans[:, 0] < end) & (spans.mean(1) + offset > done)]
-        if len(spans):
-            frames.append((spans + offset).clip(done))
-            spectra.append(_spectra(amplitudes, spans))
-            boxes.append(_boxes(spectra[-1], noise))
-            done = frames[-1][-1, 1]
-    seconds = np.minimum(np.concatenate(frames) * step, bank.samples / bank.rate)
-    return Sounds(
-        spans=(seconds + (clip.start or 0.0)).round(6),
-        boxes=edges[np.concatenate(boxes)],
-        spectra=_decibels(np.concatenate(spectra)),
-        hertz=(edges[:-1] + edges[1:]) / 2,
-    )
-
-
-def choose_time_scale(clips: Sequence[Clip], band: Band | None) -> float:
-    """The scale at which the typical sound of a sample of recordings is as long as the scale."""
-    chosen = np.unique(np.linspace(0, len(clips) - 1, SURVEYED_RECORDINGS).round().astype(int))
-    enough = SURVEYED_SOUNDS / len(chosen)
-    pieces = [piece for k in chosen for piece in _survey(FilterBank(clips[k], band), enough)]
-    scale = FIRST_GUESS
-    for _ in range(ROUNDS):
-        durations = [_durations(envelope, step, scale) for envelope, step in pieces]
-        seconds, snr = np.hstack([NO_SPANS.T, *durations])
-        if len(seconds):
-            scale = typical_duration(seconds, snr.clip(max=MAX_DEPTH) ** 2)
-    return scale
-
-
 def typical_duration(seconds: np.ndarray, weights: np.ndarray | float = 1.0) -> float:
     """A median that favours long sounds a little, since a sound in fragments counts many times."""
     median = np.quantile(seconds, 0.5, weights=weights * np.sqrt(seconds), method="inverted_cdf")
     return round(float(median), 6)
 
 
-def _survey(bank: FilterBank, enough: float) -> list[tuple[np.ndarray, float]]:
-    """The envelopes of the busiest pieces, with their step. Reading stops at `enough` sounds."""
-    busiest = []
-    for _, _, amplitudes in _pieces(bank, 0):
-        envelope = _envelope(amplitudes, _noise_spectrum(amplitudes))
-        count = _durations(envelope, bank.step, FIRST_GUESS).shape[1]
-        busiest.append((count, envelope))
-        busiest.sort(key=lambda piece: -piece[0])
-        del busiest[SURVEYED_PIECES:]
-        enough -= count
-        if enough <= 0:
-            break
-    return [(envelope, bank.step) for _, envelope in busiest]
+def find_by_band(clip: Clip, time_scale: float | None = None, band: Band | None = None) -> Sounds:
+    """For `segment`. Without a `time_scale`, each few minutes of the clip have their own."""
+    bank = FilterBank(clip, band, FINE_FRAME, FINE_BANDS)
+    guess = Peaks(bank, time_scale or FIRST_GUESS, is_guess=time_scale is None)
+
+    def find(amplitudes: np.ndarray, done: int, end: int) -> Iterator[Found]:
+        levels, residue = _band_levels(amplitudes)
+        strongest = levels.max(1)
+        audible = amplitudes.any(1)
+        spans, heights, _ = guess.in_level(strongest, audible, FIRST_FLOOR_SECONDS)
+        peaks = guess.adapted(spans, heights)
+        spans, _, floor = peaks.in_level(strongest, audible, FLOOR_SECONDS)
+        # A long sound may hide short ones.
+        fine = Peaks(bank, min(peaks.time_scale, guess.time_scale), is_guess=guess.is_guess)
+        for span in _between(spans, done, end):
+            frames = slice(*span)
+            for part, profile in fine.voices(levels[frames] - floor[frames, None]):
+                top, clear = max(profile.max(), MIN_HEIGHT), profile - residue
+                box = _extent(clear >= clear.max() - min(BOX_DEPTH, top / 2))
+                # Noise and other sounds, in the bands where this one is low, must not sort it.
+                spectra = _spectra(amplitudes[frames], part) * (profile / top).clip(MUTED)
+                yield part + span[0], box, spectra
+
+    return _gather(bank, find, _floor_frames(bank, time_scale or 0, FIRST_FLOOR_SECONDS))
 
 
-def _durations(envelope: np.ndarray, step: float, scale: float) -> np.ndarray:
-    """[2, sounds]: seconds, and dB above the floor."""
-    floor_frames = round(max(SURVEY_FLOOR_SECONDS, FLOOR_WINDOW * scale) / step)
-    spans, snr = _spans(envelope, scale / step, MIN_SOUND * scale / step, floor_frames)
-    return np.stack([(spans[:, 1] - spans[:, 0]) * step, snr])
+def find_sounds(
+    clip: Clip, time_scale: float, band: Band | None = None, shortest: float | None = None
+) -> Sounds:
+    """For graders. The sounds do not overlap."""
+    bank = FilterBank(clip, band, FRAME, BANDS)
+    scale = time_scale / bank.step
+    floor_frames = _floor_frames(bank, time_scale, FLOOR_SECONDS)
+    least = max(shortest or MIN_SOUND * time_scale, bank.readable) / bank.step
+
+    def above(level: np.ndarray, floor: np.ndarray) -> np.ndarray:
+        peak = maximum_filter1d(level, int(PEAK_WINDOW * scale) | 1)
+        threshold = (peak - BELOW_PEAK).clip(floor + ABOVE_FLOOR[0], floor + ABOVE_FLOOR[1])
+        spans = _spans(level > np.maximum(threshold, peak - MAX_DEPTH), scale, least)
+        return spans[_highest(level - floor, spans) > MIN_PEAK]
+
+    def find(amplitudes: np.ndarray, done: int, end: int) -> Iterator[Found]:
+        # Bands that a codec emptied are raised, or rounding errors would pass for sound.
+        noise = _noise_spectrum(amplitudes, FLOOR_QUANTILE)
+        noise = noise.clip(max(float(np.median(noise)) / 10, SILENT))
+        # Whitening by half the noise's dB mutes hum without making much of faint bands.
+        weights = noise**-0.5
+        envelope = amplitudes @ (weights / weights.sum())
+        width = max(int(SMOOTHING * scale) | 1, 3)
+        level = _decibels(uniform_filter1d(envelope.astype(np.float64) ** 2, width).clip(0) ** 0.5)
+        spans, _ = _above_floor(above, level, envelope > SILENT, floor_frames, FLOOR_QUANTILE)
+        for span in _between(spans, done, end):
+            spectra = _spectra(amplitudes, span)
+            # Take off twice the noise's mean amplitude, which is some three times its low quantile.
+            excess = _decibels(spectra.max(0) - 6 * noise)
+            yield span, _extent(excess >= excess.max() - BOX_DEPTH), spectra
+
+    return _gather(bank, find, floor_frames)
+
+
+class Peaks:
+    """The rules by which `segment` finds sounds at one time scale."""
+
+    def __init__(self, bank: FilterBank, time_scale: float, *, is_guess: bool = False) -> None:
+        self.bank, self.time_scale, self.is_guess = bank, time_scale, is_guess
+        self.scale = time_scale / bank.step
+        self.width = int(FINE_SMOOTHING * self.scale) | 1
+        independent = (self.width + BAND_FRAMES) * min(2 * bank.hop / bank.size, 1)
+        self.min_height = MIN_HEIGHT + RIPPLE / np.sqrt(independent * np.log(len(bank.edges)))
+
+    def adapted(self, spans: np.ndarray, heights: np.ndarray) -> "Peaks":
+        """The rules for sounds like those that a guess found. A scale that was given stays."""
+        if not self.is_guess or not len(spans):
+            return self
+        typical = typical_duration(np.diff(spans)[:, 0], heights.clip(max=MAX_DEPTH) ** 2)
+        return Peaks(self.bank, self.time_scale * (typical / self.scale) ** ADAPTATION)
+
+    def smoothed(self, levels: np.ndarray) -> np.ndarray:
+        """In dB, so that a click counts for little and a short gap stays deep."""
+        return uniform_filter1d(levels, self.width, axis=0)
+
+    def in_level(
+        self, level: np.ndarray, audible: np.ndarray, floor_seconds: float
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """[sounds, 2] spans, their [sounds] heights, and the [frames] floor."""
+        level = self.smoothed(level)
+        window = _floor_frames(self.bank, self.time_scale, floor_seconds)
+        spans, floor = _above_floor(self.above, level, audible, window, FINE_QUANTILE)
+        return spans, _highest(level - floor, spans), floor
+
+    def above(self, level: np.ndarray, floor: np.ndarray | float = 0.0) -> np.ndarray:
+        height = level - floor
+        nearby = maximum_filter1d(height, int(PEAK_WINDOW * self.scale) | 1)
+        least = max(SHORTEST * self.scale, self.bank.readable / self.bank.step)
+        spans = _spans(height > (EDGE_SHARE * nearby).clip(*EDGE_HEIGHTS), self.scale, least)
+        highest = maximum_filter1d(height, int(FLOOR_SECONDS / self.bank.step) | 1)[spans[:, 0]]
+        return spans[_highest(height, spans) > (PEAK_SHARE * highest).clip(self.min_height)]
+
+    def voices(self, raw: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Each sound's span and greatest height by band, from a stretch's [frames, bands] heights.
+
+        Bands with quiet between them are separate sounds, unless they rise and fall together.
+        """
+        heights = self.smoothed(raw)
+        profile = heights.max(0)
+        ranges = _runs(profile > max(EDGE_SHARE * profile.max(), EDGE_HEIGHTS[0]))
+        tops = _highest(profile, ranges)
+        is_clear = tops > max(VOICE_SHARE * profile.max(), self.min_height)
+        ranges = ranges[is_clear][np.argsort(-tops[is_clear])]
+        leaders = np.zeros(len(ranges), int)
+        if len(ranges) > 1:
+            levels = np.array([heights[:, low:high].max(1) for low, high in ranges])
+            together = np.corrcoef(np.pad(levels.clip(0), [(0, 0), (1, 1)])) > HARMONIC
+            leaders = together.argmax(1)  # the strongest range that each follows
+        if not leaders.any():
+            yield np.array([0, len(heights)]), profile
+            return
+        for leader in np.unique(leaders):
+            own = np.concatenate([np.arange(*bands) for bands in ranges[leaders == leader]])
+            voice = np.zeros_like(heights)
+            voice[:, own] = heights[:, own]
+            spans = self.above(voice.max(1))
+            rules = self.adapted(spans, _highest(voice.max(1), spans))
+            for span in rules.above(rules.smoothed(raw[:, own].max(1))):
+                yield span, voice[slice(*span)].max(0)
+
+
+def _gather(bank: FilterBank, find: Callable[..., Iterator[Found]], context: int) -> Sounds:
+    """The clip's sounds, by their start. Only a few minutes of its frames are held at a time."""
+    frames, boxes, spectra = [], [], []
+    done = 0
+    for offset, end, amplitudes in _pieces(bank, context):
+        found = sorted(find(amplitudes, done - offset, end), key=lambda sound: sound[0][0])
+        for span, box, parts in found:
+            if span.mean() + offset > done:  # one of overlapping sounds may be the last piece's
+                frames.append((span + offset).clip(done))
+                boxes.append(box)
+                spectra.append(parts)
+        done = max([done, *(offset + span[1] for span, _, _ in found)])
+    edges = bank.edges
+    seconds = np.minimum(np.reshape(frames, (-1, 2)) * bank.step, bank.samples / bank.rate)
+    return Sounds(
+        spans=(seconds + (bank.clip.start or 0.0)).round(6),
+        boxes=edges[np.array(boxes, int).reshape(-1, 2)],
+        spectra=_decibels(np.array(spectra, np.float32).reshape(-1, PARTS, len(edges) - 1)),
+        hertz=(edges[:-1] + edges[1:]) / 2,
+    )
 
 
 def _pieces(bank: FilterBank, context: int) -> Iterator[tuple[int, int, np.ndarray]]:
@@ -262,92 +354,96 @@ def _pieces(bank: FilterBank, context: int) -> Iterator[tuple[int, int, np.ndarr
         yield offset, sum(map(len, held)), np.concatenate(held)
 
 
-def _noise_spectrum(amplitudes: np.ndarray) -> np.ndarray:
-    """[bands]. Those that a codec emptied are raised, or rounding errors would pass for sound."""
+def _between(spans: np.ndarray, done: int, end: int) -> np.ndarray:
+    """Neighbouring pieces may place an edge a frame apart, so a sound goes by its middle."""
+    return spans[(spans.mean(1) > done) & (spans[:, 0] < end)]
+
+
+def _noise_spectrum(amplitudes: np.ndarray, quantile: float) -> np.ndarray:
+    """[bands]."""
     sample = amplitudes[:: len(amplitudes) // (2 * FLOOR_POINTS) + 1]
     audible = sample[sample.max(1) > SILENT]
     if not len(audible):
         return np.full(amplitudes.shape[1], SILENT, np.float32)
-    noise = np.quantile(audible, FLOOR_QUANTILE, axis=0).astype(np.float32)
-    return noise.clip(max(float(np.median(noise)) / 10, SILENT))
+    return np.quantile(audible, quantile, axis=0).astype(np.float32)
 
 
-def _envelope(amplitudes: np.ndarray, noise: np.ndarray) -> np.ndarray:
-    """[frames]. Whitening by half the noise's dB mutes hum without making much of faint bands."""
-    weights = noise**-0.5
-    return amplitudes @ (weights / weights.sum())
+def _band_levels(amplitudes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """[frames, bands] in dB, with noisy bands turned down; and the [bands] noise that this leaves.
 
-
-def _spans(
-    envelope: np.ndarray, scale: float, shortest: float, floor_frames: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """[sounds, 2] as first frame and end, and [sounds] dB above the floor.
-
-    Lengths are in frames.
+    Quiet bands are not turned up, or what a codec left in them would pass for sound.
     """
-    audible = np.flatnonzero(envelope > SILENT)
-    if not len(audible):
-        return NO_SPANS, np.zeros(0)
-    width = max(int(SMOOTHING * scale) | 1, 3)
-    level = _decibels(uniform_filter1d(envelope.astype(np.float64) ** 2, width).clip(0) ** 0.5)
+    noise = _decibels(_noise_spectrum(amplitudes, FINE_QUANTILE))
+    excess = (noise - np.median(noise)).clip(0)
+    padded = np.pad(_decibels(amplitudes), [(1, 1), (0, 0)], "edge")
+    levels = (padded[:-2] + padded[1:-1] + padded[2:]) / BAND_FRAMES
+    return levels - WHITENING * excess, (1 - WHITENING) * excess
+
+
+def _floor_frames(bank: FilterBank, time_scale: float, seconds: float) -> int:
+    return round(max(seconds, FLOOR_WINDOW * time_scale) / bank.step)
+
+
+def _above_floor(
+    above: Callable, level: np.ndarray, audible: np.ndarray, window: int, quantile: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """The spans that `above(level, floor)` gives, and the [frames] floor."""
+    if not audible.any():
+        return NO_SPANS, level
     # Digital silence around a recording is padding, and says nothing of its noise.
-    first, end = audible[0], audible[-1] + 1
-    floor = np.pad(_floor(level[first:end], floor_frames), (first, len(level) - end), "edge")
-    spans, snr = _above(level, floor, scale, shortest)
-    if not len(spans) and end - first < floor_frames and floor.max() - level.min() > ABOVE_FLOOR[1]:
+    first, end = _extent(audible)
+    floor = np.pad(_floor(level[first:end], window, quantile), (first, len(level) - end), "edge")
+    spans = above(level, floor)
+    if not len(spans) and end - first < window and floor.max() - level.min() > ABOVE_FLOOR[1]:
         # One held sound, cut so closely that it was taken for the floor.
-        spans, snr = _above(level, np.full_like(level, level.min()), scale, shortest)
-    return spans, snr
+        floor = np.full_like(level, level.min())
+        spans = above(level, floor)
+    return spans, floor
 
 
-def _floor(level: np.ndarray, window: int) -> np.ndarray:
+def _floor(level: np.ndarray, window: int, quantile: float) -> np.ndarray:
     """[frames]: the highest low quantile of any window around the frame, so a step has no lag."""
     if len(level) <= window:
-        return np.full_like(level, np.quantile(level, FLOOR_QUANTILE))
+        return np.full_like(level, np.quantile(level, quantile))
     starts = np.linspace(0, len(level) - window, FLOOR_STEPS * len(level) // window).astype(int)
     points = level[starts[:, None] + np.linspace(0, window - 1, FLOOR_POINTS).astype(int)]
-    rank = int(FLOOR_QUANTILE * FLOOR_POINTS)
+    rank = int(quantile * FLOOR_POINTS)
     floor = np.full_like(level, -np.inf)
-    for start, quantile in zip(starts, np.partition(points, rank, axis=1)[:, rank], strict=True):
+    for start, low in zip(starts, np.partition(points, rank, axis=1)[:, rank], strict=True):
         covered = floor[start : start + window]
-        np.maximum(covered, quantile, out=covered)
+        np.maximum(covered, low, out=covered)
     return floor
 
 
-def _above(
-    level: np.ndarray, floor: np.ndarray, scale: float, shortest: float
-) -> tuple[np.ndarray, np.ndarray]:
-    peak = maximum_filter1d(level, int(PEAK_WINDOW * scale) | 1)
-    threshold = (peak - BELOW_PEAK).clip(floor + ABOVE_FLOOR[0], floor + ABOVE_FLOOR[1])
-    loud = level > np.maximum(threshold, peak - MAX_DEPTH)
-    runs = np.flatnonzero(np.diff(loud, prepend=False, append=False)).reshape(-1, 2)
+def _spans(loud: np.ndarray, scale: float, shortest: float) -> np.ndarray:
+    """[sounds, 2]: the runs of `loud` frames, joined across short gaps. Lengths are in frames."""
+    runs = _runs(loud)
     if not len(runs):
-        return runs, np.zeros(0)
+        return runs
     apart = runs[1:, 0] - runs[:-1, 1] > MIN_GAP * scale
     spans = np.c_[runs[np.r_[True, apart], 0], runs[np.r_[apart, True], 1]]
-    snr = np.maximum.reduceat(np.append(level - floor, 0), spans.ravel())[::2]
-    kept = (spans[:, 1] - spans[:, 0] >= max(shortest, 2)) & (snr > MIN_PEAK)
-    return spans[kept], snr[kept]
+    return spans[spans[:, 1] - spans[:, 0] >= max(shortest, 2)]
 
 
-def _spectra(amplitudes: np.ndarray, spans: np.ndarray) -> np.ndarray:
-    """[sounds, PARTS, bands]: mean amplitudes.
-
-    Of a sound with fewer frames than parts, some frames serve twice.
-    """
-    starts, ends = spans.T
-    cuts = np.linspace(starts, ends, PARTS + 1, axis=1, dtype=int).clip(max=len(amplitudes) - 1)
-    sums = np.add.reduceat(amplitudes, cuts.ravel()).reshape(len(spans), PARTS + 1, -1)[:, :PARTS]
-    return (sums / np.diff(cuts).clip(1)[..., None]).astype(np.float32)
+def _runs(mask: np.ndarray) -> np.ndarray:
+    """[runs, 2]: the first position and the end of each."""
+    return np.flatnonzero(np.diff(mask, prepend=False, append=False)).reshape(-1, 2)
 
 
-def _boxes(spectra: np.ndarray, noise: np.ndarray) -> np.ndarray:
-    """[sounds, 2]: the range of bands that are near the strongest and clear of the noise."""
-    loudest = spectra.max(1)
-    # Take off twice the noise's mean amplitude, which is some three times its low quantile.
-    excess = _decibels(loudest - 6 * noise)
-    strong = excess >= excess.max(1, keepdims=True) - BOX_DEPTH
-    return np.c_[strong.argmax(1), strong.shape[1] - strong[:, ::-1].argmax(1)]
+def _extent(mask: np.ndarray) -> np.ndarray:
+    """[2]: from the first run to the end of the last."""
+    return np.array([mask.argmax(), len(mask) - mask[::-1].argmax()])
+
+
+def _highest(values: np.ndarray, runs: np.ndarray) -> np.ndarray:
+    return np.maximum.reduceat(np.append(values, 0), runs.ravel())[::2]
+
+
+def _spectra(amplitudes: np.ndarray, span: np.ndarray) -> np.ndarray:
+    """[PARTS, bands]: mean amplitudes. Of a sound with too few frames, some serve twice."""
+    cuts = np.linspace(*span, PARTS + 1, dtype=int).clip(max=len(amplitudes) - 1)
+    sums = np.add.reduceat(amplitudes[: cuts[-1] + 1], cuts)[:PARTS]
+    return sums / np.diff(cuts).clip(1)[:, None]
 
 
 def _decibels(amplitudes: np.ndarray) -> np.ndarray:

@@ -138,7 +138,7 @@ class StoredSettings(FeatureOptions):
 class ScaleOptions(Options):
     time_scale: float | None = option(
         None,
-        "Seconds that a typical sound lasts. Default: from the recordings, or the model.",
+        "Seconds that a typical sound lasts. Default: from each recording, or the model.",
         within=(1e-4, 60),
     )
 

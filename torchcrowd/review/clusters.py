@@ -5,7 +5,7 @@ A new cluster is known by the spans that it shares with an earlier one. A run li
 members.csv, so that the rows that were renamed in its manifest, or deleted from it, can be told.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from statistics import mode
 
@@ -28,7 +28,6 @@ from torchcrowd.review.answers import (
     same_sounds,
     write_rows,
 )
-from torchcrowd.runs.context import Context
 from torchcrowd.runs.folder import command_of
 from torchcrowd.runs.schema import NameOptions
 
@@ -80,11 +79,16 @@ def recall_clusters(command: str, config: NameOptions, clips: Sequence[Clip]) ->
 
 
 def carry_over(
-    spans: pd.DataFrame, known: pd.DataFrame, command: str, context: Context
+    spans: pd.DataFrame,
+    known: pd.DataFrame,
+    command: str,
+    folder: Path | None,
+    say: Callable[[str], None],
+    warn: Callable[[str], None],
 ) -> pd.DataFrame:
     """`spans` less the outliers, with a lasting id as `cluster` and the name or that id as `label`.
 
-    They come with a `label` for each cluster. This writes members.csv.
+    They come with a `label` for each cluster. This writes members.csv into any `folder`.
     """
     earlier = _best_matches(with_digests(spans), known, one_each=False)
     before = known.reindex(earlier).set_axis(spans.index).assign(new=spans.label)
@@ -103,9 +107,10 @@ def carry_over(
     absent = known.drop(earlier[is_kept], errors="ignore")
     absent = absent[_is_answered(absent) | ~absent.cluster.isin(ids)]
     rows = pd.concat([members, absent.replace({"answer": {LISTED: NOT_FOUND}})])
-    write_rows(rows, [*FILE_SPAN, "cluster", *ANSWER], context.folder / MEMBERS)
+    if folder:
+        write_rows(rows, [*FILE_SPAN, "cluster", *ANSWER], folder / MEMBERS)
     if len(known):
-        _describe(members, known[known.answer != OUTLIER], (~is_kept).sum(), context)
+        _describe(members, known[known.answer != OUTLIER], (~is_kept).sum(), say, warn)
     return spans[is_kept].assign(cluster=ids, label=names.mask(names == "", ids))
 
 
@@ -233,16 +238,18 @@ def _agreed_names(before: pd.DataFrame) -> dict[str, str]:
     return dict(counts.index[(shares >= MIN_MAJORITY) & (counts >= MIN_MATCHED)].tolist())
 
 
-def _describe(members: pd.DataFrame, known: pd.DataFrame, outliers: int, context: Context) -> None:
+def _describe(
+    members: pd.DataFrame, known: pd.DataFrame, outliers: int, say: Callable, warn: Callable
+) -> None:
     clusters = members.cluster.drop_duplicates()
     names = known.label[known.label != ""].drop_duplicates()
     lost = names[~names.isin(members.label)]
-    context.say(
+    say(
         f"{clusters.isin(known.cluster).sum():,} of the {len(clusters):,} clusters keep their ids, "
         f"{len(names) - len(lost):,} of {len(names):,} names carry over, and {outliers:,} outliers "
         "stay out."
     )
     if len(lost):
-        context.warn(
+        warn(
             f"Nothing was found again of {listing(lost)}. {MEMBERS} keeps the names for later runs."
         )
