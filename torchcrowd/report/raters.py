@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from torchcrowd.data.audio import Clip
@@ -219,20 +220,20 @@ def _confusion(audit: Audit, row: int, ratings: Ratings) -> list[Block]:
 
 def _review_section(audit: Audit, ratings: Ratings, clips: Mapping[Any, Clip] | None) -> Section:
     first = first_ratings(ratings.to("cpu"))
-    by_item = pd.Series(first.value.numpy()).groupby(first.item.numpy())
-    differs = by_item.min() < by_item.max()
-    disputed = ratings.items[differs.index[differs]]
-    if disputed.empty:
+    item, value = first.item.numpy(), first.value.numpy()
+    any_answer = np.zeros(len(ratings))
+    any_answer[item] = value
+    is_disputed = np.bincount(item, value != any_answer[item], len(ratings)) > 0
+    if not is_disputed.any():
         return Section("Most disputed items", ["No two raters differ on any item."])
-    table = audit.review[disputed.get_indexer(audit.review["item"]) >= 0].head(MAX_REVIEWED)
-    table = table.drop(columns=["priority", "disagreement", "doubt"])
+    table = audit.review[is_disputed[ratings.items.get_indexer(audit.review["item"])]]
+    table = table.head(MAX_REVIEWED).drop(columns=["priority", "disagreement", "doubt"])
     given = ratings[ratings.items.get_indexer(table["item"])].to_frame()
-    answers = {item: _answers(part) for item, part in given.groupby("item")}
-    table["answers"] = table["item"].map(answers)
+    table["answers"] = table["item"].map(given.groupby("item").apply(_answers))
     if clips is not None:
         table["listen"] = [clips.get(item) for item in table["item"]]
     legend = (
-        f"Raters differ on {len(disputed):,} items, and another rating would help these most. "
+        f"Raters differ on {is_disputed.sum():,} items, and another rating would help these most. "
         "review.csv ranks all items, disputed or not."
     )
     return Section("Most disputed items", [legend, Tabular(table)])
