@@ -71,8 +71,8 @@ def detection_sections(
     if len(rejected):
         sample = rejected[:: len(rejected) // MAX_PLAYED + 1]
         count = (
-            f"{len(rejected):,} sounds are unlike every class, and are in rejected.csv. Here are "
-            "some."
+            f"{len(rejected):,} sounds match no class well enough, and are in rejected.csv. Here "
+            "are some."
         )
         blocks: list[Block] = [count, playable(sample, *PREDICTED), *close_ups(sample)]
         sections.append(Section("Rejected", blocks))
