@@ -345,10 +345,12 @@ def test_no_answer_is_lost_to_a_second_tab_a_new_page_or_a_browser_without_stora
         list(pd.read_csv(download.value.path()).label) == ["calm", "sad", "calm"] and left(two) == 3
     )
 
-    refusing = visit(run, "Storage.prototype.setItem = () => { throw new DOMException('full') }")
-    press(refusing, "Enter 2")
-    assert "will not keep" in refusing.get_by_role("alert").inner_text()
-    assert list(save(refusing, tmp_path / "saved.csv").label) == ["sad"]
+    for refused in "setItem", "getItem = Storage.prototype.setItem":
+        refusing = visit(run, f"Storage.prototype.{refused} = () => {{ throw new Error() }}")
+        press(refusing, "Enter 2")
+        assert "will not keep" in refusing.get_by_role("alert").inner_text()
+        [(label, time)] = cells(save(refusing, tmp_path / "saved.csv"), "label", "timestamp")
+        assert label == "sad" and time
 
 
 def test_unsaved_answers_of_a_page_of_release_0_2_0_are_offered(visit, command, beeps):

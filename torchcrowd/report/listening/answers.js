@@ -60,7 +60,7 @@ class Answers {
 
   // The latest word wins, so times must rise even if the computer's clock is put back.
   write(card, key, value) {
-    const time = Math.max(Date.now(), storage.get("time") + 1);
+    const time = Math.max(Date.now(), (storage.get("time") ?? 0) + 1);
     storage.set(["time"], time);
     storage.set([this.rater, card], { ...this.entries(card), [key]: { value, time } });
     storage.set([this.rater, "unsaved"], true);

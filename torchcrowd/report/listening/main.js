@@ -311,6 +311,7 @@ function welcome() {
 }
 
 function nextPerson() {
+  if (waiting) return;
   player.stop();
   const name = answers.unsaved && answers.save();
   welcome();
