@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
+from typing import Any
 
 import numpy as np
 import torch
@@ -45,27 +46,26 @@ class CallDetector(nn.Module):
         step = min(seconds / 8, math.sqrt(seconds / 8 * 0.012))
         self.rate, self.hop = rate, max(round(step * rate), 4)
         self.typical_frames = seconds * rate / self.hop
-        size = 2 ** math.ceil(math.log2(2 * self.hop))
-        self.spectrogram = Spectrogram(size, 2 * self.hop, self.hop, pad_mode="constant")
+        size = min(odd * 2 ** math.ceil(math.log2(2 * self.hop / odd)) for odd in (1, 3, 5))
+        self.spectrogram = Spectrogram(
+            size, 2 * self.hop, self.hop, power=None, pad_mode="constant"
+        )
         self.filters = nn.Buffer(_mel_filters(rate, size, *band))
 
-        depth = width // 3
+        depth = width // 6
         self.spectral = nn.Sequential(
-            *_unit(nn.Conv2d(2, depth // 2, (5, 3), (2, 1), (2, 1), bias=False)),
-            *_unit(nn.Conv2d(depth // 2, depth, 3, (2, 1), 1, bias=False)),
-            *_unit(nn.Conv2d(depth, depth, 3, (2, 1), 1, bias=False)),
-            nn.Flatten(1, 2),
+            _unit(2, depth, (5, 3), (2, 1), (2, 1)),
+            _unit(depth, depth, 3, (2, 1), 1),
+            _unit(depth, 2 * depth, 3, (2, 1), 1),
             nn.Dropout(DROPOUT),
-            *_unit(nn.Conv1d(depth * BANDS // 8, width, 1, bias=False)),
+            _unit(2 * depth, width, (BANDS // 8, 1)),
         )
+        # These have one row. As 1-D convolutions they would train a third slower on a CPU.
         self.temporal = nn.ModuleList(
-            nn.Sequential(
-                *_unit(nn.Conv1d(width, width, 3, padding=gap, dilation=gap, bias=False)),
-                nn.Dropout(DROPOUT),
-            )
+            _unit(width, width, (1, 3), 1, (0, gap), (1, gap)).append(nn.Dropout(DROPOUT))
             for gap in DILATIONS
         )
-        self.head = nn.Conv1d(width, 4 + classes, 1)
+        self.head = nn.Linear(width, 4 + classes)
 
     def forward(self, waves: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """`read` of the `levels` of waves [batch, samples]."""
@@ -77,10 +77,11 @@ class CallDetector(nn.Module):
         The noise is a band's 30th percentile in that wave, so a recorder's gain does not matter.
         """
         with torch.autocast(waves.device.type, enabled=False):
-            level = (self.filters @ self.spectrogram(waves.float()) + 1e-20).log()
+            real, imaginary = torch.view_as_real(self.spectrogram(waves.float())).unbind(-1)
+            level = (self.filters @ real.square().addcmul(imaginary, imaginary) + 1e-20).log()
         level = level.maximum(level.amax((1, 2), keepdim=True) - DYNAMIC_RANGE)
         sample = level[..., ::2]
-        noise = sample.sort().values[..., sample.shape[-1] * 3 // 10, None]
+        noise = sample.kthvalue(sample.shape[-1] * 3 // 10 + 1, keepdim=True).values
         return torch.stack([level - noise, level - noise.mean(1, keepdim=True)], 1)
 
     def read(self, levels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -94,7 +95,7 @@ class CallDetector(nn.Module):
         hidden = self.spectral(framed)
         for layer in self.temporal:
             hidden = hidden + layer(hidden)
-        outputs = self.head(hidden)[..., MARGIN:-MARGIN].float().mT
+        outputs = self.head(hidden[:, :, 0, MARGIN:-MARGIN].mT).float()
         # All classes share what tells a call from background, so a rare class needs few marks.
         call, kinds = outputs[..., :1], outputs[..., 4:].log_softmax(-1)
         scores = torch.cat([logsigmoid(-call), logsigmoid(call) + kinds], -1)
@@ -176,9 +177,10 @@ def propose(network: CallDetector, levels: Tensor, frames: Tensor, owned: Tensor
     return torch.hstack([edges * network.hop / network.rate, confidence[peaks][:, None], kinds])
 
 
-def _unit(convolution: nn.Conv1d | nn.Conv2d) -> list[nn.Module]:
-    norm = nn.BatchNorm2d if isinstance(convolution, nn.Conv2d) else nn.BatchNorm1d
-    return [convolution, norm(convolution.out_channels), nn.ReLU(inplace=True)]
+def _unit(inputs: int, outputs: int, *shape: Any) -> nn.Sequential:
+    """`shape` has the kernel's size, and then any stride, padding and dilation."""
+    convolution = nn.Conv2d(inputs, outputs, *shape, bias=False)  # type: ignore[misc]
+    return nn.Sequential(convolution, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True))
 
 
 def _mel_filters(rate: int, size: int, low: float, high: float) -> Tensor:
