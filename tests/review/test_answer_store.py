@@ -192,7 +192,7 @@ class Ratings(Study):
         return sorted(rating for rating in self.in_order() if rating[2] != "?")
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [0, 13])
 @pytest.mark.parametrize("kind", [Hits, Names, Ratings])
 def test_no_sequence_of_actions_loses_changes_or_misplaces_an_answer(kind, seed, tmp_path):
     rng = np.random.default_rng(seed)

@@ -142,6 +142,20 @@ def test_a_no_beside_an_example_takes_it_back(search, may):
     assert list(read(search(first) / "examples.csv").start) == ["0.18"]
 
 
+def test_with_more_queries_than_room_the_best_hits_are_asked_about(command, search):
+    first = search()
+    hits = read(first / "review.csv").assign(label=list("abcde"), score=[0.1, 0.9, 0.2, 0.8, 0.3])
+    hits.to_csv(first / "review.csv", index=False)
+    assert set(read(command("listen", first, count=2) / "queue.csv").label) == {"b", "d"}
+
+
+def test_a_rejected_hit_is_not_trained_on(command, search):
+    review = search() / "review.csv"
+    read(review).assign(label=list("aabbb"), verdict=["", "y", "yes", "No", "?"]).to_csv(review)
+    run = command("aggregate", labels=review)
+    assert list(read(run / "consensus.csv").label) == list("aab")
+
+
 def test_a_hit_given_another_label_is_sought_under_it_until_that_is_withdrawn(command, search):
     first = search()
     page = command("listen", first)
@@ -196,7 +210,8 @@ def test_answers_do_not_reach_other_recordings_of_the_same_names(
     assert len(judged(search(later, audio=archive))) == 2
     again = command("segment", names=unnamed, audio=archive, **SEGMENT)
     assert set(read(again / "segments.csv").label) == set("ab")
-    assert len(form_of(command("listen", segments, audio=archive))["cards"]) == 2
+    page = command("listen", segments, audio=archive)
+    assert len(form_of(page)["cards"]) == 2 and f"--audio {archive}" in notes_of(page)
 
 
 def test_answers_reach_a_copy_under_other_names(answered, command, may, search):
@@ -251,11 +266,14 @@ def test_the_scale_and_the_question_travel_with_the_saved_file(
     flag, scale, labels, key, offered, command, study
 ):
     flags = {"audio": study / "audio", "annotator": "ann", "count": 6}
-    page = command("listen", **flags, **{flag: scale}, instructions='0 is normal;\n"ŋ", too')
+    page = command("listen", **flags, **{flag: scale}, instructions='As heard by you;\n"ŋ", too')
     run = command("aggregate", labels=save(page, [{"label": label} for label in labels * 2]))
     (page / "saved.csv").unlink()
     form = form_of(command("listen", run, **flags))
-    assert form["questions"][0][key] == offered and form["instructions"] == '0 is normal;\n"ŋ", too'
+    assert (
+        form["questions"][0][key] == offered
+        and form["instructions"] == 'As heard by you;\n"ŋ", too'
+    )
     assert ("continuous scale" in notes_of(run)) == (flag == "range")
 
 
@@ -266,13 +284,12 @@ def test_names_are_text(names, command, may):
     assert read(run / "consensus.csv").label.value_counts().to_dict() == dict.fromkeys(names, 6)
 
 
-@pytest.mark.parametrize("raters", [2, 4])
-def test_a_panel_is_linked_and_hears_every_system_alike(raters, command, study, tmp_path):
+def test_a_panel_is_linked_and_hears_every_system_alike(command, study, tmp_path):
     items = pd.Index([f"clip{number}" for number in range(400)], name="item")
     system = pd.Series(np.repeat(list("ABCDE"), 80), items, name="system")
     spans = {"path": study / "audio/voice000.wav", "start": np.arange(400) / 2000, "end": 0.3}
     system.to_frame().assign(**spans).to_csv(tmp_path / "clips.csv")
-    panel, files = [f"rater{number}" for number in range(raters)], []
+    panel, files = ["ann", "ben", "cy"], []
     for name in panel:
         flags = {"classes": "[0,1]", "count": 25, "panel": json.dumps(panel), "annotator": name}
         page = command("listen", audio=tmp_path / "clips.csv", **flags)

@@ -24,7 +24,7 @@ from torchcrowd.data.frames import is_frame_file
 from torchcrowd.data.locating import with_digests
 from torchcrowd.data.manifest import label_column, read_manifest, table_manifest
 from torchcrowd.data.options import AudioOptions
-from torchcrowd.data.sheets.answers import NO, UNSURE, YES, as_paths
+from torchcrowd.data.sheets.answers import NO, SPELLINGS, UNSURE, YES, as_paths
 from torchcrowd.data.spans import SPAN_COLUMNS, as_manifest, overlaps, span_table
 from torchcrowd.data.tables import TABLE_SUFFIXES, open_table, write_table
 from torchcrowd.errors import InputError, listing
@@ -38,12 +38,7 @@ HIT_TABLES = "hits.csv", "review.csv"
 EXAMPLE = "example"  # the answer in a row that is one of a query's examples
 FILE_SPAN = [*SPAN_COLUMNS[1:], "digest"]  # without the id
 ORIGIN = ["heard_by", "listen_page", "timestamp"]
-CARRIED = ["digest", "query", "cluster", "said", "own", "confidence", *ORIGIN]
-SPELLINGS = (
-    dict.fromkeys(("yes", "y", "true", "1", "1.0", "x", "ok"), YES)
-    | dict.fromkeys(("no", "n", "false", "0", "0.0"), NO)
-    | {"?": UNSURE, "": ""}
-)
+CARRIED = ["digest", "query", "cluster", "said", "overruled", "own", "score", "confidence", *ORIGIN]
 
 
 def answer_table(clips: Sequence[Clip] = (), **columns: object) -> pd.DataFrame:

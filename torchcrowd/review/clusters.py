@@ -5,6 +5,7 @@ A new cluster is known by the spans that it shares with an earlier one. A run li
 members.csv, so that the rows that were renamed in its manifest, or deleted from it, can be told.
 """
 
+import json
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from statistics import mode
@@ -38,7 +39,7 @@ ID_FORMATS = {"discover": ("term", 4), "segment": ("type", 2)}
 # A member is in the run's manifest; or was struck out; or was found only by an earlier run.
 LISTED, OUTLIER, NOT_FOUND = "", NO, UNSURE
 DELETED = "deleted"  # from a manifest, which no page overrules: it may have been made before
-ANSWER = ["label", "answer", "said", *ORIGIN]
+ANSWER = ["label", "answer", "said", "overruled", *ORIGIN]
 # A term that shares just one span with a named one is another word a third of the time.
 MIN_MAJORITY, MIN_MATCHED = 2 / 3, 2
 
@@ -129,7 +130,7 @@ def read_members(run: Path) -> pd.DataFrame:
     if members.empty:  # release 0.1.0 has a term's id only in those of its rows
         ids = listed["item"].str.extract(r"^(term\d+)#", expand=False)
         before["cluster"] = ids.fillna(listed.label)
-    kept = ["cluster", "said", *ORIGIN]
+    kept = ["cluster", "said", "overruled", *ORIGIN]
     listed = _as_members(listed.assign(**before[kept]))
     listed.loc[listed.answer == OUTLIER, "said"] = DELETED
     is_renamed = (listed.label != before.label) & (listed.answer == LISTED)
@@ -187,12 +188,22 @@ def _latest_answers(rows: pd.DataFrame) -> pd.DataFrame:
     """By `member`: what was last said of it, or else a name that it had.
 
     A later file of a page replaces an earlier one, also where it says nothing: that is an undo.
+    So other pages' answers may count again, and are kept under `overruled`, as JSON.
     """
-    rows = in_time_order(rows)
+    earlier = [
+        answer | {"member": row.member, "is_saved": False}
+        for row in rows[rows.overruled != ""].itertuples()
+        for answer in json.loads(row.overruled)
+    ]
+    rows = in_time_order(pd.concat([rows, pd.DataFrame(earlier)]))
     rows = rows[~rows.duplicated(["member", "heard_by", "listen_page"], "last") | rows.is_typed]
     ranks = _is_answered(rows.assign(listen_page="")), rows.said != "", rows.said == DELETED
-    latest = rows.iloc[np.lexsort(ranks)].drop_duplicates("member", keep="last")
-    return latest.set_index("member").sort_index()
+    ranked = rows.iloc[np.lexsort(ranks)].set_index("member").assign(overruled="")
+    is_overruled = ranked.index.duplicated("last")
+    latest = ranked[~is_overruled].sort_index()
+    for member, answers in ranked[is_overruled & ~ranked.is_typed].groupby("member")[ANSWER]:
+        latest.loc[member, "overruled"] = answers.to_json(orient="records", force_ascii=False)
+    return latest
 
 
 def _best_matches(spans: pd.DataFrame, members: pd.DataFrame, one_each: bool = True) -> np.ndarray:

@@ -73,8 +73,12 @@ def make_form(config: ListenConfig, context: Context) -> Form:
             raise InputError(
                 f"--{flag} would go unused: it is for ratings, not for a run of {command}. Drop it."
             )
-    form = {"search": _hits, "predict": _detections}.get(command, _names)
-    return form(config.run, config, context)
+    if command == "predict":
+        return _detections(config.run, config, context)
+    form = (_hits if command == "search" else _names)(config.run, config, context)
+    if config.audio:
+        form.next_step.extend(["--audio", config.audio])
+    return form
 
 
 def _rerun(run: Path, *flags: object) -> list:
@@ -205,12 +209,16 @@ def _ratings(
 
 
 def hits_to_judge(run: Path) -> pd.DataFrame:
-    """A search's hits that have no verdict: every query's best, then its second, and so on."""
+    """A search's hits that have no verdict: every query's best, then its second, and so on.
+
+    Within a rank the best score leads, since a page may hold fewer hits than there are queries.
+    """
     hits = read_run_table(run / "review.csv")
     hits = hits[~is_own(hits) & ~is_among(hits, _examples_and_verdicts(run)[1])]
     rank = hits.groupby("question").cumcount() + 1
     hits = hits.assign(item=hits.label + "#" + rank.astype(str))
-    return hits.iloc[np.argsort(rank, kind="stable")].reset_index(drop=True)
+    score = pd.to_numeric(hits.score, errors="coerce")
+    return hits.iloc[np.lexsort((-score, rank))].reset_index(drop=True)
 
 
 def _examples_and_verdicts(run: Path) -> tuple[pd.DataFrame, pd.DataFrame]:

@@ -24,6 +24,11 @@ from torchcrowd.data.tables import open_table
 from torchcrowd.errors import InputError, listing
 
 YES, NO, UNSURE = "yes", "no", "?"
+SPELLINGS = (
+    dict.fromkeys(("yes", "y", "true", "1", "1.0", "x", "ok"), YES)
+    | dict.fromkeys(("no", "n", "false", "0", "0.0"), NO)
+    | {"?": UNSURE, "": ""}
+)
 PAGE_COLUMN = "listen_page"
 COLUMNS = ("item", "annotator", "trait", "label", PAGE_COLUMN, "timestamp")
 LATER_COLUMNS = ("seconds_heard", "undone", "scale", "instructions", "digest")  # than 0.2.0
@@ -47,6 +52,16 @@ def holds_names(rated: RatingColumn, options: LabelOptions) -> bool:
     flags = options.classes, options.merge, options.missing, options.ticks
     is_plain = not any(flags) and options.scale in (None, "nominal")
     return bool(is_ours) and rated.column == "label" and is_plain
+
+
+def without_rejected(rated: RatingColumn, options: LabelOptions) -> RatingColumn:
+    """In review.csv, and as 0.2.0 saved it, a rejected hit still has its query as its label."""
+    table = rated.table
+    verdict = table.find(["verdict"])
+    if not verdict or table.find(["query"]) or not holds_names(rated, options):
+        return rated
+    is_rejected = table.text(verdict).str.lower().map(SPELLINGS).isin([NO, UNSURE])
+    return replace(rated, rows=rated.rows & ~is_rejected.to_numpy())
 
 
 def answer_columns(
@@ -110,9 +125,9 @@ def as_paths(paths: Path | list[Path] | None) -> list[Path]:
 
 def _is_saved_page(file: Path) -> bool:
     with file.open("rb") as content:
-        beginning = names.name_key(content.read(MAX_HEADER_BYTES).decode("ascii", "ignore"))
-    # Verdicts and names, which have `heard_by`, are no ratings.
-    return "listenpage" in beginning and "timestamp" in beginning and "heardby" not in beginning
+        lines = content.read(MAX_HEADER_BYTES).decode("ascii", "ignore").splitlines()
+    header = next((line for line in map(names.name_key, lines) if "listenpage" in line), "")
+    return "timestamp" in header and "heardby" not in header  # which verdicts and names have
 
 
 def _open_pages(files: Sequence[Path], options: LabelOptions) -> list[Table]:

@@ -90,6 +90,7 @@ def read_long_table(
 def to_long_table(columns: list[RatingColumn], source: object, options: LabelOptions) -> LongTable:
     """Items keep the order in which the tables first list them. Unrated ones are left out."""
     notes = _describe_tables(columns)
+    columns = [answers.without_rejected(rated, options) for rated in columns]
     is_mushra = names.among([rated.column for rated in columns], [names.MUSHRA_SCORE])
     if is_mushra and not (options.scale or options.classes or options.merge):
         options = replace(options, scale="continuous")
