@@ -4,6 +4,7 @@ import base64
 import html
 import re
 from itertools import combinations
+from pathlib import Path
 from xml.etree import ElementTree
 
 import numpy as np
@@ -12,12 +13,14 @@ import pytest
 from browser import CHROMIUM, open_browser
 
 import torchcrowd
-from torchcrowd import DawidSkene, Ratings, simulate_ratings
+from torchcrowd import DawidSkene, InputError, Ratings, simulate_ratings
 from torchcrowd.data.audio import Clip, write_wav
+from torchcrowd.options import refuse_unused
 from torchcrowd.report.page import Section, Tabular, render_page
 from torchcrowd.report.raters import rater_sections
 from torchcrowd.report.spans import event_section, repertoire_sections
 from torchcrowd.report.terms import hit_sections
+from torchcrowd.runs.config import read_request
 
 BOXES = "all => all.map(element => element.getBoundingClientRect().toJSON())"
 LONG_NAME = "recorded_in_the_north_valley_" * 3
@@ -275,3 +278,17 @@ def test_the_page_says_so_if_its_players_need_a_folder(sounds, tmp_path):
     sections = repertoire_sections(sounds[:1])
     assert "need the folder excerpts/" in render_page("", sections, audio=tmp_path / "excerpts")
     assert "need the folder" not in render_page("", sections, audio=True)
+
+
+@pytest.mark.parametrize("release", ["v1", "v2"])
+@pytest.mark.parametrize("command", ["aggregate", "train"])
+def test_a_stored_config_of_classes_is_not_refused_for_the_direction_that_it_spells_out(
+    release, command
+):
+    path = Path(__file__).parents[1] / "stored" / release / f"configs/{command}.yaml"
+    request = read_request(path).overridden({"scale": "nominal"})
+    (config,) = request.configs()
+    assert config.higher_is_better is False
+    refuse_unused(config)
+    with pytest.raises(InputError, match="--higher_is_better would go unused"):
+        refuse_unused(*request.overridden({"higher_is_better": True}).configs())

@@ -150,7 +150,7 @@ class TrainOptions(DatasetOptions, FeatureOptions, ModelOptions):
         yield from super().unmet_needs()
         if self.folds == 0:
             yield "by", "--folds other than 0"
-        if self.scale == "nominal":
+        if self.scale == "nominal" and self.higher_is_better:  # stored configs spell out false
             yield "higher_is_better", "an ordered --scale"
 
     @property

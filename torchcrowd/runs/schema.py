@@ -92,7 +92,7 @@ class AggregateConfig(RunOptions, LabelOptions):
             yield "model calibrate max_iter tol", "a new fit, not --fitted"
         if self.by is None:
             yield "group", "--by"
-        if self.scale == "nominal":
+        if self.scale == "nominal" and self.higher_is_better:  # stored configs spell out false
             yield "higher_is_better", "an ordered --scale"
 
 
