@@ -1,11 +1,17 @@
 """`segment` and `predict --detect`: the sounds in whole recordings."""
 
+from os.path import commonpath
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+import pandas as pd
 
 from torchcrowd.data.annotations.writing import Exporter
 from torchcrowd.data.dataset import Dataset, load_dataset
+from torchcrowd.data.groups import by_file_name
 from torchcrowd.data.locating import with_digests
 from torchcrowd.data.options import DatasetOptions
+from torchcrowd.data.spans import span_table, with_times
 from torchcrowd.data.tables import write_table
 from torchcrowd.errors import InputError, listing
 from torchcrowd.events.detector import Detector, event_table
@@ -13,6 +19,7 @@ from torchcrowd.events.repertoire import segment_manifest
 from torchcrowd.events.scoring import Gold
 from torchcrowd.options import subset
 from torchcrowd.report import spans as pages
+from torchcrowd.report.page import Section
 from torchcrowd.review.segmenting import segment_dataset
 from torchcrowd.runs.context import Context, Outcome
 from torchcrowd.runs.schema import EventOptions, PredictConfig, SegmentConfig
@@ -58,54 +65,103 @@ def run(config: SegmentConfig, context: Context) -> Outcome:
 
 
 def run_detection(model: "Grader | Detector", config: PredictConfig, context: Context) -> Outcome:
-    dataset, gold, exporter = _read(config, context)
+    dataset, gold, exporter = _read(config, context, {"by": config.by} if config.by else {})
     metrics: dict[str, Any] = {"recordings": len(dataset.items)}
-    flags: dict[str, Any] = {}
+    flags: dict[str, Any] = {"threshold": config.threshold}
     if isinstance(model, Detector):
-        metrics["threshold"], reason = model.threshold, "just under the threshold"
+        if config.time_scale or not config.reject:
+            raise InputError(
+                f"{config.run} holds a detector, which has no --time_scale or --reject. For more "
+                "calls, lower --threshold."
+            )
+        metrics["threshold"] = model.threshold
     else:
         from torchcrowd.features.settings import analysis_of  # 0.5 s that others can do without
 
-        flags = {"time_scale": config.time_scale, "reject": config.reject}
-        reason = "unlike every class"
+        flags |= {"time_scale": config.time_scale, "reject": config.reject}
         for note in model.extraction.notes():
             context.say(note)
         if settings := model.extraction.settings:
             metrics["analysis"] = analysis_of(settings)
+    if config.threshold is not None:
+        metrics["threshold"] = config.threshold
 
     detections = model.scan(
         dataset, executor=context.executor, progress=context.progress, warn=context.warn, **flags
     )
-    sounds, recordings = detections.sounds, detections.recordings
+    by = config.by and Path(by_file_name(config.by)).stem
+    scanned = _scanned(dataset, by, config.by == "folder")
+    sites = scanned.filter([by])
+    sounds = detections.sounds.join(sites, on="item")
+    recordings = detections.recordings.join(scanned.filter([by, "recorded_at"]), on="item")
     rejected = detections.rejected.drop_duplicates("event")
 
-    write_table(with_digests(event_table(detections.events)), context.folder / "events.csv")
-    write_table(with_digests(event_table(detections.rejected)), context.folder / "rejected.csv")
+    for name, events in {"events": detections.events, "rejected": detections.rejected}.items():
+        table = event_table(events).join(sites, on="item")
+        write_table(with_digests(table), context.folder / f"{name}.csv")
     write_table(recordings, context.folder / "recordings.csv")
     exporter.write(sounds, context.folder, config.out)
     scales = list(detections.scales.values())
     labelled = scales in (["nominal"], ["ordinal"])  # a mark has one label, and it is a class
     scores = gold.score(sounds, labelled=labelled) if gold else {}
     if len(rejected):
-        context.say(f"{len(rejected):,} sounds are {reason}; they are in rejected.csv.")
+        context.say(f"{len(rejected):,} sounds match no class well enough: see rejected.csv.")
     headline = {"sounds": len(sounds), "rejected": len(rejected)} | scores
     summary = recordings.head(20)
     if set(scales) == {"nominal"}:
         summary = pages.label_table(detections.events)
+    sections = pages.detection_sections(sounds, rejected, recordings)
+    counted = sounds.assign(label="sounds") if "continuous" in scales else sounds
+    sections[1:1] = _survey(with_times(counted), scanned, by, context)
     return Outcome(
         title=f"{len(sounds):,} sounds in {len(dataset.items):,} recordings",
         metrics=headline | metrics,
-        sections=pages.detection_sections(sounds, rejected, recordings),
+        sections=sections,
         summary=summary if len(sounds) else None,
         headline=headline,
     )
 
 
-def _read(config: EventOptions, context: Context) -> tuple[Dataset, Gold | None, Exporter]:
+def _scanned(dataset: Dataset, by: str | None, is_folder: bool) -> pd.DataFrame:
+    """A span table of the recordings, by item, with the values of --by in the column `by`."""
+    scanned = with_times(span_table(dataset.clips or [])).set_index("item").fillna({"start": 0})
+    scanned["end"] = scanned.start + dataset.seconds
+    if by:
+        scanned[by] = sites = dataset.parts["by"]
+        if is_folder and all(Path(site).is_absolute() for site in sites):
+            root = commonpath([Path(site).parent for site in sites])
+            scanned[by] = [Path(site).relative_to(root).as_posix() for site in sites]
+    return scanned
+
+
+def _survey(
+    sounds: pd.DataFrame, scanned: pd.DataFrame, by: str | None, context: Context
+) -> list[Section]:
+    """Write the counts by site and by hour, where these are known. The finer are plotted."""
+    keys = [by] if by else []
+    tables = {f"{by}.csv": pages.activity_table(sounds, scanned, keys)} if by else {}
+    if "recorded_at" in sounds:
+        tables["hourly.csv"] = pages.activity_table(sounds, scanned, [*keys, "hour"])
+        if len(untimed := scanned.index[scanned.recorded_at.isna()]):
+            context.warn(
+                f"{len(untimed):,} recordings have no time stamp in their names, so hourly.csv "
+                f"leaves them out ({listing(untimed, 5)})."
+            )
+    for name, table in tables.items():
+        write_table(table, context.folder / name)
+    if not tables or sounds.empty:
+        return []
+    *_, finest = tables.values()
+    return [Section("Activity", [*pages.activity_pictures(finest, by)])]
+
+
+def _read(
+    config: EventOptions, context: Context, parts: dict[str, str] | None = None
+) -> tuple[Dataset, Gold | None, Exporter]:
     """Every input is checked before the work starts."""
     if config.audio is None:
         raise InputError("There are no recordings. Pass --audio: a file, a folder or a manifest.")
-    dataset = load_dataset(subset(config, DatasetOptions), labelled=False)
+    dataset = load_dataset(subset(config, DatasetOptions), labelled=False, parts=parts)
     for note in dataset.notes:
         context.say(note)
     clips, infos = dataset.clips or [], dataset.infos or []

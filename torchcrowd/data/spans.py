@@ -63,6 +63,10 @@ _HEADING = re.compile(
 )
 # 1:02.5, 00:01:02,500 as in subtitles, and pandas' "0 days 00:01:02.5".
 _CLOCK = r"(?:([0-9]+) days? ?)?(?:(?:([0-9]+):)?([0-9]+):([0-9]+(?:[.,][0-9]*)?))?"
+# 20240501_053000 or 2024-05-01T05-30-00. A recorder whose clock was never set counts from 1970.
+_TIME_STAMP = (
+    r"(?<!\d)(19[89]\d|20\d\d)-?(\d\d)-?(\d\d)[-_T$ ]?(\d\d)[-_.:]?(\d\d)[-_.:]?([0-5]\d)(?!\d)"
+)
 _DURATION_TOLERANCE = 0.02  # seconds
 
 
@@ -95,6 +99,17 @@ def as_manifest(spans: pd.DataFrame) -> pd.DataFrame:
         spans = spans.assign(channel=spans.channel.astype("Int64") + 1)
     optional = spans.filter(["channel", *BOX_COLUMNS])
     return spans.drop(columns=optional.columns[optional.isna().all()])
+
+
+def with_times(spans: pd.DataFrame) -> pd.DataFrame:
+    """With `recorded_at`, each span's start by its recorder's clock, if file names give that."""
+    paths = spans.path.drop_duplicates()
+    parts = paths.map(lambda path: Path(path).name).astype("str").str.extract(_TIME_STAMP)
+    stamps = pd.to_datetime(parts.sum(axis=1).astype("str"), format="%Y%m%d%H%M%S", errors="coerce")
+    if stamps.isna().all():
+        return spans
+    times = spans.path.map(stamps.set_axis(paths)) + pd.to_timedelta(spans.start.fillna(0), "s")
+    return spans.assign(recorded_at=times.dt.floor("s"))
 
 
 def overlaps(

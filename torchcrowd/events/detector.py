@@ -25,7 +25,7 @@ from torchcrowd.data.dataset import Dataset, load_dataset
 from torchcrowd.data.in_memory import audio_on_disk
 from torchcrowd.data.options import DatasetOptions
 from torchcrowd.data.sheets.layouts import ONLY_TRAIT
-from torchcrowd.data.spans import BOX_COLUMNS, as_manifest, overlaps, span_table
+from torchcrowd.data.spans import BOX_COLUMNS, as_manifest, overlaps, span_table, with_times
 from torchcrowd.data.storage import load_bundle, save_bundle
 from torchcrowd.devices import CPU, Device, resolve_device
 from torchcrowd.errors import InputError, listing
@@ -384,6 +384,7 @@ def detect(
     band: Band | None = None,
     batched: bool = True,
     reject: bool = True,
+    threshold: float | None = None,
     executor: Executor | None = None,
     progress: Progress = no_progress,
     warn: Callable[[str], None] = warnings.warn,
@@ -430,12 +431,14 @@ def detect(
             "they are the model's sounds, train on recordings like these too, or pass --reject "
             "false."
         )
+    if threshold:
+        rejected |= events.event.isin(events.event[events.confidence < threshold])
     return events[~rejected].reset_index(drop=True), events[rejected].reset_index(drop=True)
 
 
 def event_table(events: pd.DataFrame) -> pd.DataFrame:
     """As events.csv has it. Its box stays even where it is blank."""
-    table = as_manifest(events.drop(columns=["recording", "seconds", *BOX_COLUMNS]))
+    table = as_manifest(with_times(events).drop(columns=["recording", "seconds", *BOX_COLUMNS]))
     middle = table.columns.difference(LEADING + TRAILING, sort=False)
     return table.filter([*LEADING, *middle, *TRAILING]).join(events[BOX_COLUMNS])
 

@@ -135,12 +135,14 @@ class Grader(nn.Module):
         rate: int | None = None,
         time_scale: float | None = None,
         reject: bool = True,
+        threshold: float | None = None,
         **flags: Any,
     ) -> pd.DataFrame:
         """The table of events.csv, from whole recordings in any form that `predict` takes."""
         with audio_on_disk(audio, rate) as path:
             dataset = load_dataset(DatasetOptions(audio=path, **flags), labelled=False)
-            events = event_table(self.scan(dataset, time_scale=time_scale, reject=reject).events)
+            found = self.scan(dataset, time_scale=time_scale, reject=reject, threshold=threshold)
+            events = event_table(found.events)
         return events if rate is None else events.drop(columns="path")
 
     def scan(
@@ -149,6 +151,7 @@ class Grader(nn.Module):
         *,
         time_scale: float | None = None,
         reject: bool = True,
+        threshold: float | None = None,
         executor: Executor | None = None,
         progress: Progress = no_progress,
         warn: Callable[[str], None] = warnings.warn,
@@ -160,6 +163,8 @@ class Grader(nn.Module):
                 "--detect needs a model of sound alone: a table has no rows for the sounds that it "
                 "finds. Train on --audio without --features."
             )
+        if threshold and set(self.scales.values()) == {"continuous"}:
+            raise InputError("Continuous grades have no confidence to compare. Drop --threshold.")
         for warning in extraction.band_warnings(dataset):
             warn(warning)
         segmentation = detector.cutting if detector else Segmentation.from_limits(*durations)
@@ -186,6 +191,7 @@ class Grader(nn.Module):
             band=extraction.band,
             batched=not extraction.normalise_groups,
             reject=reject,
+            threshold=threshold,
             executor=executor,
             progress=progress,
             warn=warn,

@@ -8,6 +8,7 @@ import pandas as pd
 from torchcrowd.data.audio import Clip
 from torchcrowd.data.spans import span_clips
 from torchcrowd.report.excerpts import MIN_WIDTH, Spectrogram
+from torchcrowd.report.figures import BLUE, MAX_NAMED_ROWS, Picture, new_figure, short_label
 from torchcrowd.report.page import MAX_TABLE_ROWS, Block, Card, Section, Tabular
 
 STRETCHES_DRAWN = 3
@@ -16,6 +17,8 @@ SPANS_PER_STRETCH, MAX_STRETCH = 40, 8.0
 CLOSE_UP_MARGIN = 0.5  # as a share of the span
 CLOSE_UPS = 3  # in a card: a row on a laptop
 MAX_PLAYED, MAX_DRAWN = 12, 24
+HOUR = 3600  # seconds
+MAX_PLOTTED = 6  # labels
 PREDICTED = ("label", "confidence", "sd", "unfamiliar")
 NOTHING = "Nothing was found."
 
@@ -145,3 +148,56 @@ def _busiest(starts: np.ndarray, seconds: float, count: int) -> list[float]:
 
 def _caption(clip: Clip) -> str:
     return clip.item if clip.channel is None else f"{clip.item}, channel {clip.channel + 1}"
+
+
+def activity_table(sounds: pd.DataFrame, scanned: pd.DataFrame, keys: list[str]) -> pd.DataFrame:
+    """A row for each value of the `keys` and each label: `hours` scanned, `sounds` and `per_hour`.
+
+    Both are span tables with those columns. The key `hour` is that of the day in `recorded_at`.
+    """
+    scanned = scanned.assign(hours=(scanned.end - scanned.start) / HOUR)
+    if "hour" in keys:
+        sounds = sounds.assign(hour=sounds.recorded_at.dt.hour)
+        scanned = _by_the_hour(scanned.dropna(subset="recorded_at"))
+    effort = scanned.groupby(keys, as_index=False).hours.sum()
+    table = effort.merge(sounds.label.drop_duplicates().sort_values(), "cross")
+    counts = sounds.value_counts([*keys, "label"]).reset_index(name="sounds")
+    table["sounds"] = table.merge(counts, "left").sounds.fillna(0).astype(int)
+    return table.assign(per_hour=table.sounds / table.hours)
+
+
+def _by_the_hour(scanned: pd.DataFrame) -> pd.DataFrame:
+    """A row for each span and each `hour` of the day that it reaches, with its `hours` in that."""
+    first = (scanned.recorded_at - scanned.recorded_at.dt.normalize()).dt.total_seconds()
+    last = first + (scanned.end - scanned.start)
+    reached = list(map(np.arange, first // HOUR, last / HOUR))
+    parts = scanned.assign(start=first, end=last, hour=reached).explode("hour")
+    hour = parts.hour.astype(int)
+    seconds = np.minimum(parts.end, HOUR * (hour + 1)) - np.maximum(parts.start, HOUR * hour)
+    return parts.assign(hour=hour % 24, hours=seconds / HOUR)
+
+
+def activity_pictures(activity: pd.DataFrame, by: str | None) -> list[Picture]:
+    """For each of the commonest labels, its sounds an hour by the values of `by` and by `hour`."""
+    pictures = []
+    for label in activity.groupby("label").sounds.sum().nlargest(MAX_PLOTTED).index:
+        rows = activity[activity.label == label]
+        site, sites = pd.factorize(rows[by] if by else pd.Series("all", rows.index))
+        step = len(sites) // MAX_NAMED_ROWS + 1
+        figure, axes = new_figure(height=1.5 + 0.2 * len(sites[::step]))
+        caption = f"{label}: sounds in an hour of recording."
+        if "hour" in rows:
+            rates = np.full((len(sites), 24), np.nan)
+            rates[site, rows.hour] = rows.per_hour
+            cells = axes.pcolormesh(np.arange(25), np.arange(len(sites) + 1) - 0.5, rates, vmin=0)
+            figure.colorbar(cells, aspect=10).ax.tick_params(labelsize=8)
+            axes.set(xlabel="hour of the day", xticks=range(0, 25, 6))
+            caption += " Nothing was recorded where it is blank."
+        else:
+            axes.barh(site, rows.per_hour, color=BLUE)
+            axes.set_xlabel("sounds an hour")
+        axes.set_yticks(range(0, len(sites), step), sites[::step].map(short_label))
+        axes.set_title(short_label(label), fontsize=10)
+        axes.invert_yaxis()
+        pictures.append(Picture(figure, caption, str(label)))
+    return pictures

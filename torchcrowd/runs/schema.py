@@ -185,7 +185,9 @@ class PredictConfig(EventOptions, ScaleOptions, LabelOptions):
         "Known answers (`item,label`) that score the predictions. With --detect, a manifest or "
         "annotation files.",
     )
-    by: str | None = option(None, BY_HELP)
+    by: str | None = option(
+        None, f"{BY_HELP} With --detect, count the sounds by a column or by `folder`."
+    )
     group: str | None = option(
         None, "The groups, as for `train`: for the scores, or for normalising within them."
     )
@@ -201,6 +203,11 @@ class PredictConfig(EventOptions, ScaleOptions, LabelOptions):
     reject: bool = option(
         True, "Move the sounds that are unlike every class from events.csv to rejected.csv."
     )
+    threshold: float | None = option(
+        None,
+        "The least confidence of a sound in events.csv. Default: the one that a detector chose.",
+        within=(0, 1),
+    )
 
     def unmet_needs(self) -> Needs:
         yield from super().unmet_needs()
@@ -212,13 +219,15 @@ class PredictConfig(EventOptions, ScaleOptions, LabelOptions):
                 "--labels",
             )
             if not self.gold:
-                yield "by merge traits trait_column", "--labels or --gold"
+                yield "merge traits trait_column", "--labels or --gold"
+            if not (self.gold or self.detect):
+                yield "by", "--labels, --gold or --detect true"
             if not self.features:
                 yield "skip_missing", "--features or --labels"
         if self.detect:
-            yield "clip_seconds features labels by", "--detect false"
+            yield "clip_seconds features labels", "--detect false"
         else:
-            yield "time_scale reject export add_to background", "--detect true"
+            yield "time_scale reject threshold export add_to background", "--detect true"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -500,7 +509,7 @@ COMMANDS = {
         {
             "Input": "run audio features tier clip_seconds skip_bad",
             "Scoring": "labels gold by",
-            "Whole recordings": "detect export",
+            "Whole recordings": "detect threshold export",
         },
     ),
     "search": Command(
