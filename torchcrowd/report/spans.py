@@ -60,9 +60,9 @@ def detection_sections(
     sections = [Section("Recordings", [Tabular(recordings)], NOTHING, advice)]
     if len(sounds):
         counts = sounds.label.value_counts()
-        finding = f"Sounds were found in {sounds['item'].nunique():,} recordings."
+        finding = f"Sounds were found in {sounds['item'].nunique():,} of the recordings."
         if "confidence" in sounds:
-            finding += f" The commonest label is {counts.index[0]} ({counts.iloc[0]:,} sounds)."
+            finding += f" The commonest label is “{counts.index[0]}” ({counts.iloc[0]:,} sounds)."
         advice = "Listen to the least certain, below, before you rely on events.csv."
         uncertainty = -sounds.confidence if "confidence" in sounds else sounds.sd
         least_certain = sounds.loc[uncertainty.nlargest(MAX_PLAYED).index]
