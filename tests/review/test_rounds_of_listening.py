@@ -321,3 +321,24 @@ def test_a_detectors_least_certain_events_are_asked_about(command, may, tmp_path
     assert "predict --detect" in command(
         "listen", command("predict", model, audio=marks), refused=True
     )
+
+
+def test_verdicts_on_detections_go_back_to_train_and_are_not_asked_again(command, may):
+    marks = command("segment", audio=may, **SEGMENT) / "segments.csv"
+    model = command("train", audio=marks, detect=True, steps=1, folds=0, **QUIET)
+    flags = {"audio": record(may.with_name("june"), 6, 1), "detect": True, **QUIET}
+    found = command("segment", audio=flags["audio"], **SEGMENT) / "segments.csv"
+
+    def page_of(model):
+        """One step of training finds nothing, so the segments stand in for the events."""
+        run = command("predict", model, **flags)
+        read(found).assign(confidence=0.5).to_csv(run / "events.csv", index=False)
+        (run / "rejected.csv").unlink()
+        return command("listen", run)
+
+    page = page_of(model)
+    saved = save(page, [*verdicts("yes", "no", "?"), {"verdict": "no", "label": "odd"}])
+    assert f"run {model / 'config.yaml'} --labels SAVED.csv" in notes_of(page)
+    later = command("run", model / "config.yaml", labels=saved)
+    assert "p_odd" in read(command("predict", later, **flags) / "recordings.csv")
+    assert len(form_of(page_of(later))["cards"]) == 2
