@@ -1,4 +1,4 @@
-"""Search by example in recordings: bands, rounds of relevance judgements, events and scores."""
+"""Search by example in recordings: bands, what is known already, new hits and events."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -409,7 +409,7 @@ def _counts(spans: pd.DataFrame, summary: pd.DataFrame) -> pd.Series:
 
 
 def best_labels(hits: pd.DataFrame, cost: str = "cost") -> pd.DataFrame:
-    """The hits that overlap no better one that is kept, by item and time.
+    """The hits that overlap no better one that is kept.
 
     Sounds may coincide if their frequency boxes are apart.
     """
@@ -419,8 +419,7 @@ def best_labels(hits: pd.DataFrame, cost: str = "cost") -> pd.DataFrame:
     bands = np.r_[0, starts_band.cumsum()][box_of_hit.ravel()]
     rivals = hits.groupby(["item", bands]).ngroup()
     ranked = hits.assign(rivals=rivals).sort_values(["rivals", cost])
-    kept = ranked[keep_disjoint(ranked.rivals, ranked.start, ranked.end)]
-    return kept.drop(columns="rivals").sort_values(["item", "start"], ignore_index=True)
+    return ranked[keep_disjoint(ranked.rivals, ranked.start, ranked.end)].drop(columns="rivals")
 
 
 def is_covered(spans: pd.DataFrame, marks: pd.DataFrame, *on: str) -> np.ndarray:
