@@ -7,6 +7,7 @@ import pytest
 import torch
 from tiny_birdnet import write_tiny_birdnet
 
+import torchcrowd
 from torchcrowd.data.audio import Clip, probe, read_audio
 from torchcrowd.errors import InputError
 from torchcrowd.features.birdnet import embed_windows
@@ -76,6 +77,25 @@ def test_what_birdnet_cannot_do_is_refused(model, saved_clip, tmp_path):
     bat = saved_clip("bat", 0.5 * np.sin(np.arange(96_000)), 192_000)
     with pytest.raises(InputError, match="cannot hear it"):
         measured([bat], model)
+
+
+def test_a_model_trains_on_a_linked_file_and_predicts_from_elsewhere(
+    model, saved_clip, command, tmp_path, monkeypatch
+):
+    model.rename(tmp_path / "blob")
+    model.symlink_to("blob")
+    times = np.arange(4000) / RATE
+    for k in range(12):
+        saved_clip(f"call{k}", (0.2 + k / 100) * np.sin((3000 + 5000 * (k % 2)) * times), RATE)
+    labels = pd.DataFrame({"item": [f"call{k}" for k in range(12)], "label": ["a", "b"] * 6})
+    labels.to_csv(tmp_path / "labels.csv", index=False)
+    monkeypatch.chdir(tmp_path)
+    flags = {"labels": "labels.csv", "model": "lda", "folds": 0, "band": "[0,12000]"}
+    run = command("train", audio="audio", encoder=model.name, **flags)
+    assert "BirdNET" in (run / "methods.txt").read_text()
+    monkeypatch.chdir(run)
+    predicted = torchcrowd.load(run).predict(tmp_path / "audio").set_index("item").label
+    assert predicted[labels["item"]].tolist() == labels.label.tolist()
 
 
 def test_the_missing_extra_is_named(model, monkeypatch):

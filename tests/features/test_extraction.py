@@ -191,7 +191,7 @@ def test_pieces_hold_each_frame_once(size, hop, blocks):
         return [tuple(samples[k : k + size]) for k in range(0, len(samples) - size + 1, hop)]
 
     samples = torch.arange(sum(blocks))
-    analysis = Analysis(SETTINGS)
+    analysis = feature_set("mfcc", SETTINGS)
     analysis.framing, analysis.piece_samples = Framing(size, hop), 40
     cutter = Cutter(analysis)
     groups = [group for block in samples.split([*blocks, 0]) for group in cutter.push(0, block)]

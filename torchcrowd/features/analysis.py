@@ -1,6 +1,7 @@
 """What every analysis of audio provides, and running several on a batch or a stream of samples."""
 
 import sys
+from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -27,7 +28,7 @@ Segments = list[list[int]]
 """The [first sample, end] of each part of a clip that is measured on its own."""
 
 
-class Analysis(nn.Module):
+class Analysis(nn.Module, ABC):
     """Waveforms to one tensor each, in two steps, so that a long one can be measured in pieces.
 
     `framing` says where it may be cut, and `reach` is the most samples gathered for one frame.
@@ -58,7 +59,7 @@ class Analysis(nn.Module):
         if needs_gradient and not self.differentiable:
             raise InputError(
                 f"The {self.key[0]} set cannot pass gradients to a waveform. "
-                "Detach the waveforms, or use mfcc, subband or encoder."
+                "Detach the waveforms, or use mfcc, subband or a speech encoder."
             )
 
         def analyse(batch: dict[int, Tensor]) -> Iterable[tuple[int, Tensor]]:
@@ -75,9 +76,9 @@ class Analysis(nn.Module):
             by_position.update(results)
         return [by_position[position] for position in range(len(waves))]
 
+    @abstractmethod
     def measure(self, front: FrontEnd) -> Ragged:
         """Rows for each wave, usually one per frame. Those of consecutive pieces may be joined."""
-        raise NotImplementedError
 
     def summarise(self, rows: Ragged) -> Results:
         """Each clip's result from all its rows."""

@@ -160,7 +160,8 @@ class EncoderFrames(FrameAnalysis):
                 yield batch, 0
                 batch, taken = [], 0
             batch.append(window)
-            taken += len((window if device.type == "cpu" else batch[0]).samples)
+            counted = window if device.type == "cpu" else batch[0]
+            taken += len(counted.samples)
         yield batch, 0
 
     def _states(self, windows: list[Window], length: int) -> Ragged:

@@ -19,6 +19,7 @@ SIDE = 140  # of a crop
 FRAMES_PER_SEARCH = 16
 WINDOW = 24  # the smallest face, in pixels, that the cascade sees
 SEARCH_SIDE = 200  # the shorter side of the picture when all of it is searched
+FOLLOWED_SIDES = (34, 68)  # the sizes tried for a face that was last two windows wide
 AGREEING_WINDOWS = 12  # Faces are found by many overlapping windows; fur and print by a few.
 SMOOTH = Image.Resampling.BILINEAR
 MARGIN = 0.15  # The cascade needs room around a face, which a ready-cropped frame lacks.
@@ -80,7 +81,8 @@ def crop_faces(read: Callable[[], Iterator[np.ndarray]], recover: bool) -> Itera
     next_sightings: dict[int, Sighting] = {}
     for number, block in enumerate(_blocks(read())):
         middle = block[len(block) // 2]
-        face = (box and _follow_face(middle, box)) or _find_face(middle)
+        face = box and _follow_face(middle, box)
+        face = face or _find_face(middle)
         carried = None
         if recover and not face:
             if last is not None:
@@ -147,7 +149,8 @@ def _follow_face(picture: np.ndarray, last: FaceBox) -> FaceBox | None:
     """A face of about the same size near `last`: far less work than a full search."""
     left, top = (max(0, round(at - last.side / 3)) for at in (last.left, last.top))
     side = round(last.side * 5 / 3)
-    face = _search(picture[top : top + side, left : left + side], 2 * WINDOW / last.side, 34, 68)
+    around = picture[top : top + side, left : left + side]
+    face = _search(around, 2 * WINDOW / last.side, *FOLLOWED_SIDES)
     return face and FaceBox(left + face.left, top + face.top, face.side)
 
 
@@ -177,7 +180,8 @@ def _detect(
     An `overlap` of 1 leaves every window on its own.
     """
     largest = min(largest, *picture.shape)
-    sizes = (min(smallest, largest),) * 2, (largest, largest)
+    smallest = min(smallest, largest)
+    sizes = (smallest, smallest), (largest, largest)
     faces = _cascade().detect_multi_scale(picture, 1.1, 1, *sizes, windows, overlap)
     return [FaceBox(face["c"], face["r"], face["width"]) for face in faces]
 
@@ -216,12 +220,12 @@ def _vote(picture: np.ndarray, box: FaceBox) -> tuple[int, FaceBox]:
     patch = _equalised_patch(picture, box)
     width = box.side * 5 / 3
     # Leaves out most of a rotation's empty corners.
-    inner = (patch.width / 12,) * 2 + (patch.width * 11 / 12,) * 2
+    near, far = patch.width / 12, patch.width * 11 / 12
     by_tilt = []
     for tilt in VOTING_TILTS:
         tilted, windows = patch.rotate(tilt, SMOOTH), []
         for side in VOTING_SIDES:
-            pixels = np.asarray(tilted.resize((side, side), SMOOTH, inner))
+            pixels = np.asarray(tilted.resize((side, side), SMOOTH, (near, near, far, far)))
             faces = _detect(pixels, WINDOW, WINDOW + 1, 1, overlap=1)
             mirrored = _detect(pixels[:, ::-1], WINDOW, WINDOW + 1, 1, overlap=1)
             faces += [

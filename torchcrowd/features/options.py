@@ -23,7 +23,8 @@ SET_FLAGS = {
     "mel_bands": "mfcc or emobase",
     "pooling": "mfcc or encoder",
     "frame": "mfcc or subband or emobase",
-    "hop band": "mfcc or subband or emobase or voice",
+    "hop": "mfcc or subband or emobase or voice",
+    "band": " or ".join(AUDIO_SETS),
 }
 
 PAUSE_WORDS = {
@@ -117,7 +118,8 @@ class FeatureOptions(FrameOptions):
         if self.sets is not None:
             return set(self.sets)
         if self.encoder:
-            return set(AUDIO_SETS) if getattr(self, "model", None) == "auto" else {"encoder"}
+            compares = getattr(self, "model", None) == "auto" and not is_birdnet(self.encoder)
+            return set(AUDIO_SETS) if compares else {"encoder"}
         return set() if getattr(self, "formulas", None) else set(AUDIO_SETS)
 
 

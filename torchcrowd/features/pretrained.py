@@ -95,7 +95,9 @@ class SpeechEncoder(nn.Module):
         )
         self.takes_padding = self.masks or self.kind == WHISPER
 
-        one, two = (self([torch.zeros(seconds * self.rate, device="cpu")])[0] for seconds in (1, 2))
+        # The states of one second of silence, and of two, show the frames' rate and width.
+        second = torch.zeros(self.rate, device="cpu")
+        (one,), (two,) = self([second]), self([second.repeat(2)])
         # A padded Whisper always hears `chunk_length` seconds.
         fixed_seconds = getattr(self.extractor, "chunk_length", np.inf)
         self.per_second = float(len(two) - len(one) or len(one) / fixed_seconds)

@@ -48,7 +48,7 @@ def frame_analysis(settings: FrameOptions, *, shared: bool = False) -> FrameAnal
 def pinned_encoder(name: str, progress: Progress | None = None) -> str:
     """What finds the same weights later and from anywhere."""
     if is_birdnet(name):
-        return str(Path(name).expanduser().resolve())
+        return str(Path(name).expanduser().absolute())  # a link's target may lack the suffix
     from torchcrowd.features.pretrained import pinned_name  # needs the `encoder` extra
 
     return pinned_name(name, progress)

@@ -89,6 +89,8 @@ def narrowing_notes(
     """Name the recordings whose low rate narrowed the band, as `options` became `settings`."""
     rates = {clip.path: rate for clip, rate in _rates(clips, infos).items()}
     wanted = min(options.rate or _usual_rate(options), max(rates.values(), default=0))
+    if is_birdnet(options.encoder):
+        wanted = min(wanted, round(2 * BIRDNET_HIGHEST))
     slow = sorted((path for path in rates if rates[path] < wanted), key=rates.__getitem__)
     if options.band or not slow:
         return []

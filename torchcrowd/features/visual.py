@@ -75,7 +75,8 @@ def describe_faces(
     """
     planes = torch.zeros(3, BINS, dtype=torch.float64, device=device)
     moments = torch.zeros(CELLS, CODES, dtype=torch.float64, device=device)
-    frames, first, recent = 0, 0, None
+    frames = first = 0
+    recent = None
     for run in runs:
         faces = torch.from_numpy(run.faces).to(device)
         frames += len(faces)
@@ -84,7 +85,7 @@ def describe_faces(
         if "lbp_top" in sets:
             # Two frames of overlap give every frame its neighbours in time exactly once.
             if run.continues and recent is not None:
-                first = first + len(recent[:-2])
+                first += len(recent[:-2])
                 recent = torch.cat([recent[-2:], faces])
             else:
                 first, recent = 0, faces
