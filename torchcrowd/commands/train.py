@@ -4,10 +4,8 @@ With --detect, learn a detector from marks.
 """
 
 from dataclasses import asdict, replace
-from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from torchcrowd.data.dataset import load_dataset, recordings_of
@@ -16,8 +14,7 @@ from torchcrowd.data.options import AudioOptions
 from torchcrowd.data.spans import as_manifest
 from torchcrowd.data.tables import write_table
 from torchcrowd.evaluation.prediction import of_trait
-from torchcrowd.events.learning import FIELD_IOU, DetectorTraining, train_detector
-from torchcrowd.events.scoring import match_events
+from torchcrowd.events.learning import train_detector
 from torchcrowd.features.options import TIMING
 from torchcrowd.grading.auto import MAX_SCREENED_ITEMS
 from torchcrowd.grading.options import GP_SEARCH_POINTS
@@ -26,7 +23,6 @@ from torchcrowd.grading.training import Training, train
 from torchcrowd.models.preprocess import PART, RANKS
 from torchcrowd.options import subset
 from torchcrowd.report.evolution import ensemble_sections, selection_sections
-from torchcrowd.report.figures import Picture, new_figure, short_label
 from torchcrowd.report.page import Block, Section, Tabular, TraitResults
 from torchcrowd.report.raters import rater_sections
 from torchcrowd.report.scores import (
@@ -36,14 +32,13 @@ from torchcrowd.report.scores import (
     save_jackknives,
     score_results,
 )
-from torchcrowd.report.spans import close_ups
+from torchcrowd.report.spans import detector_sections
 from torchcrowd.review.answers import recall_verdicts
 from torchcrowd.review.study import add_expected_gain, save_study
 from torchcrowd.runs.context import Context, Outcome, write_traits
 from torchcrowd.runs.schema import TrainConfig
 
 LISTED = 10  # clusters in metrics.json
-CURVES_A_PICTURE, ERRORS_DRAWN = 6, 8
 
 
 def run(config: TrainConfig, context: Context) -> Outcome:
@@ -244,82 +239,19 @@ def _run_detector(config: TrainConfig, context: Context) -> Outcome:
         say=context.say,
         warn=context.warn,
     )
-    detector, known = training.detector, training.known
+    detector = training.detector
     detector.save(context.folder / "model")
-    stretches = as_manifest(known[["path", "start", "end", "channel", "held_out"]])
+    stretches = as_manifest(training.known[["path", "start", "end", "channel", "held_out"]])
     write_table(stretches, context.folder / "stretches.csv")
 
     headline = {"threshold": detector.threshold}
-    metrics = {"detector": detector.network.settings | {"steps": training.steps}}
-    finding = f"The detector keeps the calls of confidence {detector.threshold:g} or more."
-    advice = "To scan new recordings, run `torchcrowd predict` on this folder with --detect true."
-    used = Section("Stretches that were used", [Tabular(stretches)], finding, advice)
-    if not config.folds:
-        return Outcome(
-            title="A detector", metrics=metrics | headline, sections=[used], headline=headline
-        )
-
-    hours = (known.end - known.start)[known.held_out].sum() / 3600
-    scores, classes, sections = _detector_results(training, hours)
-    write_table(classes, context.folder / "classes.csv")
+    if config.folds:
+        headline = training.scores | headline
+        write_table(training.classes, context.folder / "classes.csv")
     return Outcome(
-        title="A detector",
-        metrics=metrics | headline | scores | {"held_out_hours": hours},
-        sections=[*sections, used],
-        summary=pd.DataFrame([scores | headline]),
-        headline=scores | headline,
+        title="A trained detector",
+        metrics=headline | {"detector": detector.network.settings | {"steps": training.steps}},
+        sections=detector_sections(training, stretches, scored=config.folds > 0),
+        summary=pd.DataFrame([headline]),
+        headline=headline,
     )
-
-
-def _detector_results(
-    training: DetectorTraining, hours: float
-) -> tuple[dict[str, float], pd.DataFrame, list[Section]]:
-    """The scores in `hours` of held-out audio, each class's, and their sections."""
-    marks = training.marks
-    candidates = training.candidates.sort_values("confidence", ascending=False)
-    events = candidates[candidates.kept]
-
-    def score(hits: pd.Series, count: int) -> dict[str, float]:
-        return {
-            "precision": hits.mean(),
-            "recall": hits.sum() / count,
-            "event_f": 2 * hits.sum() / (len(hits) + count),
-            "false_alarms_an_hour": (~hits).sum() / hours,
-        }
-
-    scores = score(events.found, len(marks))
-    scores["labelled_event_f"] = score(events.right, len(marks))["event_f"]
-    rows, pictures = [], []
-    for k, (label, count) in enumerate(marks.label.value_counts().items()):
-        rows.append(
-            {"label": label, "marks": count} | score(events.right[events.label == label], count)
-        )
-        if k % CURVES_A_PICTURE == 0:
-            figure, axes = new_figure()
-            axes.set(xlabel="recall", ylabel="precision", xlim=(0, 1.02), ylim=(0, 1.02))
-            pictures.append(Picture(figure))
-        hits = candidates.right[candidates.label == label].cumsum().to_numpy()
-        axes.plot(hits / count, hits / np.arange(1, len(hits) + 1), label=short_label(label))
-        axes.legend(fontsize=7)
-
-    finding = (
-        f"In {60 * hours:.3g} minutes of held-out audio, the detector finds {scores['recall']:.0%} "
-        f"of {len(marks):,} marked calls, with {scores['false_alarms_an_hour']:,.0f} false alarms "
-        "an hour."
-    )
-    legend = (
-        f"An event is right if it shares {FIELD_IOU:.0%} of its union with a mark of its class. "
-        "Each half of this audio has the threshold that the other half chose, and a curve shows "
-        "all thresholds."
-    )
-    missed = marks[match_events(marks, events, ["item"], FIELD_IOU) < 0]
-    errors = {
-        "Misses": missed[:: len(missed) // ERRORS_DRAWN + 1],
-        "The most confident false alarms": events[~events.found].head(ERRORS_DRAWN),
-    }
-    classes = pd.DataFrame(rows)
-    sections = [Section("Held-out scores", [legend, Tabular(classes), *pictures], finding)]
-    for title, spans in errors.items():
-        named = spans.assign(item=spans.path.map(lambda path: Path(path).stem))
-        sections.append(Section(title, close_ups(named) or ["There are none."]))
-    return scores, classes, sections

@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any, Self
 
 import numpy as np
@@ -218,6 +218,14 @@ class Probe:
         weights = torch.vstack([slopes, bias - centre @ slopes]).detach()
         return cls(str(Path(model).resolve()), file_digest(Path(model)), weights)
 
+    def check(self) -> None:
+        file = Path(self.model)
+        if not file.is_file() or file_digest(file) != self.digest:
+            raise InputError(
+                f"The detector was trained with BirdNET, and {file} is missing or has changed. "
+                "Copy the original, under that name, into the run's folder model/."
+            )
+
     def __call__(self, embeddings: Tensor) -> Tensor:
         return (embeddings @ self.weights[:-1] + self.weights[-1]).sigmoid()
 
@@ -264,8 +272,8 @@ class Detector:
                 f"The detector hears up to {top:.0f} Hz, which {len(dull):,} recordings do not "
                 f"reach ({listing(dull, 5)}). Train on such recordings too, or with a lower --band."
             )
-        if self.probe and file_digest(Path(self.probe.model)) != self.probe.digest:
-            raise InputError(f"{self.probe.model} has changed since training. Put it back.")
+        if self.probe:
+            self.probe.check()
 
         frames = sum(map(Clip.seconds, clips, infos)) * self.network.rate / self.network.hop
         work = partial(self._scan_clip, frames * FRAME_SECONDS, NEAR_MISS * threshold)
@@ -326,6 +334,8 @@ def load_detector(path: str | Path, device: Device = "auto") -> Detector | None:
     network = CallDetector(**state["settings"]).eval()
     network.load_state_dict(state["weights"])
     probe = state["probe"] and Probe(**state["probe"])
+    if probe and (beside := file.with_name(PureWindowsPath(probe.model).name)).is_file():
+        probe = replace(probe, model=str(beside.absolute()))
     return Detector(network, state["labels"], state["threshold"], state["overlap"], probe, device)
 
 

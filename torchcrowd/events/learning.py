@@ -29,6 +29,7 @@ from torchcrowd.events.detector import Detector, Probe, embed, join_candidates, 
 from torchcrowd.events.fitting import UNKNOWN, Fit, Frames, fit_together, seeded
 from torchcrowd.events.network import CallDetector
 from torchcrowd.events.scoring import BACKGROUND, match_events, middles
+from torchcrowd.features.frontend import Spectrogram
 from torchcrowd.parallel import Progress, counter, no_progress
 
 FIELD_IOU = 0.3  # as in DCASE's bioacoustic task, since marks in field audio are loose
@@ -45,9 +46,9 @@ OVERLAPS = (0.2, 0.05, 0.4)
 class DetectorTraining:
     """What `train_detector` gives. The tables are span tables.
 
-    `known` has the stretches that were learnt from, and whether each was `held_out`. `candidates`
-    were found in those that were: each is `kept` or not by a threshold that other recordings chose,
-    and is `right` if it matches a mark and its label. `marks` are the marks there.
+    `known` has the stretches that were learnt from, and whether each was `held_out`. `marks` and
+    `candidates` lie in those that were. A candidate is `kept` or not by a threshold that other
+    recordings chose, is `found` if it matches a mark, and `right` if it also has the mark's label.
     """
 
     detector: Detector
@@ -55,6 +56,41 @@ class DetectorTraining:
     candidates: pd.DataFrame
     marks: pd.DataFrame
     steps: int
+
+    @property
+    def hours(self) -> float:
+        """Of held-out audio."""
+        return (self.known.end - self.known.start)[self.known.held_out].sum() / 3600
+
+    @property
+    def scores(self) -> dict[str, float]:
+        """Of all calls, whatever their class; and `labelled_event_f`."""
+        events, count = self.candidates.query("kept"), len(self.marks)
+        labelled = self._score(events.right, count)["event_f"]
+        return self._score(events.found, count) | {"labelled_event_f": labelled}
+
+    @property
+    def classes(self) -> pd.DataFrame:
+        """The scores of each class that has held-out marks, the commonest first."""
+        events = self.candidates.query("kept")
+        return pd.DataFrame(
+            {"label": label, "marks": count}
+            | self._score(events.right[events.label == label], count)
+            for label, count in self.marks.label.value_counts().items()
+        )
+
+    @property
+    def misses(self) -> pd.DataFrame:
+        events = self.candidates.query("kept")
+        return self.marks[match_events(self.marks, events, ["item"], FIELD_IOU) < 0]
+
+    def _score(self, hits: pd.Series, marks: int) -> dict[str, float]:
+        return {
+            "precision": hits.mean(),
+            "recall": hits.sum() / marks,
+            "event_f": 2 * hits.sum() / (len(hits) + marks),
+            "false_alarms_an_hour": (~hits).sum() / self.hours,
+        }
 
 
 def train_detector(
@@ -111,7 +147,9 @@ def train_detector(
         checkpoint = Checkpoint(checkpoints and checkpoints / stage, *inputs)
         fit_together(fits, seed, checkpoint, stage, progress)
 
-    with TemporaryDirectory() as scratch:
+    if checkpoints:  # a killed run's spectrograms then go with its checkpoints
+        checkpoints.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(dir=checkpoints) as scratch:
         frames, embeddings = Frames(Path(scratch, "levels")), {}
         advance = counter(progress, "Reading recordings", known["item"].nunique())
         for item, stretches in known.groupby("item"):
@@ -269,17 +307,8 @@ def _band_of(calls: pd.DataFrame, rate: int) -> tuple[float, float]:
     leads, peaks = (calls.start - around.start).to_numpy(), np.zeros(len(calls))
     for k, samples in read_clips(span_clips(around), rate):
         size = max(round(lengths.iloc[k] * rate / 8), 16)
-        hop, window = size // 2, torch.hann_window(size)
-        spectra = torch.stft(
-            torch.tensor(samples),
-            size,
-            hop,
-            window=window,
-            pad_mode="constant",
-            return_complex=True,
-        )
-        power = spectra.abs().square().numpy() + 1e-20
-        inside = power[:, int(leads[k] * rate / hop) :][:, :16].mean(1)
+        power = Spectrogram(size, pad_mode="constant")(torch.tensor(samples)).numpy() + 1e-20
+        inside = power[:, int(leads[k] * rate / (size // 2)) :][:, :16].mean(1)
         noise = np.maximum(np.quantile(power, 0.3, axis=1), 1e-4 * power.max())
         peaks[k] = (inside / noise).argmax() * rate / size
     low = calls.low_hz.fillna(pd.Series(peaks / BAND_SLACK, calls.index)).groupby(calls.label)
@@ -288,7 +317,6 @@ def _band_of(calls: pd.DataFrame, rate: int) -> tuple[float, float]:
 
 
 def _matched(candidates: pd.DataFrame, marks: pd.DataFrame, overlap: float) -> pd.DataFrame:
-    """Joined into events. One is `found` if it matches a mark, and `right` if also its label."""
     events = join_candidates(candidates, overlap)
     return events.assign(
         found=match_events(events, marks, ["item"], FIELD_IOU) >= 0,
@@ -316,4 +344,4 @@ def _judged_by_others(candidates: pd.DataFrame, marks: pd.DataFrame) -> pd.DataF
         threshold, overlap = _choose(candidates[candidates.half != half], marks[marks.half != half])
         events = _matched(candidates[candidates.half == half], marks[marks.half == half], overlap)
         halves.append(events.assign(kept=events.confidence >= threshold))
-    return pd.concat(halves)
+    return pd.concat(halves).sort_values("confidence", ascending=False)

@@ -1,6 +1,8 @@
 """Report sections and spectrograms of span tables that have a `label`."""
 
 from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -11,6 +13,10 @@ from torchcrowd.report.excerpts import MIN_WIDTH, Spectrogram
 from torchcrowd.report.figures import BLUE, MAX_NAMED_ROWS, Picture, new_figure, short_label
 from torchcrowd.report.page import MAX_TABLE_ROWS, Block, Card, Section, Tabular
 
+if TYPE_CHECKING:
+    from torchcrowd.events.learning import DetectorTraining
+
+CURVES_A_PICTURE = 6
 STRETCHES_DRAWN = 3
 # A stretch lasts as long as so many typical spans, within a limit that keeps words legible.
 SPANS_PER_STRETCH, MAX_STRETCH = 40, 8.0
@@ -201,3 +207,47 @@ def activity_pictures(activity: pd.DataFrame, by: str | None) -> list[Picture]:
         axes.invert_yaxis()
         pictures.append(Picture(figure, caption, str(label)))
     return pictures
+
+
+def detector_sections(
+    training: "DetectorTraining", stretches: pd.DataFrame, *, scored: bool
+) -> list[Section]:
+    finding = f"The detector keeps the calls of confidence {training.detector.threshold:g} or more."
+    advice = "To scan new recordings, run `torchcrowd predict` on this folder with `--detect true`."
+    used = Section("Stretches that were used", [Tabular(stretches)], finding, advice)
+    if not scored:
+        return [used]
+    candidates, scores, classes = training.candidates, training.scores, training.classes
+    pictures = []
+    for k, (label, count) in enumerate(zip(classes.label, classes.marks, strict=True)):
+        if k % CURVES_A_PICTURE == 0:
+            figure, axes = new_figure()
+            axes.set(xlabel="recall", ylabel="precision", xlim=(0, 1.02), ylim=(0, 1.02))
+            pictures.append(Picture(figure))
+        hits = candidates.right[candidates.label == label].cumsum().to_numpy()
+        axes.plot(hits / count, hits / np.arange(1, len(hits) + 1), ".-", label=short_label(label))
+        axes.legend(fontsize=8)
+
+    events, misses = candidates.query("kept"), training.misses
+    finding = (
+        f"In {60 * training.hours:.3g} minutes of held-out audio, the detector finds "
+        f"{scores['recall']:.0%} of {len(training.marks):,} marked calls, with "
+        f"{scores['false_alarms_an_hour']:,.0f} false alarms an hour."
+    )
+    if len(training.detector.labels) > 1:
+        finding += f" It finds and rightly names {events.right.sum() / len(training.marks):.0%}."
+    legend = (
+        "An event is right if it shares 30% of its union with a mark of its class. Each half of "
+        "this audio has the threshold that the other half chose, and a curve shows all thresholds."
+    )
+    sections = [Section("Held-out scores", [legend, Tabular(classes), *pictures], finding)]
+    errors = {
+        "Misses": misses[:: len(misses) // MAX_PLAYED + 1],
+        "The most confident false alarms": events[~events.found].head(MAX_PLAYED),
+    }
+    for title, spans in errors.items():
+        if len(spans):
+            named = spans.assign(item=[Path(path).stem for path in spans.path])
+            blocks = [playable(named, "label", "confidence"), *close_ups(named)]
+            sections.append(Section(title, blocks))
+    return [*sections, used]
