@@ -301,3 +301,10 @@ def test_it_trains_and_scans_on_any_device(device, run, tmp_path, monkeypatch):
     assert training.known.held_out.all() == (device.type == "cuda")
     found, wanted = (torchcrowd.load(run, on).detect(tmp_path / "a.wav") for on in (device, "cpu"))
     assert np.allclose(found[["start", "end"]], wanted[["start", "end"]], atol=0.01)
+
+
+def test_a_stored_detector_of_format_1_finds_what_it_found():
+    folder = Path(__file__).parents[1] / "stored/detector_v1"
+    found = torchcrowd.load(folder).detect(folder / "song.wav")
+    expected = pd.read_csv(folder / "events.csv")
+    pd.testing.assert_frame_equal(found[expected.columns], expected, atol=2e-3)
