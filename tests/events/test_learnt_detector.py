@@ -1,6 +1,7 @@
 import json
 import shutil
 from contextlib import nullcontext
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
