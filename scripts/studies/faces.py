@@ -128,23 +128,20 @@ def faceless_film(scene, frames=96):
 
 
 def report(name, films):
-    cells = []
-    for recover in (False, True):
-        start = time.process_time()
-        found = [
-            sum(len(run.faces) for run in crop_faces(film.__iter__, recover)) for film in films
-        ]
-        missed = 1 - sum(found) / sum(map(len, films))
-        cells.append(
-            f"{found.count(0)} of {len(films)} clips, {missed:.0%} of frames, "
-            f"{time.process_time() - start:.2f} s"
-        )
-    print(f"{name:34}", " -> ".join(cells), flush=True)
+    start = time.process_time()
+    found = [sum(len(run.faces) for run in crop_faces(iter(film))) for film in films]
+    missed = 1 - sum(found) / sum(map(len, films))
+    seconds = (time.process_time() - start) / len(films)
+    print(
+        f"{name:34} {found.count(0)} of {len(films)} clips, {missed:.0%} of frames, "
+        f"{seconds:.2f} s a clip",
+        flush=True,
+    )
 
 
 def main(folder):
     films = [list(stream_pictures(Clip(path.stem, path))) for path in sorted(folder.glob("*.mp4"))]
-    print("With no face found: the first search alone -> with recovery")
+    print("With no face found:")
     for name, (changes, quality) in ALTERATIONS.items():
         report(name, [alter(film, changes, quality) for film in films])
     for scene in [*SCENES.split(), "cat"]:

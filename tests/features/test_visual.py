@@ -122,12 +122,9 @@ def test_qlzm_equals_a_loop_over_complex_zernike_moments(device):
     )
 
 
-@pytest.mark.parametrize("recover", [False, True])
-def test_the_crop_holds_still_then_follows_the_face_and_skips_its_absence(recover):
+def test_the_crop_holds_still_then_follows_the_face_and_skips_its_absence():
     here, there = panning(2, 60)
-    runs = list(
-        crop_faces(lambda: iter([here] * 32 + [there] * 16 + [here * 0] * 16 + [there]), recover)
-    )
+    runs = list(crop_faces(iter([here] * 32 + [there] * 16 + [here * 0] * 16 + [there])))
     assert [(len(run.faces), run.continues) for run in runs] == [
         (16, False),
         (16, True),
@@ -202,17 +199,11 @@ def test_fusion_leaves_a_missing_face_or_soundtrack_blank_and_counts_it(tmp_path
     assert "no face" in report
 
 
-@pytest.mark.usefixtures("empty_cache")
-def test_a_model_saved_without_recovery_stays_so_and_shares_no_cached_values(tmp_path):
-    upright = panning(1)[0]
-    tilted = np.asarray(Image.fromarray(upright).rotate(30, Image.BILINEAR))
-    clips = [Clip("a", write_video(tmp_path / "a.mkv", [upright] * 16 + [tilted] * 16))]
-    only_upright = [Clip("a", write_video(tmp_path / "b.mkv", [upright] * 16))]
-    stored = Extraction.from_state(
-        {"settings": {"sets": ["lbp"]}, "formulas": None, "given": []}
-    ).settings
-    recovered = extract_features(clips, FeatureOptions(sets=["lbp"]))
-    assert extract_features(clips, stored).equals(extract_features(only_upright, stored))
-    assert not extract_features(clips, stored).equals(recovered)
-    state = Extraction(FeatureOptions(sets=["lbp"]), None, []).export_state()
-    assert extract_features(clips, Extraction.from_state(state).settings).equals(recovered)
+@pytest.mark.parametrize("retired", [{}, {"recover_faces": False}, {"recover_faces": True}])
+def test_a_model_of_any_release_finds_faint_faces(tmp_path, retired):
+    tilted = np.asarray(Image.fromarray(panning(1)[0]).rotate(30, Image.BILINEAR))
+    clips = [Clip("a", write_video(tmp_path / "a.mkv", [tilted] * 4))]
+    state = {"settings": {"sets": ["lbp"], **retired}, "formulas": None, "given": []}
+    assert np.isfinite(extract_features(clips, Extraction.from_state(state).settings)).all(
+        axis=None
+    )

@@ -48,8 +48,7 @@ def extract_features(
         heard = filter(_has_soundtrack, clips)
         values.update(analyse_clips(heard, builders, device, executor, progress, FeatureCache()))
     if visual_sets:
-        recover = settings.recover_faces
-        values |= measure_faces(clips, visual_sets, recover, device, executor, progress)
+        values |= measure_faces(clips, visual_sets, device, executor, progress)
 
     items = pd.Index([clip.item for clip in clips], name="item")
     tables = []

@@ -104,7 +104,6 @@ class FeatureOptions(FrameOptions):
     keep_pauses: bool = option(
         False, "Measure pauses and the quiet around a sound too, as when rating fluency."
     )
-    recover_faces = True  # not a flag: see `StoredSettings`
 
     def unmet_needs(self) -> Needs:
         yield from super().unmet_needs()
@@ -127,13 +126,11 @@ class FeatureOptions(FrameOptions):
 class StoredSettings(FeatureOptions):
     """The settings in a model's file. The defaults are 0.1.0's, whose files lack these keys.
 
-    `pad_whisper` pads what Whisper hears to 30 s. `recover_faces` searches harder in frames that
-    seem to have no face.
+    `pad_whisper` pads what Whisper hears to 30 s.
     """
 
     keep_pauses: bool = True
     pad_whisper: bool = True
-    recover_faces: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -39,30 +39,25 @@ NAMES = {
 def measure_faces(
     clips: Sequence[Clip],
     sets: list[str],
-    recover: bool,
     device: Device,
     executor: Executor | None,
     progress: Progress,
 ) -> dict[tuple[str, Clip], np.ndarray]:
     """The values of each set and clip, in the order of NAMES; NaN for a clip that shows no face."""
     cache = FeatureCache()
-    values: dict = {
-        (name, clip): cache.read(clip, (name, recover)) for name in sets for clip in clips
-    }
+    values: dict = {(name, clip): cache.read(clip, (name,)) for name in sets for clip in clips}
     to_do = [clip for clip in clips if any(values[name, clip] is None for name in sets)]
-    measure = partial(_describe_clip, sets, recover, resolve_device(device))
+    measure = partial(_describe_clip, sets, resolve_device(device))
     for done, vectors in enumerate(map_tasks(measure, to_do, executor)):
         for name, vector in vectors.items():
             values[name, to_do[done]] = vector
-            cache.write(to_do[done], (name, recover), vector)
+            cache.write(to_do[done], (name,), vector)
         progress("Measuring faces", done + 1, len(to_do))
     return values
 
 
-def _describe_clip(
-    sets: list[str], recover: bool, device: torch.device, clip: Clip
-) -> dict[str, np.ndarray]:
-    vectors = describe_faces(crop_faces(partial(stream_pictures, clip), recover), sets, device)
+def _describe_clip(sets: list[str], device: torch.device, clip: Clip) -> dict[str, np.ndarray]:
+    vectors = describe_faces(crop_faces(stream_pictures(clip)), sets, device)
     return {name: values.float().cpu().numpy() for name, values in vectors.items()}
 
 
