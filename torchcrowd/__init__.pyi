@@ -5,6 +5,7 @@ from .dtw.discovery import discover as discover
 from .dtw.searching import search as search
 from .errors import InputError as InputError
 from .events.learning import train_detector as train_detector
+from .events.marks import TimeMarks as TimeMarks
 from .evolve.ensemble import ParetoEnsemble as ParetoEnsemble
 from .evolve.formulas.transformer import FormulaEvolver as FormulaEvolver
 from .evolve.selector import GeneticSelector as GeneticSelector

@@ -13,7 +13,7 @@ from torchcrowd.models.gp.posterior import PosteriorGP
 from torchcrowd.models.predictors import KernelSoftmax, LinearSoftmax
 from torchcrowd.raters.base import RaterModel
 from torchcrowd.raters.categorical import ExactLabels, Glad, Mace, OneCoin
-from torchcrowd.raters.confusion import OrdinalRaters, PlainConfusion, ShrunkConfusion
+from torchcrowd.raters.confusion import MarkRaters, OrdinalRaters, PlainConfusion, ShrunkConfusion
 from torchcrowd.raters.gaussian import GaussianRaters
 
 __all__ = [
@@ -26,6 +26,7 @@ __all__ = [
     "KernelSoftmax",
     "LinearSoftmax",
     "Mace",
+    "MarkRaters",
     "OneCoin",
     "OrdinalRaters",
     "PlainConfusion",

@@ -1,16 +1,23 @@
 """`aggregate`: a consensus and an audit of the raters, from a ratings sheet alone."""
 
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from torchcrowd.data.annotations.writing import Exporter
+from torchcrowd.data.audio import probe
 from torchcrowd.data.groups import Source, by_file_name, find_pairing, find_systems
+from torchcrowd.data.manifest import are_clips, read_annotators
 from torchcrowd.data.names import name_key
+from torchcrowd.data.options import DatasetOptions
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.data.sheets.labels import Labels, read_answers, read_labels
+from torchcrowd.data.sheets.layouts import ONLY_TRAIT
 from torchcrowd.data.sheets.long_table import tables_of
+from torchcrowd.data.spans import as_manifest, span_clips
 from torchcrowd.data.storage import load_bundle, save_bundle
 from torchcrowd.devices import resolve_device
 from torchcrowd.errors import InputError, listing
@@ -21,6 +28,7 @@ from torchcrowd.evaluation.metrics import (
     score_prediction,
 )
 from torchcrowd.evaluation.prediction import Prediction
+from torchcrowd.events.marks import TimeMarks
 from torchcrowd.models.consensus import (
     GAUSSIAN,
     MAJORITY,
@@ -31,6 +39,7 @@ from torchcrowd.models.consensus import (
     resolve_model,
 )
 from torchcrowd.models.inputs import anchor_tensor
+from torchcrowd.options import changed_flags, subset
 from torchcrowd.raters.audit import FAULTS, describe_screening
 from torchcrowd.raters.systems import compare_systems
 from torchcrowd.report.page import Section, Tabular, TraitResults
@@ -39,6 +48,7 @@ from torchcrowd.report.raters import (
     describe_comparison,
     describe_pairing,
     gold_section,
+    marks_sections,
     rater_sections,
     summary_table,
     systems_section,
@@ -50,6 +60,11 @@ from torchcrowd.runs.schema import AggregateConfig
 MODEL_FILE = "raters.safetensors"
 FORMAT = 3
 FITTING_FLAGS = ("model", "calibrate", "max_iter", "tol")
+MARKS_FLAGS = "audio tier media rename skip_bad min_samples export add_to"
+RATINGS_FLAGS = (
+    "model by fitted calibrate max_iter tol higher_is_better scale classes merge traits "
+    "trait_column ticks items missing sheet columns min_samples"
+)
 
 Design = tuple[pd.Series, Any]  # the `systems` and `groups` of `compare_systems`
 
@@ -67,6 +82,14 @@ class _Trait:
 def run(config: AggregateConfig, context: Context) -> Outcome:
     if config.labels is None:
         raise InputError("aggregate needs --labels, a table of ratings.")
+    reading, notes = subset(config, DatasetOptions), list[str]()
+    marks = read_annotators(config.labels, reading, notes.append)
+    if marks is not None and not ("item" in marks and are_clips(marks)):
+        _refuse(config, RATINGS_FLAGS, "time marks")
+        for note in notes:
+            context.say(note)
+        return _run_marks(marks, reading, config, context)
+    _refuse(config, MARKS_FLAGS, "ratings")
     fitted = _load_fitted(config, context)
     options = _with_implied_scale(config, list(fitted.values()))
     reserved = [config.group, config.by]
@@ -88,6 +111,49 @@ def run(config: AggregateConfig, context: Context) -> Outcome:
     summary = summary_table(outcome.metrics.get("traits", {"value": outcome.metrics}))
     sections = [Section("Result", [Tabular(summary)]), *outcome.sections]
     return replace(outcome, summary=outcome.summary if design else summary, sections=sections)
+
+
+def _refuse(config: AggregateConfig, flags: str, kind: str) -> None:
+    if unused := set(changed_flags(config)) & set(flags.split()):
+        raise InputError(f"--{min(unused)} does not apply to {kind}. Drop the flag.")
+
+
+def _run_marks(
+    marks: pd.DataFrame, reading: DatasetOptions, config: AggregateConfig, context: Context
+) -> Outcome:
+    exporter = Exporter(config, span_clips(marks.drop_duplicates("path")), context.warn)
+    fit = TimeMarks(reading).fit_rows(marks, config.anchors)
+    for doubt in fit.doubts_:
+        context.warn(doubt)
+    events = fit.consensus_
+    tables = {
+        "consensus.csv": as_manifest(events),
+        "rejected.csv": as_manifest(fit.rejected_),
+        "annotators.csv": fit.annotators_,
+        "confusions.csv": fit.confusions_,
+    }
+    if "textgrid" in config.export:
+        seconds = {path: probe(Path(path)).seconds for path in events.path.unique()}
+        events = events.assign(seconds=events.path.map(seconds))
+    exporter.write(events, context.folder, config.out)
+    headline: dict[str, Any] = {"events": len(events), "rejected": len(fit.rejected_)}
+    if config.gold:
+        headline |= fit.score(config.gold)
+        context.say(
+            "Against --gold, event F is {event_f:.3f}, and {labelled_event_f:.3f} with the labels.".format(
+                **headline
+            )
+        )
+    metrics = {
+        "marks": len(fit.marks_),
+        "raters": len(fit.annotators_),
+        "agreement": fit.agreement_,
+        "instant_width": fit.width_ if (marks.start == marks.end).any() else None,
+    }
+    results = TraitResults(
+        tables, metrics | headline, marks_sections(fit), fit.annotators_, headline
+    )
+    return write_traits({ONLY_TRAIT: results}, "Consensus of time marks", context.folder)
 
 
 def _load_fitted(config: AggregateConfig, context: Context) -> dict[str, Consensus]:

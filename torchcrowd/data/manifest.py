@@ -1,8 +1,12 @@
 """Which recordings to use: folders, manifests and annotation files as clips."""
 
+import os
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -16,9 +20,15 @@ from torchcrowd.data.audio import Clip
 from torchcrowd.data.cells import NOT_A_NUMBER, Table
 from torchcrowd.data.checks import probe_audio_or_video
 from torchcrowd.data.frames import is_frame_file
-from torchcrowd.data.locating import find_moved, find_recording, refuse_changed, refuse_shared
-from torchcrowd.data.options import AudioOptions
-from torchcrowd.data.tables import TABLE_SUFFIXES, open_table
+from torchcrowd.data.locating import (
+    digest_of,
+    find_moved,
+    find_recording,
+    refuse_changed,
+    refuse_shared,
+)
+from torchcrowd.data.options import AudioOptions, DatasetOptions
+from torchcrowd.data.tables import TABLE_SUFFIXES, open_table, read_sheets
 from torchcrowd.errors import InputError, listing
 from torchcrowd.options import subset
 
@@ -117,6 +127,119 @@ def read_marks(path: Path, options: AudioOptions) -> tuple[pd.DataFrame, list[st
             "a manifest with times, or annotation files, such as 'marks/*.TextGrid'."
         )
     return marks.drop(columns="item"), manifest.notes
+
+
+def read_annotators(
+    source: Any,
+    options: DatasetOptions,
+    say: Callable[[str], None] = lambda _: None,
+    *,
+    folders: bool = True,
+    named: bool = True,
+) -> pd.DataFrame | None:
+    """Annotators' time marks as a span table, instants included; None if they are something else.
+
+    `source` is a DataFrame, a file, a folder or a list. Where no column names the annotators, each
+    entry of the folder or the list is one. A table's other columns go along, and a recording that
+    was found empty has a row without times. With `named`, a lone file must name its annotators.
+    """
+    parts, notes = [], []
+    if isinstance(source, pd.DataFrame):
+        parts.append(_table_marks(Table.from_frame(source, Path("marks"), options), "", options))
+        source = []
+    sources = list(map(Path, source if isinstance(source, list) else [source]))
+    for path in sources:
+        files, folder = reading.list_files(path)
+        is_lone = len(sources) == 1 and files == [path]
+        if options.layout != "auto" or options.columns or not (folders or is_lone):
+            return None
+        drawn, authors = [], []
+        for file in paths.with_suffixes(files, (*TABLE_SUFFIXES, ".textgrid", ".eaf")):
+            author = path.stem if len(sources) > 1 else paths.item_of(file, folder).split("/")[0]
+            if reading.is_blank(file) or reading.find_reader(file, options):
+                drawn.append(file)
+                authors.append(author)
+                continue
+            if (reading.lacks_times(file) and not options.rename) or is_frame_file(file):
+                return None
+            first, *others = read_sheets(file, options)
+            parts.append(
+                None if others else _table_marks(first, author, options, notes, is_lone and named)
+            )
+            if parts[-1] is None:
+                return None
+        if drawn and not (is_lone and named):
+            numbers = pd.RangeIndex(len(drawn))
+            rows, said = reading.read_annotations(drawn, numbers, options, instants=True)
+            number = rows.pop("item").str.partition("#")[0].astype(int)
+            parts.append(rows.assign(annotator=np.take(authors, number)))
+            notes += said
+    if not parts or parts[0] is None:
+        return None
+    for note in reading.brief(notes):
+        say(note)
+    rows = pd.concat(parts, ignore_index=True).astype({"path": "str", "channel": float})
+    if options.raters:
+        rows = rows[rows.annotator.isin(options.raters)]
+    if not rows.label.any():
+        rows["label"] = "call"
+    # Each annotator may have their own copy of a recording.
+    written = pd.Series(rows.path.unique())
+    files = written.map(os.path.normpath)
+    is_namesake = files.map(os.path.basename).duplicated(keep=False)
+    content = files[is_namesake].map(digest_of).replace("", None).reindex(files.index).fillna(files)
+    return rows.assign(
+        path=rows.path.map(files.groupby(content).transform("first").set_axis(written))
+    )
+
+
+def are_clips(marks: pd.DataFrame) -> bool:
+    """Whether annotators rated given spans: where one's span overlaps another's, they are equal."""
+    marks = marks.dropna(subset="end")
+    own = marks.drop_duplicates(["path", "start", "end"], keep=False).head(1000)
+    pairs = spans.overlaps(own, marks[marks.path.isin(own.path)], ["path", "channel"])
+    others = marks.annotator[marks.path.isin(own.path)].array[pairs.second]
+    return (marks.start < marks.end).all() and (own.annotator.array[pairs["first"]] == others).all()
+
+
+def _table_marks(
+    table: Table,
+    author: str,
+    options: DatasetOptions,
+    notes: list[str] | None = None,
+    named: bool = False,
+) -> pd.DataFrame | None:
+    """The `author` made them, unless a column says otherwise. A DataFrame has no `notes`."""
+    table = _without(table, [table.find([name]) for name in options.ignore_columns or []])
+    table = _labelled_by(_renamed(table, options.rename or {}), ["event_label"])
+    path, label = table.find(_PATH_NAMES), label_column(table)
+    rater = table.find([options.annotator_column or "annotator", *names.ANNOTATOR])
+    if not (path and spans.names_times(table.columns)) or table.find(["verdict"]):
+        return None
+    if named and not rater:
+        return None
+    files = table.filled(path)
+    if notes is not None:
+        with suppress(InputError):  # marks can be matched without their recordings
+            files = files.map(_locate(table, files, options.audio, notes))
+    rows, roles = spans.read_spans(table, files, points=True)
+    if len(endless := np.flatnonzero(rows.start.notna() & rows.end.isna())):
+        raise InputError(
+            f"{table.place(endless[0])}: the mark has no end. An instant's is its start."
+        )
+    roles.update(path=path, label=label or "", annotator=rater or "")
+    if notes is not None:
+        notes += [
+            *table.notes,
+            table.describe_roles("time marks", {k: [v] for k, v in roles.items() if v}),
+        ]
+    unique = pd.Index(table.columns).drop_duplicates(keep=False)
+    others = table.frame(names.without(unique, ["", *roles.values()]))
+    if item := _id_column(table, list(roles.values())):
+        others["item"] = table.text(item)
+    labels = table.text(label).replace(NO_LABEL, "") if label else ""
+    raters = table.filled(rater) if rater else author
+    return rows.assign(path=files, label=labels, annotator=raters).combine_first(others)
 
 
 def read_listing(path: Path, options: AudioOptions) -> Manifest:

@@ -149,9 +149,11 @@ def numbered_ids(recordings: pd.Series, spans: pd.Series) -> pd.Series:
     return recordings + "#" + ranks.astype(int).astype(str)
 
 
-def read_spans(table: Table, files: pd.Series) -> tuple[pd.DataFrame, dict[str, str]]:
+def read_spans(
+    table: Table, files: pd.Series, *, points: bool = False
+) -> tuple[pd.DataFrame, dict[str, str]]:
     """Each row's times, channel and box; and by role, the column that gave it."""
-    starts, ends, roles = read_times(table, files)
+    starts, ends, roles = read_times(table, files, points=points)
     spans = pd.DataFrame({"start": starts, "end": ends, "channel": np.nan})
 
     if column := table.find([_CHANNEL_FROM_0, *_CHANNEL_NAMES]):

@@ -163,8 +163,13 @@ def match_events(
     events: pd.DataFrame, marks: pd.DataFrame, keys: Sequence[str] = ("item",), iou: float = MIN_IOU
 ) -> np.ndarray:
     """[events]: the position of each one's mark, or -1. The best overlaps are matched first."""
-    pairs = _matching(events, marks, keys, iou).sort_values("iou", ascending=False, kind="stable")
-    match = np.full(len(events), -1)
+    return best_pairs(_matching(events, marks, keys, iou), "iou", len(events))
+
+
+def best_pairs(pairs: pd.DataFrame, merit: str, count: int) -> np.ndarray:
+    """[count]: the `second` of each `first`, or -1. Each is used once, highest `merit` first."""
+    pairs = pairs.sort_values(merit, ascending=False, kind="stable")
+    match = np.full(count, -1)
     claimed = set()
     for event, mark in zip(pairs["first"], pairs.second, strict=True):
         if match[event] < 0 and mark not in claimed:

@@ -88,11 +88,17 @@ def measure_retests(ratings: Ratings, seed: int) -> tuple[pd.DataFrame, dict[str
         table["retest_sd"] = np.sqrt(by_rater(observed) / retests / 2)
     table["retest_alpha"] = 1 - by_rater(observed) / by_rater(by_chance)
 
-    block = np.unique(ratings.item.numpy()[later], return_inverse=True)[1] % MAX_BLOCKS
+    return table, ratio_score(by_chance - observed, by_chance, ratings.item.numpy()[later], seed)
+
+
+@np.errstate(divide="ignore", invalid="ignore")
+def ratio_score(above: Any, below: Any, unit: np.ndarray, seed: int = 0) -> dict[str, Any]:
+    """The ratio of two sums, with an interval that resamples the `unit` of each term."""
+    block = np.unique(unit, return_inverse=True)[1] % MAX_BLOCKS
     blocks = block.max() + 1
     weights = _draws(blocks, np.random.default_rng(seed))
-    ratio = (weights @ np.bincount(block, observed)) / (weights @ np.bincount(block, by_chance))
-    return table, _with_interval(1 - ratio, blocks)
+    ratio = (weights @ np.bincount(block, above)) / (weights @ np.bincount(block, below))
+    return _with_interval(ratio, blocks)
 
 
 def _draws(blocks: int, rng: np.random.Generator) -> np.ndarray:

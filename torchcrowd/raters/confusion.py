@@ -17,6 +17,7 @@ from torchcrowd.raters.base import (
     confusion_counts,
     filled,
     finite_log,
+    row_sums,
     sparse_sum,
 )
 from torchcrowd.raters.panels import Panels, unlike_panels
@@ -41,6 +42,11 @@ START_SLOPE, MIN_SLOPE, MAX_SLOPE = 3.0, 0.5, 8.0
 START_LAPSE, LAPSE_STRENGTH = 0.1, 4.0
 # A rater with this many ratings has half the full weight in the crowd's slope.
 HALF_WEIGHT = 10.0
+
+# Time marks. For each event there are ten places that might be taken for one.
+PLACE_SHARES = (10 / 11, 1 / 11)
+# Imaginary answers [nothing, event] x [no, mark]. Misses are taken to be commoner than false marks.
+MARK_COUNTS = ((30.0, 0.3), (1.0, 3.0))
 
 
 class MatrixRaters(RaterModel):
@@ -108,6 +114,45 @@ class PlainConfusion(ShrunkConfusion):
         used = counts.sum(2, keepdim=True) > 0
         floored = counts.clamp_min(MIN_COUNT).where(used, MIN_COUNT**2)
         return floored.where(used.any(3, keepdim=True), self.prior.pattern)
+
+
+class MarkRaters(MatrixRaters):
+    """Annotators who mark events in time. Each has a recall, and a rate of false marks.
+
+    An item is a place that somebody marked. Its truth is 1 for an event and 0 for nothing, with the
+    prior `PLACE_SHARES`. All who worked on its recording rate it: 1 for a mark, and 0 for none.
+    Places that nobody marked are unseen, so the likelihood is conditional on at least one mark.
+    """
+
+    name = "marks"
+
+    def __init__(self, annotators: int, classes: int = 2, fits: int = 1) -> None:
+        super().__init__(annotators, classes, fits)
+        counts = torch.tensor(MARK_COUNTS, dtype=torch.float64).repeat(fits, annotators, 1, 1)
+        self.pseudo_counts: Tensor = nn.Buffer(counts)
+        self.logits = nn.Parameter(counts.log())
+
+    def log_confusion(self) -> Tensor:
+        return self.logits.log_softmax(-1)
+
+    def unseen(self, ratings: Ratings) -> Tensor:
+        """[fits, items, truth]: how many unmarked places are expected for each marked one."""
+        silent = sparse_sum(ratings, "item", "rater", self.log_confusion()[..., 0]).exp()
+        silent = silent * silent.new_tensor(PLACE_SHARES)
+        return silent / (1 - row_sums(silent))[..., None]
+
+    def forward(self, ratings: Ratings) -> Tensor:
+        return super().forward(ratings) + row_sums(self.unseen(ratings)).log1p()[..., None]
+
+    @torch.no_grad()
+    def update(self, ratings: Ratings, posterior: Tensor, adapt: bool = False) -> None:
+        counts = confusion_counts(ratings, posterior) + self.pseudo_counts
+        unseen = self.unseen(ratings) * row_sums(posterior)[..., None]
+        counts[..., 0] += sparse_sum(ratings, "rater", "item", unseen)
+        self.logits.copy_(counts.log())
+
+    def log_prior(self) -> Tensor:
+        return (self.pseudo_counts * self.log_confusion()).sum((1, 2, 3))
 
 
 class CrowdPrior(nn.Module):

@@ -233,7 +233,26 @@ def _demo(config: Any, metrics: Metrics) -> Sentences:
     yield from _train(TrainOptions(), metrics)
 
 
+def _time_marks(config: Any, metrics: Metrics) -> Sentences:
+    yield (
+        "The {marks:,} time marks of {raters:,} annotators are matched at an intersection over "
+        "union of 0.5, or 0.3 if their labels agree, after removing each annotator's median offset. "
+        "EM learns each annotator's recall, rate of false marks and confusion matrix (Dawid "
+        "and Skene, 1979), given that an event is seen only if somebody marks it. The "
+        "{events:,} events that are undisputed, or likelier than not, are kept. Agreement on "
+        "events is the pairwise event F, with a 95% bootstrap interval over recordings."
+    ).format(**metrics)
+    if width := metrics["instant_width"]:
+        yield f"An instant is matched as a span of {width:.3g} s."
+    if config.anchors:
+        yield "The true marks of some recordings (anchors) are fixed."
+    yield from _agreement(metrics)
+
+
 def _aggregate(config: Any, metrics: Metrics) -> Sentences:
+    if "marks" in metrics:
+        yield from _time_marks(config, metrics)
+        return
     yield from _by_trait(metrics, _data)
     yield from _by_trait(metrics, _rater_model)
     models = {trait["model"] for trait in _traits(metrics).values()}

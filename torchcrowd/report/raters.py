@@ -1,6 +1,7 @@
 """Report sections on ratings: the audit, scores against gold, and a listening test's systems."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -8,13 +9,17 @@ import pandas as pd
 
 from torchcrowd.data.audio import Clip
 from torchcrowd.data.ratings import Ratings
+from torchcrowd.data.spans import span_clips
 from torchcrowd.errors import listing
 from torchcrowd.evaluation.metrics import format_score
+from torchcrowd.events.marks import TimeMarks
 from torchcrowd.raters.audit import FAULTS, Audit
 from torchcrowd.raters.dependence import first_ratings
 from torchcrowd.raters.systems import Comparison
+from torchcrowd.report.excerpts import Spectrogram
 from torchcrowd.report.figures import Picture, calibration_picture, interval_figure
 from torchcrowd.report.page import Block, Card, Heatmap, Section, Tabular, format_cell
+from torchcrowd.report.spans import MAX_STRETCH, STRETCHES_DRAWN
 
 MAX_CARDS = 24
 MAX_HEATMAP_CLASSES = 12
@@ -22,8 +27,10 @@ MAX_REVIEWED = 12
 MAX_ANSWERS_SHOWN = 8
 MAX_NAMED = 3
 MAX_CONTRASTS = 30
+EVENTS_A_STRETCH, MAX_PICTURES = 12, 6
 
 AGREEMENT_NAMES = {
+    "pairwise_event_f": "Event F",
     "krippendorff_alpha": "Krippendorff's alpha",
     "fleiss_kappa": "Fleiss' kappa",
     "icc1": "ICC(1,1): one rater",
@@ -52,6 +59,55 @@ def rater_sections(
         return [Section("Agreement", [finding], finding, advice)]
     cards = [] if ratings.anonymous else [_raters_section(audit, ratings)]
     return [_agreement_section(audit, ratings), *cards, _review_section(audit, ratings, clips)]
+
+
+def marks_sections(fit: TimeMarks) -> list[Section]:
+    """Of `aggregate` on time marks."""
+    scores = {
+        AGREEMENT_NAMES[name]: score.get("reason") or format_score(score)
+        for name, score in fit.agreement_.items()
+    }
+    finding = (
+        f"The marks give {len(fit.consensus_):,} events, and {len(fit.rejected_):,} more are "
+        f"rejected. Event F between annotators: {scores['Event F']}."
+    )
+    advice = "Take the events from consensus.csv. Check the most disputed stretches, below."
+    agreement: list[Block] = [
+        "Event F is the chance that an event marked by one annotator is marked by another. The "
+        "others measure agreement on its label. The intervals are 95%.",
+        Tabular(pd.DataFrame(scores.items(), columns=["statistic", "value"])),
+    ]
+    mistakes = fit.confusions_.query("truth != label and count >= 1").nlargest(MAX_CARDS, "count")
+    annotators: list[Block] = [
+        "Recall allows for the events that everyone missed. Offsets are in seconds, and positive "
+        "is late.",
+        Tabular(fit.annotators_),
+    ]
+    if len(mistakes):
+        annotators.append(Tabular(mistakes, "The commonest confusions"))
+
+    events = pd.concat([fit.consensus_, fit.rejected_]).sort_index()
+    seconds = min(EVENTS_A_STRETCH * fit.width_, MAX_STRETCH)
+    doubt = 1 - np.maximum(events.confidence, 1 - events.p_event)
+    stretches = doubt.groupby([events.path, events.start // seconds * seconds]).sum()
+    cards = []
+    for path, start in stretches.nlargest(STRETCHES_DRAWN).index:
+        stretch = Clip("", Path(path), max(start - seconds / 4, 0), start + 1.25 * seconds)
+        marks, found, candidates = (
+            spans[(spans.path == path) & (spans.end >= stretch.start) & (spans.start < stretch.end)]
+            for spans in (fit.marks_, fit.consensus_, events)
+        )
+        pictures = [
+            Spectrogram(stretch, span_clips(spans.assign(item=spans.label)), name)
+            for name, spans in [("Consensus", found), *marks.groupby("annotator")][:MAX_PICTURES]
+        ]
+        table = candidates[["start", "end", "label", "confidence", "marks", "annotators"]]
+        cards.append(Card(Path(path).name, [*pictures, stretch, Tabular(table)]))
+    return [
+        Section("Agreement", agreement, finding, advice),
+        Section("Annotators", annotators),
+        Section("The most disputed stretches", cards),
+    ]
 
 
 def summary_table(metrics: dict[str, dict[str, Any]]) -> pd.DataFrame:

@@ -50,7 +50,7 @@ class RunOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class AggregateConfig(RunOptions, LabelOptions):
+class AggregateConfig(RunOptions, ExportOptions, LabelOptions):
     model: Model = option(
         "auto", "The rater model. auto is shrunk, ordinal or gaussian, by the scale."
     )

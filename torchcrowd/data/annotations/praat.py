@@ -104,6 +104,8 @@ def write(export: Export) -> list[Path]:
         for heading, texts in marks.detail_tiers(name, members).items():
             details = [span | {"label": text} for span, text in zip(members, texts, strict=True)]
             tiers.append(_gapless_tier(heading, first, last, details))
+    if points := [span for span in export.spans if span["start"] == span["end"]]:
+        tiers.append(_Tier(_POINTS, f"{marks.TIER} points", first, last, points))
     header = (
         'File type = "ooTextFile"\nObject class = "TextGrid"\n\n'
         f"xmin = {_time(first)} \nxmax = {_time(last)} \n"

@@ -83,8 +83,14 @@ def is_blank(path: Path) -> bool:
     return only_header or not headers
 
 
+def lacks_times(path: Path) -> bool:
+    """Whether a text table's first lines show that, which spares reading a large one."""
+    is_text = paths.plain_suffix(path) in _TEXT_SUFFIXES
+    return is_text and not any(names_times(_cells(line)) for line in _first_lines(path))
+
+
 def read_annotations(
-    files: Sequence[Path], stems: pd.Index, options: AudioOptions
+    files: Sequence[Path], stems: pd.Index, options: AudioOptions, *, instants: bool = False
 ) -> tuple[pd.DataFrame, list[str]]:
     """A span table with `label`, whose items are `stem#1`, `stem#2` and so on; and notes.
 
@@ -108,7 +114,7 @@ def read_annotations(
         marks = [
             span | {"path": recordings[span.get("link", ())]}
             for span in spans
-            if span["start"] != span["end"]
+            if instants or span["start"] != span["end"]
         ]
         if points := len(spans) - len(marks):
             notes.append(f"{path}: {points:,} points have no length, so give no clip.")

@@ -1,0 +1,370 @@
+"""The consensus of several annotators' time marks.
+
+Marks are matched into candidate events. EM then learns who misses, invents and mislabels events.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from torchcrowd.data.manifest import are_clips, read_annotators
+from torchcrowd.data.options import DatasetOptions
+from torchcrowd.data.ratings import Ratings
+from torchcrowd.data.spans import BOX_COLUMNS, as_manifest, numbered_ids, overlaps
+from torchcrowd.data.tables import write_table
+from torchcrowd.errors import InputError, listing
+from torchcrowd.events.scoring import MIN_IOU, best_pairs, middles, score_events
+from torchcrowd.raters.agreement import measure_agreement, ratio_score
+from torchcrowd.raters.base import confusion_counts, to_shares_, vote_shares
+from torchcrowd.raters.confusion import PLACE_SHARES, MarkRaters, ShrunkConfusion
+
+Flags = TypeVar("Flags", bound=DatasetOptions)
+
+EDGES = ["start", "end"]
+SAME_LABEL_BONUS = 0.2  # to the intersection over union of two marks
+MAX_INSTANT_WIDTH = 1.0  # seconds
+ROUNDS, MARK_ROUNDS = 15, 6  # of EM on the labels, and on the marks within each of those
+MAX_CELLS = 60_000_000
+MAX_LUCK = 1e-6  # of missing every event at one end of a recording
+ANCHOR = -1  # the true marks are matched as one more rater's
+UNHEARD = "unheard"
+MATCHED_FILE = "matched.csv"
+
+
+class TimeMarks:
+    """The events that annotators marked, with each annotator weighted by what EM learns of them.
+
+    After `fit`, `consensus_`, `rejected_`, `annotators_` and `confusions_` are the tables of
+    `aggregate`, with channels from 0. `marks_` has each mark's event as its `item`. `agreement_`
+    has scores by name, `raters_` is the fitted `MarkRaters`, and `doubts_` are warnings.
+    """
+
+    def __init__(self, options: DatasetOptions | None = None, **flags: Any) -> None:
+        """The `flags` say how files are read, such as `audio` and `tier`."""
+        self.options = options or DatasetOptions(**flags)
+
+    def fit(self, marks: Any, *, anchors: Any = None) -> Self:
+        """`marks` is a DataFrame with `path`, `start`, `end`, `label` and `annotator`, or files.
+
+        `anchors` are the true marks of some recordings, which stay fixed and steer the rest.
+        """
+        return self.fit_rows(self._read(marks), anchors)
+
+    def fit_predict(self, marks: Any, *, anchors: Any = None) -> pd.DataFrame:
+        return self.fit(marks, anchors=anchors).consensus_
+
+    def score(self, gold: Any) -> dict[str, float]:
+        """Against the true marks of some recordings, leaving out those that were anchors."""
+        truth = self._known(gold)
+        truth = truth[~truth.path.isin(self.anchored_)]
+        found = self.consensus_[self.consensus_.path.isin(truth.path)]
+        sides = [
+            widened(spans.filter([*EDGES, "label"]).assign(item=spans.path), self.width_)
+            for spans in (found, truth.dropna(subset="end"))
+        ]
+        labelled = score_events(*sides, labelled=True)["event_f"]
+        return score_events(*sides) | {"labelled_event_f": labelled}
+
+    @torch.no_grad()
+    def fit_rows(self, rows: pd.DataFrame, anchors: Any = None) -> Self:
+        """`rows` are as `read_annotators` gives them."""
+        rater, names = pd.factorize(rows.annotator, sort=True)
+        self.paths_ = pd.Index(rows.path.unique())
+        truth = rows[:0] if anchors is None else self._known(anchors)
+        self.anchored_ = truth.path.unique()
+        rows = pd.concat([truth.assign(rater=ANCHOR), rows.assign(rater=rater)])
+        rows["item"] = self.paths_.get_indexer(rows.path)
+        marks = rows[rows.end.notna() & (rows.label != UNHEARD)]
+        marks = marks.drop_duplicates(["item", "rater", *EDGES, "label"], ignore_index=True)
+        if marks.empty:
+            raise InputError("Nothing is marked. Check the files, and --tier.")
+        self.width_ = _instant_width(marks)
+        marks, offsets = _match(marks, self.width_)
+        events = _events(marks)
+        known = marks[marks.rater == ANCHOR].set_index("event").label.reindex(events.index)
+        classes = pd.Index(sorted(set(marks.label.unique()) - {""}))
+        if max(len(events), len(names) * len(classes)) * len(classes) > MAX_CELLS:
+            raise InputError(
+                f"{len(classes):,} labels are too many for {len(marks):,} marks. Split the "
+                "recordings, or see --label_column."
+            )
+
+        marks, rows = marks[marks.rater != ANCHOR], rows[rows.rater != ANCHOR]
+        answers = _answers(rows, marks, events)
+        marked, labels = (
+            Ratings.from_frame(
+                table.assign(item=table.event, annotator=table.rater),
+                classes=choices,
+                items=events.index,
+                annotators=names,
+            )
+            for table, choices in ((answers, [0, 1]), (marks, list(classes)))
+        )
+        is_anchored = events.path.isin(self.anchored_)
+        columns = events["item"], known.notna()[is_anchored], classes.get_indexer(known)
+        recording, is_real, kind = (torch.tensor(np.array(column)) for column in columns)
+        anchor = torch.full((len(events),), torch.nan, dtype=torch.float64)
+        anchor[is_anchored.tolist()] = is_real.double()
+        self.raters_, real, belief = _fit(marked, labels, recording, anchor, kind)
+        events = events.assign(
+            label=classes[belief.argmax(1).numpy()],
+            confidence=(real * belief.amax(1)).numpy(),
+            p_event=real.numpy(),
+            marks=marked.votes()[:, 1].int().numpy(),
+            annotators=marked.totals().int().numpy(),
+        )
+        is_undisputed = (events.marks == events.annotators) & ~is_anchored
+        is_kept = (events.p_event >= 0.5) | is_undisputed
+
+        counts = confusion_counts(labels, (belief * real[:, None])[None])[0].numpy()
+        who, true, given = np.nonzero(counts.round(2))
+        cells = {"annotator": names[who], "truth": classes[true], "label": classes[given]}
+        self.confusions_ = pd.DataFrame(cells).assign(count=counts[who, true, given].round(2))
+        figures = pd.DataFrame({"recall": self.raters_.recall()[0, :, 1]}).assign(
+            precision=events.p_event[marks.event].groupby(marks.rater.to_numpy()).mean(),
+            label_accuracy=pd.Series(counts.trace(axis1=1, axis2=2)) / counts.sum((1, 2)),
+        )
+        is_compared = ((events.annotators > 1) | is_anchored).to_numpy()[answers.event]
+        figures = figures.join(offsets).loc[answers.rater[is_compared].unique()]
+        work = {
+            "recordings": rows.groupby("rater").path.nunique(),
+            "marks": marks.rater.value_counts(),
+        }
+        self.annotators_ = pd.DataFrame({"annotator": names}).assign(**work).join(figures)
+
+        pairs = events.marks * (events.marks - 1), events.marks * (events.annotators - 1)
+        self.agreement_ = {"pairwise_event_f": ratio_score(*pairs, events["item"].to_numpy())}
+        self.agreement_ |= measure_agreement(labels)
+        self.doubts_ = _doubts(answers[is_kept.to_numpy()[answers.event]], events, self.annotators_)
+
+        stems = self.paths_.map(lambda path: Path(path).stem)[events["item"]]
+        ids = numbered_ids(pd.Series(stems), events.index.to_series())
+        events["item"] = ids.str.replace(r"#(\d+)$", r"#event\1", regex=True)
+        self.marks_ = marks.assign(item=events["item"].array[marks.event])
+        self.consensus_, self.rejected_ = events[is_kept], events[~is_kept]
+        return self
+
+    def _read(self, source: Any) -> pd.DataFrame:
+        rows = read_annotators(source, self.options, named=False)
+        if rows is None:
+            raise InputError(
+                "Time marks are annotation files, or a table with path, start, end and label."
+            )
+        return rows
+
+    def _known(self, source: Any) -> pd.DataFrame:
+        """One set of true marks, in the recordings that the annotators marked."""
+        rows = self._read(source)
+        rows = rows[rows.path.isin(self.paths_)]
+        if rows.empty or rows.groupby("path").annotator.nunique().max() > 1:
+            raise InputError(
+                "Known marks must be one set, of recordings that the annotators marked "
+                f"({listing(self.paths_, 3)}). Check the paths."
+            )
+        return rows
+
+
+def with_matched_marks(
+    options: Flags, folder: Path, say: Callable[[str], None], *, detect: bool = False
+) -> Flags:
+    """Where `labels` or `audio` are raw marks, options that read a manifest made in `folder`.
+
+    It has a row for each mark of an event, at the consensus edges. With `detect` it has a row for
+    each event, and a blank one for each recording that has none.
+    """
+    for source in filter(None, [options.labels, options.audio]):
+        is_audio = source is options.audio
+        rows = read_annotators(source, options, say, folders=not is_audio)
+        if rows is not None and not (
+            are_clips(rows) and (is_audio or "item" in rows) and not detect
+        ):
+            break
+    else:
+        return options
+    fit = TimeMarks(options).fit_rows(rows)
+    say(f"The marks are matched into {len(fit.consensus_):,} events, as by `aggregate`.")
+    for doubt in fit.doubts_:
+        say(doubt)
+    events = fit.consensus_.filter(["item", "path", *EDGES, "channel", *BOX_COLUMNS, "label"])
+    events = widened(events, fit.width_)
+    others = rows.drop(columns=events.columns, errors="ignore")  # such as the speaker
+    if detect:
+        recordings = others.drop(columns="annotator").groupby(rows.path).first().reset_index()
+        table = recordings.merge(events.drop(columns="item"), how="left")
+    else:
+        table = events.drop(columns="label").merge(fit.marks_[["item", "label", *others]])
+    write_table(as_manifest(table), folder / MATCHED_FILE)
+    read = ["rename", "label_column", "annotator_column", "item_column"]
+    used: Any = dict.fromkeys(read if is_audio else [*read, "labels"])
+    return replace(options, **used, audio=folder / MATCHED_FILE, encoding="utf-8", decimal="auto")
+
+
+def widened(spans: pd.DataFrame, width: float) -> pd.DataFrame:
+    """With a span of this `width` around each instant."""
+    margin = (spans.start == spans.end) * width / 2
+    return spans.assign(start=(spans.start - margin).clip(0), end=spans.end + margin)
+
+
+def _instant_width(marks: pd.DataFrame) -> float:
+    """A typical span's length, or else a short gap between one annotator's instants."""
+    lengths = marks.end - marks.start
+    if lengths.any():
+        return lengths[lengths > 0].median()
+    gaps = marks.sort_values("start").groupby(["item", "rater"]).start.diff()
+    return np.fmin(gaps[gaps > 0].quantile(0.1), MAX_INSTANT_WIDTH)
+
+
+def _match(marks: pd.DataFrame, width: float) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """The marks with their `event`, and their edges as corrected and weighted; and raters' habits.
+
+    They are matched twice, the second time without each rater's earliness or lateness.
+    """
+    raw = marks[EDGES]
+    spans = marks[["item", "rater", *EDGES, "channel", *BOX_COLUMNS]].assign(
+        kind=pd.factorize(marks.label)[0]
+    )
+    for _ in range(2):
+        event = _link(widened(spans, width))
+        is_shared = event.duplicated(keep=False)
+        for _ in range(4):  # each one's offset shows in the others' residuals
+            residuals = (spans[EDGES] - spans[EDGES].groupby(event).transform("mean"))[is_shared]
+            offsets = (residuals + raw - spans[EDGES]).groupby(marks.rater).median()
+            zero = (
+                offsets.loc[ANCHOR].fillna(offsets.median())
+                if ANCHOR in offsets.index
+                else offsets.median()
+            )
+            offsets = (offsets - zero).round(6)
+            moved = raw - offsets.fillna(0).loc[marks.rater].to_numpy()
+            moved["end"] = moved.end.mask(raw.start == raw.end, moved.start)
+            # What an offset would empty, or push out of the recording, stays as it was marked.
+            last = raw.end.groupby(marks["item"]).transform("max")
+            fits = (moved.start >= 0) & (moved.start <= moved.end) & (moved.end <= last)
+            spans[EDGES] = moved.where(fits, raw, axis=0)
+    error = residuals.abs().mean(axis=1).groupby(marks.rater).mean().reindex(offsets.index)
+    noise = error.fillna(error.max()).fillna(0) + 1e-6
+    weight = marks.rater.map(noise**-2).mask(marks.rater == ANCHOR, 1e24)
+    marks = marks.assign(event=event, weight=weight, left=spans.start, right=spans.end)
+    middle = spans.start.groupby(event).transform("mean")
+    marks["event"] = marks.groupby(["item", middle, "event"]).ngroup()  # in order of time
+    return marks, offsets.add_suffix("_offset").assign(edge_error=error)
+
+
+def _link(spans: pd.DataFrame) -> pd.Series:
+    """Each mark's event. A recording's raters take turns to join those that earlier ones began."""
+    event = np.arange(len(spans))
+    turn = spans.groupby("item").rater.rank(method="dense")
+    summary = dict.fromkeys(spans, "first") | dict.fromkeys(EDGES, "mean")
+    for number, own in spans.groupby(turn):
+        earlier = ((turn < number) & spans["item"].isin(own["item"])).to_numpy()
+        begun = spans[earlier].groupby(event[earlier]).agg(summary)
+        pairs = overlaps(own, begun, ["item", "channel"])
+        ours, theirs = (
+            table.iloc[pairs[side]].set_axis(pairs.index)
+            for table, side in ((own, "first"), (begun, "second"))
+        )
+        pairs["merit"] = pairs.shared / pairs.union + SAME_LABEL_BONUS * (ours.kind == theirs.kind)
+        bands_apart = (ours.low_hz > theirs.high_hz) | (theirs.low_hz > ours.high_hz)
+        match = best_pairs(pairs[(pairs.merit >= MIN_IOU) & ~bands_apart], "merit", len(own))
+        event[own.index[match >= 0]] = begun.index[match[match >= 0]]
+    return pd.Series(event)
+
+
+def _events(marks: pd.DataFrame) -> pd.DataFrame:
+    by_event = marks.groupby("event")
+    weighted = marks[["left", "right"]].mul(marks.weight, axis=0).groupby(marks.event).sum()
+    edges = weighted.div(by_event.weight.sum(), axis=0).set_axis(EDGES, axis=1).round(6)
+    parts = by_event[["item", "path"]].first(), edges, by_event.channel.first()
+    return pd.concat([*parts, by_event[BOX_COLUMNS].median()], axis=1).reset_index(drop=True)
+
+
+def _answers(rows: pd.DataFrame, marks: pd.DataFrame, events: pd.DataFrame) -> pd.DataFrame:
+    """A row for each event and each rater who heard it, whose `label` is 1 if they marked it."""
+    keys = ["event", "rater"]
+    panels = rows[["item", "rater"]].drop_duplicates()
+    answers = events[["item"]].reset_index(names="event").merge(panels)
+    unheard = rows[rows.label == UNHEARD]
+    pairs = overlaps(middles(events), unheard)
+    skipped = pd.DataFrame({"event": pairs["first"], "rater": unheard.rater.array[pairs.second]})
+    said = pd.concat([marks[keys].assign(label=1), skipped.assign(label=-1)]).drop_duplicates(keys)
+    return answers.merge(said, how="left").fillna(0).query("label >= 0")
+
+
+def _fit(
+    marked: Ratings, labels: Ratings, recording: Tensor, anchor: Tensor, kind: Tensor
+) -> tuple[MarkRaters, Tensor, Tensor]:
+    """The raters, each candidate's chance of being an event, and its class [events, classes] if so.
+
+    `anchor` is 1, 0 or NaN, and `kind` a known class or -1. A class's prior is its share of the
+    recording's other events, plus `strength` events from all recordings. A false mark's label is
+    drawn from that prior with the chance `local`, and otherwise at random.
+    """
+    count, classes = len(labels.annotators), labels.class_count
+    raters, namers = MarkRaters(count), ShrunkConfusion(count, classes)
+    real, belief = vote_shares(marked)[:, 1], vote_shares(labels)
+    is_seen = real > 0  # anchors that nobody marked are among the unseen
+    strength, local = real.new_tensor([3.0, 0.5])
+    for _ in range(ROUNDS):
+        belief *= real[:, None]
+        namers.update(labels, belief[None], adapt=classes > 1)
+        totals = belief.new_zeros(int(recording.max()) + 1, classes).index_add_(
+            0, recording, belief
+        )
+        overall = strength * to_shares_(totals.sum(0) + 1)
+        prior = totals[recording].sub_(belief).add_(overall)
+        borrowed = (belief.div_(prior) @ overall).sum()
+        strength = 1 + (borrowed + 1) / ((real / prior.sum(1)).sum() + 0.1)
+
+        likely = local * to_shares_(prior)[labels.item, labels.value]
+        if_false = likely + (1 - local) / classes
+        false = 1 - real[labels.item]
+        local = (false @ (likely / if_false) + 1) / (false.sum() + 2)
+
+        belief = namers(labels)[0].add_(prior.log_())
+        del prior
+        if_nothing = torch.zeros_like(real).index_add_(0, labels.item, if_false.log())
+        evidence = torch.stack([if_nothing, belief.logsumexp(1)], 1)
+        belief = belief.softmax(1)
+        belief[kind >= 0] = torch.eye(classes).to(belief)[kind[kind >= 0]]
+        for _ in range(MARK_ROUNDS):
+            posterior, _ = raters.infer(marked, evidence + real.new_tensor(PLACE_SHARES).log())
+            real = anchor.where(anchor.isfinite(), posterior[0, :, 1])
+            raters.update(marked, (torch.stack([1 - real, real]) * is_seen).T[None])
+    return raters, real, belief
+
+
+def _doubts(answers: pd.DataFrame, events: pd.DataFrame, annotators: pd.DataFrame) -> list[str]:
+    """`answers` are about the events that are kept, in order of time."""
+    doubts = []
+    if events.annotators.max() == 2:
+        doubts.append(
+            "With two annotators, one's miss looks like the other's false mark. Most such marks "
+            "are kept, so recall and precision are rough. A third, or --anchors, would tell."
+        )
+    by_sitting = answers.groupby(["item", "rater"]).label
+    so_far = by_sitting.cumsum()
+    is_end = (answers.label == 0) & ((so_far == 0) | (so_far == by_sitting.transform("sum")))
+    runs = (
+        answers[is_end]
+        .groupby(["item", "rater", so_far[is_end]])
+        .event.agg(["first", "last", "size"])
+    )
+    rater = annotators.iloc[runs.index.get_level_values("rater")].set_axis(runs.index)
+    runs = runs.assign(annotator=rater.annotator)[(1 - rater.recall) ** runs["size"] < MAX_LUCK]
+    stretches = [
+        f"{name} in {Path(events.path[first]).name}, {events.start[first]:.1f}-{events.end[last]:.1f} s"
+        for first, last, _, name in runs.to_numpy()
+    ]
+    if stretches:
+        doubts.append(
+            f"Some annotators mark none of the many events at one end of a recording "
+            f"({listing(stretches, 5)}). These count as misses. If a stretch was not listened to, "
+            f"give it a mark labelled {UNHEARD}."
+        )
+    return doubts
