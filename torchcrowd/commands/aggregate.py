@@ -63,7 +63,7 @@ FITTING_FLAGS = ("model", "calibrate", "max_iter", "tol")
 MARKS_FLAGS = "audio tier media rename skip_bad min_samples export add_to"
 RATINGS_FLAGS = (
     "model by fitted calibrate max_iter tol higher_is_better scale classes merge traits "
-    "trait_column ticks items missing sheet columns min_samples"
+    "trait_column ticks items missing sheet columns min_samples raters"
 )
 
 Design = tuple[pd.Series, Any]  # the `systems` and `groups` of `compare_systems`
@@ -83,7 +83,7 @@ def run(config: AggregateConfig, context: Context) -> Outcome:
     if config.labels is None:
         raise InputError("aggregate needs --labels, a table of ratings.")
     reading, notes = subset(config, DatasetOptions), list[str]()
-    marks = read_annotators(config.labels, reading, notes.append)
+    marks = read_annotators(config.labels, reading, notes)
     if marks is not None and not ("item" in marks and are_clips(marks)):
         _refuse(config, RATINGS_FLAGS, "time marks")
         for note in notes:
@@ -139,11 +139,8 @@ def _run_marks(
     headline: dict[str, Any] = {"events": len(events), "rejected": len(fit.rejected_)}
     if config.gold:
         headline |= fit.score(config.gold)
-        context.say(
-            "Against --gold, event F is {event_f:.3f}, and {labelled_event_f:.3f} with the labels.".format(
-                **headline
-            )
-        )
+        scores = "event F is {event_f:.3f}, and {labelled_event_f:.3f} with the labels"
+        context.say(f"Against --gold, {scores.format(**headline)}.")
     metrics = {
         "marks": len(fit.marks_),
         "raters": len(fit.annotators_),

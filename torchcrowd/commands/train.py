@@ -15,6 +15,7 @@ from torchcrowd.data.spans import as_manifest
 from torchcrowd.data.tables import write_table
 from torchcrowd.evaluation.prediction import of_trait
 from torchcrowd.events.learning import train_detector
+from torchcrowd.events.marks import with_matched_marks
 from torchcrowd.features.options import TIMING
 from torchcrowd.grading.auto import MAX_SCREENED_ITEMS
 from torchcrowd.grading.options import GP_SEARCH_POINTS
@@ -42,6 +43,7 @@ LISTED = 10  # clusters in metrics.json
 
 
 def run(config: TrainConfig, context: Context) -> Outcome:
+    config = with_matched_marks(config, context.folder, context.say, detect=config.detect)
     if config.detect:
         return _run_detector(config, context)
     dataset = load_dataset(config, labelled=True, parts=config.parts)

@@ -1,7 +1,6 @@
 """Which recordings to use: folders, manifests and annotation files as clips."""
 
 import os
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
@@ -130,116 +129,106 @@ def read_marks(path: Path, options: AudioOptions) -> tuple[pd.DataFrame, list[st
 
 
 def read_annotators(
-    source: Any,
-    options: DatasetOptions,
-    say: Callable[[str], None] = lambda _: None,
-    *,
-    folders: bool = True,
-    named: bool = True,
+    source: Any, options: DatasetOptions, notes: list[str], *, named: bool = True
 ) -> pd.DataFrame | None:
     """Annotators' time marks as a span table, instants included; None if they are something else.
 
     `source` is a DataFrame, a file, a folder or a list. Where no column names the annotators, each
-    entry of the folder or the list is one. A table's other columns go along, and a recording that
-    was found empty has a row without times. With `named`, a lone file must name its annotators.
+    entry of the folder or the list is one. With `named`, a lone file must have that column.
     """
-    parts, notes = [], []
     if isinstance(source, pd.DataFrame):
-        parts.append(_table_marks(Table.from_frame(source, Path("marks"), options), "", options))
-        source = []
+        return _table_marks(Table.from_frame(source, Path("marks"), options), "", options, notes)
+    if options.layout != "auto" or options.columns:
+        return None
     sources = list(map(Path, source if isinstance(source, list) else [source]))
+    authors = {}
     for path in sources:
         files, folder = reading.list_files(path)
-        is_lone = len(sources) == 1 and files == [path]
-        if options.layout != "auto" or options.columns or not (folders or is_lone):
-            return None
-        drawn, authors = [], []
         for file in paths.with_suffixes(files, (*TABLE_SUFFIXES, ".textgrid", ".eaf")):
-            author = path.stem if len(sources) > 1 else paths.item_of(file, folder).split("/")[0]
-            if reading.is_blank(file) or reading.find_reader(file, options):
-                drawn.append(file)
-                authors.append(author)
-                continue
-            if (reading.lacks_times(file) and not options.rename) or is_frame_file(file):
-                return None
-            first, *others = read_sheets(file, options)
-            parts.append(
-                None if others else _table_marks(first, author, options, notes, is_lone and named)
-            )
-            if parts[-1] is None:
-                return None
-        if drawn and not (is_lone and named):
-            numbers = pd.RangeIndex(len(drawn))
-            rows, said = reading.read_annotations(drawn, numbers, options, instants=True)
-            number = rows.pop("item").str.partition("#")[0].astype(int)
-            parts.append(rows.assign(annotator=np.take(authors, number)))
-            notes += said
-    if not parts or parts[0] is None:
+            authors[file] = path.stem if sources[1:] else paths.item_of(file, folder).split("/")[0]
+    is_lone = named and list(authors) == sources[:1]
+    drawn = [file for file in authors if reading.find_reader(file, options)]
+    blank = list(filter(reading.is_blank, authors.keys() - drawn))
+    parts, said = [], list[str]()
+    for file in sorted(authors.keys() - drawn - set(blank)):
+        rows = None
+        if options.rename or not reading.lacks_times(file):
+            table, *others = read_sheets(file, options)
+            author = None if is_lone else authors[file]
+            rows = None if others else _table_marks(table, author, options, said, locate=True)
+        if rows is None and drawn:
+            raise InputError(f"{file}: it holds no time marks, unlike {drawn[0]}. Move it away.")
+        if rows is None:
+            return None
+        parts.append(rows)
+    if not parts and (is_lone or not drawn):
         return None
-    for note in reading.brief(notes):
-        say(note)
+    if drawn := sorted(drawn + blank):
+        rows, more = reading.read_annotations(
+            drawn, pd.RangeIndex(len(drawn)), options, instants=True
+        )
+        said += more
+        number = rows.pop("item").str.extract(r"(\d+)")[0].astype(int)
+        parts.append(rows.assign(annotator=[authors[drawn[k]] for k in number]))
+    notes += reading.brief(said)
     rows = pd.concat(parts, ignore_index=True).astype({"path": "str", "channel": float})
-    if options.raters:
-        rows = rows[rows.annotator.isin(options.raters)]
-    if not rows.label.any():
-        rows["label"] = "call"
     # Each annotator may have their own copy of a recording.
-    written = pd.Series(rows.path.unique())
-    files = written.map(os.path.normpath)
-    is_namesake = files.map(os.path.basename).duplicated(keep=False)
-    content = files[is_namesake].map(digest_of).replace("", None).reindex(files.index).fillna(files)
-    return rows.assign(
-        path=rows.path.map(files.groupby(content).transform("first").set_axis(written))
-    )
+    written = rows.path.unique()
+    files = pd.Series(map(os.path.normpath, written), written)
+    digests = files[files.map(os.path.basename).duplicated(keep=False)].map(digest_of)
+    content = digests[digests != ""].combine_first(files)
+    return rows.assign(path=rows.path.map(files.groupby(content).transform("first")))
 
 
 def are_clips(marks: pd.DataFrame) -> bool:
     """Whether annotators rated given spans: where one's span overlaps another's, they are equal."""
     marks = marks.dropna(subset="end")
-    own = marks.drop_duplicates(["path", "start", "end"], keep=False).head(1000)
-    pairs = spans.overlaps(own, marks[marks.path.isin(own.path)], ["path", "channel"])
-    others = marks.annotator[marks.path.isin(own.path)].array[pairs.second]
-    return (marks.start < marks.end).all() and (own.annotator.array[pairs["first"]] == others).all()
+    own = marks.drop_duplicates(["path", "start", "end"], keep=False)
+    own = own[:: len(own) // 1000 + 1]
+    pairs = spans.overlaps(own, marks, ["path", "channel"])
+    is_same = own.annotator.array[pairs["first"]] == marks.annotator.array[pairs.second]
+    return is_same.all() and (marks.start < marks.end).all()
 
 
 def _table_marks(
     table: Table,
-    author: str,
+    author: str | None,
     options: DatasetOptions,
-    notes: list[str] | None = None,
-    named: bool = False,
+    notes: list[str],
+    locate: bool = False,
 ) -> pd.DataFrame | None:
-    """The `author` made them, unless a column says otherwise. A DataFrame has no `notes`."""
+    """The `author` made them, unless a column says otherwise. The other columns go along.
+
+    A recording that was checked and found empty has a row without times.
+    """
     table = _without(table, [table.find([name]) for name in options.ignore_columns or []])
     table = _labelled_by(_renamed(table, options.rename or {}), ["event_label"])
     path, label = table.find(_PATH_NAMES), label_column(table)
     rater = table.find([options.annotator_column or "annotator", *names.ANNOTATOR])
-    if not (path and spans.names_times(table.columns)) or table.find(["verdict"]):
-        return None
-    if named and not rater:
+    is_timed = spans.names_times(table.columns) and not table.find(["verdict"])
+    if not (path and is_timed) or (author is None and not rater):
         return None
     files = table.filled(path)
-    if notes is not None:
+    if locate:
         with suppress(InputError):  # marks can be matched without their recordings
             files = files.map(_locate(table, files, options.audio, notes))
     rows, roles = spans.read_spans(table, files, points=True)
     if len(endless := np.flatnonzero(rows.start.notna() & rows.end.isna())):
         raise InputError(
-            f"{table.place(endless[0])}: the mark has no end. An instant's is its start."
+            f"{table.place(endless[0])}: the mark has no end. For an instant, repeat its start."
         )
-    roles.update(path=path, label=label or "", annotator=rater or "")
-    if notes is not None:
-        notes += [
-            *table.notes,
-            table.describe_roles("time marks", {k: [v] for k, v in roles.items() if v}),
-        ]
+    named = roles | {"path": path, "label": label, "annotator": rater}
+    described = {role: [column] for role, column in named.items() if column}
+    notes += [*table.notes, table.describe_roles("time marks", described)]
     unique = pd.Index(table.columns).drop_duplicates(keep=False)
-    others = table.frame(names.without(unique, ["", *roles.values()]))
-    if item := _id_column(table, list(roles.values())):
+    others = {name: table.text(name) for name in names.without(unique, ["", *named.values()])}
+    if item := _id_column(table, list(named.values())):
         others["item"] = table.text(item)
     labels = table.text(label).replace(NO_LABEL, "") if label else ""
     raters = table.filled(rater) if rater else author
-    return rows.assign(path=files, label=labels, annotator=raters).combine_first(others)
+    return rows.assign(
+        **others | {"path": files, "label": labels, "annotator": raters} | dict(rows.items())
+    )
 
 
 def read_listing(path: Path, options: AudioOptions) -> Manifest:

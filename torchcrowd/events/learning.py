@@ -18,7 +18,7 @@ from torchcrowd.data.cache import file_digest
 from torchcrowd.data.checks import usable_clips
 from torchcrowd.data.groups import Source, find_groups
 from torchcrowd.data.manifest import NO_LABEL, read_listing, read_marks
-from torchcrowd.data.options import AudioOptions
+from torchcrowd.data.options import AudioOptions, DatasetOptions
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.data.spans import overlaps, span_clips
 from torchcrowd.data.storage import Checkpoint
@@ -27,6 +27,7 @@ from torchcrowd.errors import InputError, listing
 from torchcrowd.evaluation.folds import assign_folds
 from torchcrowd.events.detector import Detector, Probe, embed, join_candidates, name_candidates
 from torchcrowd.events.fitting import UNKNOWN, Fit, Frames, fit_together, seeded
+from torchcrowd.events.marks import with_matched_marks
 from torchcrowd.events.network import CallDetector
 from torchcrowd.events.scoring import BACKGROUND, match_events, middles
 from torchcrowd.features.frontend import Spectrogram
@@ -114,7 +115,10 @@ def train_detector(
 
     `verdicts` is a span table with a `label`, and a `verdict` of yes or no.
     """
-    rows = _read(AudioOptions(audio=Path(audio), **flags), group, verdicts, say, warn)
+    with TemporaryDirectory() as scratch:
+        options = DatasetOptions(audio=Path(audio), **flags)
+        options = with_matched_marks(options, Path(scratch), say, detect=True)
+        rows = _read(options, group, verdicts, say, warn)
     marks = rows.dropna(subset="start")
     calls = marks[marks.kind > 0]
     if len(calls) < 2:

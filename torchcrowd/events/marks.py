@@ -68,7 +68,7 @@ class TimeMarks:
             widened(spans.filter([*EDGES, "label"]).assign(item=spans.path), self.width_)
             for spans in (found, truth.dropna(subset="end"))
         ]
-        labelled = score_events(*sides, labelled=True)["event_f"]
+        labelled = score_events(*sides, labelled=truth.label.any())["event_f"]
         return score_events(*sides) | {"labelled_event_f": labelled}
 
     @torch.no_grad()
@@ -84,6 +84,8 @@ class TimeMarks:
         marks = marks.drop_duplicates(["item", "rater", *EDGES, "label"], ignore_index=True)
         if marks.empty:
             raise InputError("Nothing is marked. Check the files, and --tier.")
+        if not marks.label.any():
+            marks["label"] = "call"
         self.width_ = _instant_width(marks)
         marks, offsets = _match(marks, self.width_)
         events = _events(marks)
@@ -151,7 +153,7 @@ class TimeMarks:
         return self
 
     def _read(self, source: Any) -> pd.DataFrame:
-        rows = read_annotators(source, self.options, named=False)
+        rows = read_annotators(source, self.options, [], named=False)
         if rows is None:
             raise InputError(
                 "Time marks are annotation files, or a table with path, start, end and label."
@@ -178,31 +180,39 @@ def with_matched_marks(
     It has a row for each mark of an event, at the consensus edges. With `detect` it has a row for
     each event, and a blank one for each recording that has none.
     """
-    for source in filter(None, [options.labels, options.audio]):
-        is_audio = source is options.audio
-        rows = read_annotators(source, options, say, folders=not is_audio)
-        if rows is not None and not (
-            are_clips(rows) and (is_audio or "item" in rows) and not detect
-        ):
-            break
-    else:
+    notes: list[str] = []
+    rows = read_annotators(options.labels or [], options, notes)
+    in_labels = rows is not None
+    if (
+        rows is None
+        and (detect or not options.labels)
+        and options.audio
+        and options.audio.is_file()
+    ):
+        rows = read_annotators(options.audio, options, notes)
+    if rows is None:
+        return options
+    is_shared = rows.groupby("path").annotator.nunique().max() > 1
+    is_usable_as_it_is = ("item" in rows or not in_labels) and not (detect and is_shared)
+    if is_usable_as_it_is and are_clips(rows):
         return options
     fit = TimeMarks(options).fit_rows(rows)
-    say(f"The marks are matched into {len(fit.consensus_):,} events, as by `aggregate`.")
-    for doubt in fit.doubts_:
-        say(doubt)
+    for note in [*notes, f"The marks match into {len(fit.consensus_):,} events.", *fit.doubts_]:
+        say(note)
     events = fit.consensus_.filter(["item", "path", *EDGES, "channel", *BOX_COLUMNS, "label"])
     events = widened(events, fit.width_)
-    others = rows.drop(columns=events.columns, errors="ignore")  # such as the speaker
+    others = rows.columns.difference(events.columns)  # such as the speaker
     if detect:
-        recordings = others.drop(columns="annotator").groupby(rows.path).first().reset_index()
+        recordings = rows.groupby("path")[others].first().drop(columns="annotator").reset_index()
+        is_checked = recordings.path.isin(rows.path[rows.start.isna()])
         table = recordings.merge(events.drop(columns="item"), how="left")
+        table = pd.concat([table, recordings[is_checked]]).drop_duplicates()
     else:
         table = events.drop(columns="label").merge(fit.marks_[["item", "label", *others]])
     write_table(as_manifest(table), folder / MATCHED_FILE)
-    read = ["rename", "label_column", "annotator_column", "item_column"]
-    used: Any = dict.fromkeys(read if is_audio else [*read, "labels"])
-    return replace(options, **used, audio=folder / MATCHED_FILE, encoding="utf-8", decimal="auto")
+    flags: Any = dict.fromkeys(["rename", "label_column", "annotator_column", "item_column"])
+    flags["labels"] = None if in_labels else options.labels
+    return replace(options, **flags, audio=folder / MATCHED_FILE, encoding="utf-8", decimal="auto")
 
 
 def widened(spans: pd.DataFrame, width: float) -> pd.DataFrame:
@@ -358,7 +368,8 @@ def _doubts(answers: pd.DataFrame, events: pd.DataFrame, annotators: pd.DataFram
     rater = annotators.iloc[runs.index.get_level_values("rater")].set_axis(runs.index)
     runs = runs.assign(annotator=rater.annotator)[(1 - rater.recall) ** runs["size"] < MAX_LUCK]
     stretches = [
-        f"{name} in {Path(events.path[first]).name}, {events.start[first]:.1f}-{events.end[last]:.1f} s"
+        f"{name} in {Path(events.path[first]).name}, "
+        f"{events.start[first]:.1f}-{events.end[last]:.1f} s"
         for first, last, _, name in runs.to_numpy()
     ]
     if stretches:

@@ -8,6 +8,7 @@ from functools import partial
 from itertools import chain
 from operator import call
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,7 @@ from torchcrowd.evaluation.folds import (
 )
 from torchcrowd.evaluation.metrics import Reference, Scores, score_prediction
 from torchcrowd.evaluation.prediction import Prediction
+from torchcrowd.events.marks import with_matched_marks
 from torchcrowd.features.options import FeatureOptions
 from torchcrowd.grading.auto import Learner
 from torchcrowd.grading.blend import Blend, Predictions
@@ -107,7 +109,10 @@ def train(
     `dataset` is what `options` name, if the caller has already loaded it.
     """
     refuse_unused(options)
-    dataset = dataset or load_dataset(options, labelled=True, parts=options.parts)
+    if dataset is None:
+        with TemporaryDirectory() as scratch:
+            matched = with_matched_marks(options, Path(scratch), say)
+            dataset = load_dataset(matched, labelled=True, parts=options.parts)
     for ratings in dataset.traits.values():
         options.check_scale(ratings.scale)
     features = subset(options, FeatureOptions)

@@ -236,8 +236,8 @@ def _demo(config: Any, metrics: Metrics) -> Sentences:
 def _time_marks(config: Any, metrics: Metrics) -> Sentences:
     yield (
         "The {marks:,} time marks of {raters:,} annotators are matched at an intersection over "
-        "union of 0.5, or 0.3 if their labels agree, after removing each annotator's median offset. "
-        "EM learns each annotator's recall, rate of false marks and confusion matrix (Dawid "
+        "union of 0.5, or 0.3 if their labels agree, after removing each annotator's median "
+        "offset. EM learns each one's recall, rate of false marks and confusion matrix (Dawid "
         "and Skene, 1979), given that an event is seen only if somebody marks it. The "
         "{events:,} events that are undisputed, or likelier than not, are kept. Agreement on "
         "events is the pairwise event F, with a 95% bootstrap interval over recordings."

@@ -27,6 +27,7 @@ from torchcrowd.data.storage import load_bundle, save_bundle
 from torchcrowd.data.tables import open_table
 from torchcrowd.errors import InputError, listing
 from torchcrowd.evaluation.prediction import of_trait
+from torchcrowd.events.marks import MATCHED_FILE
 from torchcrowd.options import changed_flags, subset
 from torchcrowd.raters.priority import IN_DOUBT, LabelPosterior, label_posterior
 from torchcrowd.report.page import Section, TraitResults
@@ -80,6 +81,10 @@ def read_study(run: Path, audio: AudioOptions, device: str, say: Say) -> Study:
             f"{run} holds no consensus. Give the --out folder of one `train` or `aggregate` run."
         )
     config = read_config(run)
+    if (run / "rejected.csv").exists():
+        raise InputError(f"{run} is of time marks. Check them with --export, in Raven or Praat.")
+    if (run / MATCHED_FILE).exists():  # the items are the events that the marks were matched into
+        config = replace(config, audio=run / MATCHED_FILE)
     stored = load_bundle(run / STUDY_FILE) if (run / STUDY_FILE).exists() else _migrate(run, config)
     if stored["format"] != FORMAT:
         raise InputError(f"{run} was written by a later release. Upgrade torchcrowd.")

@@ -5,7 +5,7 @@ import json
 import shutil
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib import import_module
@@ -155,7 +155,9 @@ def _input_stamps(config: RunOptions) -> list[tuple[str, int, int]]:
         # 0.05 s of imports, which `aggregate` is spared.
         from torchcrowd.data.manifest import read_manifest
 
-        files.update(clip.path for clip in read_manifest(audio, subset(config, AudioOptions)).clips)
+        with suppress(InputError):  # the command judges it, and may take instants
+            clips = read_manifest(audio, subset(config, AudioOptions)).clips
+            files.update(clip.path for clip in clips)
     stats = {path: path.stat() for path in sorted(files) if path.is_file()}
     return [(str(path), stat.st_size, stat.st_mtime_ns) for path, stat in stats.items()]
 
