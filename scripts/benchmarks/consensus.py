@@ -12,10 +12,12 @@ from pathlib import Path
 from subprocess import run
 
 import numpy as np
+import pandas as pd
 import torch
 
 from benchmarks.harness import Measurement, peak_gigabytes, run_command, timed
 from torchcrowd import CrowdLoss, DawidSkene, Ratings, simulate_ratings
+from torchcrowd.cli import main
 from torchcrowd.models.consensus import MODELS
 from torchcrowd.raters.agreement import measure_agreement
 
@@ -138,6 +140,38 @@ def ten_million(device):
     ]
 
 
+def marks_in_fresh_process(path):
+    start = time.perf_counter()
+    main(["aggregate", "--labels", str(path), "--out", str(path.with_suffix(""))])
+    return time.perf_counter() - start, peak_gigabytes()
+
+
+def write_marks(path, panel, classes, recordings, count=1_000_000):
+    """Each annotator of a recording misses a fifth of its calls, and mislabels a tenth."""
+    rng = np.random.default_rng(0)
+    call, seat = np.divmod(rng.choice(count * 5 // 4, count, replace=False), panel)
+    place, recording = np.divmod(call, recordings)
+    start = 1 + place + rng.normal(0, 0.02, count)
+    kind = np.where(rng.random(count) < 0.1, rng.integers(classes, size=count), place % classes)
+    marks = pd.DataFrame({"path": recording, "start": start, "label": kind})
+    marks["path"] = marks.path.astype(str) + ".wav"
+    marks["end"] = start + rng.uniform(0.25, 0.3, count)
+    marks["annotator"] = (recording + seat) % 50
+    marks.round(4).to_csv(path, index=False)
+
+
+def million_marks(device):
+    for panel, classes, recordings in [(3, 10, 20_000), (3, 90, 2000), (25, 10, 20)]:
+        context = multiprocessing.get_context("spawn")
+        with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1, context) as pool:
+            path = Path(folder, "marks.csv")
+            write_marks(path, panel, classes, recordings)
+            seconds, gigabytes = pool.submit(marks_in_fresh_process, path).result()
+        name = f"aggregate, 1,000,000 marks of {classes} classes, {panel} annotators a recording"
+        yield Measurement(name, seconds, 60, "limit")
+        yield Measurement(name, gigabytes, 2, "limit", "GB")
+
+
 def graded_ratings(items):
     rng = np.random.default_rng(1)
     noise = rng.uniform(0.3, 1.2, 200)
@@ -162,5 +196,5 @@ def crowd_loss_on(device):
     return 4096 * logits.grad.cpu().numpy()
 
 
-CASES = [estimators, command, agreement, ten_million]
+CASES = [estimators, command, agreement, ten_million, million_marks]
 DEVICE_CHECKS = [consensus_check(model) for model in MODELS[1:]] + [crowd_loss_on]
