@@ -146,6 +146,23 @@ def test_noise_holds_no_sound(flags):
     assert torchcrowd.segment([whistles(seconds=60)], rate=RATE, **flags).empty
 
 
+@pytest.mark.parametrize("seed", range(30))
+def test_any_recording_gives_sounds_that_lie_in_it_and_can_be_read(tmp_path, seed):
+    rng = np.random.default_rng(seed)
+    rate = rng.choice([500, 8000, 44_100, 384_000])
+    samples = rng.normal(0, rng.choice([0, 1e-4, 0.05]), rng.choice([40, 700, 30_000]))
+    for _ in range(rng.integers(6)):
+        part = samples[slice(*np.sort(rng.integers(len(samples), size=2)))]
+        part[:] = rng.integers(2) * (part + np.sin(rng.uniform(0, 3) * np.arange(len(part))) / 4)
+    write_wav(tmp_path / "a.wav", samples, rate)
+    band = [None, (rate / 10, rate / 8)][rng.integers(2)]
+    sounds = segmenter.find_by_band(Clip("", tmp_path / "a.wav"), band=band)
+    starts, ends = sounds.spans.T * rate
+    assert (starts >= 0).all() and (ends <= len(samples) + 0.5).all()
+    assert (ends - starts >= DatasetOptions.min_samples - 0.5).all()
+    assert (np.diff(sounds.boxes) > 0).all() and np.isfinite(sounds.spectra).all()
+
+
 def test_a_long_vowel_is_one_sound():
     found = torchcrowd.segment([whistles((8, 22, 300, 0.2), seconds=30)], rate=RATE)
     np.testing.assert_allclose(found[["start", "end"]], [[8, 22]], atol=0.6)

@@ -197,7 +197,7 @@ def find_by_band(clip: Clip, time_scale: float | None = None, band: Band | None 
     def find(amplitudes: np.ndarray, done: int, end: int) -> Iterator[Found]:
         levels, residue = _band_levels(amplitudes)
         strongest = levels.max(1)
-        audible = amplitudes.any(1)
+        audible = amplitudes.max(1) > SILENT
         spans, heights, _ = guess.in_level(strongest, audible, FIRST_FLOOR_SECONDS)
         peaks = guess.adapted(spans, heights)
         spans, _, floor = peaks.in_level(strongest, audible, FLOOR_SECONDS)
@@ -441,7 +441,7 @@ def _highest(values: np.ndarray, runs: np.ndarray) -> np.ndarray:
 
 def _spectra(amplitudes: np.ndarray, span: np.ndarray) -> np.ndarray:
     """[PARTS, bands]: mean amplitudes. Of a sound with too few frames, some serve twice."""
-    cuts = np.linspace(*span, PARTS + 1, dtype=int).clip(max=len(amplitudes) - 1)
+    cuts = np.linspace(span[0], span[1], PARTS + 1, dtype=int).clip(max=len(amplitudes) - 1)
     sums = np.add.reduceat(amplitudes[: cuts[-1] + 1], cuts)[:PARTS]
     return sums / np.diff(cuts).clip(1)[:, None]
 

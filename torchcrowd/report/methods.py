@@ -315,14 +315,15 @@ def _measure(config: Any, metrics: Metrics) -> Sentences:
 def _segment(config: Any, metrics: Metrics) -> Sentences:
     band = " between {:g} and {:g} Hz".format(*config.band) if config.band else ""
     yield (
-        f"Sounds in {metrics['recordings']:,} recordings are found by their level{band} above a "
-        "moving noise floor."
+        f"Sounds in {metrics['recordings']:,} recordings are found{band} by the level of the "
+        "frequency band that stands out most from each recording's own noise."
     )
     if metrics["sounds"]:
         chosen = "" if config.clusters else ", a number chosen by the silhouette"
+        scale = "a time scale" if config.time_scale else "a typical length"
         yield (
-            f"At a time scale of {metrics['time_scale']:.3g} s this gives {metrics['sounds']:,} "
-            "sounds, which Ward's clustering of their cepstra and durations puts in "
+            f"This gives {metrics['sounds']:,} sounds, at {scale} of {metrics['time_scale']:.3g} "
+            "s, which Ward's clustering of their cepstra and durations puts in "
             f"{metrics['clusters']:,} groups{chosen}."
         )
     yield from _carried_names(config)
