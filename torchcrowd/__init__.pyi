@@ -26,6 +26,6 @@ from .raters.systems import compare_systems as compare_systems
 from .review.queue import first_items as first_items
 from .review.queue import next_items as next_items
 from .review.segmenting import segment as segment
-from .runs.launch import run as run
+from .runs.runner import run as run
 
 __version__: str

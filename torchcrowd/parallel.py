@@ -1,13 +1,15 @@
 """Work in parallel: tasks on an executor, threads that keep every core busy, and progress."""
 
+import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import nullcontext
 from contextvars import copy_context
+from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -26,6 +28,25 @@ WORK_PER_THREAD = 2e7
 
 def no_progress(stage: str, done: int, total: int) -> None:
     """The default progress callback."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Runtime:
+    """Where the work runs, and where its progress, notes (`say`) and warnings go.
+
+    `device` may be `auto`, which each stage resolves by its own size.
+    """
+
+    device: str = "auto"
+    executor: Executor | None = None
+    progress: Progress = no_progress
+    say: Callable[[str], None] = lambda message: None
+    warn: Callable[[str], None] = warnings.warn
+
+    @property
+    def for_tasks(self) -> dict[str, Any]:
+        """The keywords of a function that shares out its work."""
+        return {"device": self.device, "executor": self.executor, "progress": self.progress}
 
 
 def counter(progress: Progress, stage: str, total: int) -> Callable[[], None]:

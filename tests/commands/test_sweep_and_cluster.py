@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from torchcrowd.parallel import map_tasks
-from torchcrowd.runs import launch
+from torchcrowd.runs import runner
 from torchcrowd.runs.executors import worker_per_device
 
 
@@ -46,15 +46,16 @@ def test_a_sweep_gives_a_run_per_combination_and_compares_them(config, command):
 def test_a_restarted_sweep_skips_finished_runs(config, tmp_path, monkeypatch):
     from torchcrowd.cli import main
 
-    started, run_job = [], launch.run_job
+    started, run_job = [], runner.run_job
 
     def interrupted_once(request, listener):
-        started.append(request.flags["model"])
+        if not request.sweep:
+            started.append(request.flags["model"])
         if len(started) == 3:
             raise KeyboardInterrupt
         return run_job(request, listener)
 
-    monkeypatch.setattr(launch, "run_job", interrupted_once)
+    monkeypatch.setattr(runner, "run_job", interrupted_once)
     words = ["run", config, "--out", tmp_path / "out"]
     assert main(words) == 130 and not (tmp_path / "out").exists()
     assert main(words) == 0 and len(pd.read_csv(tmp_path / "out/comparison.csv")) == 4
@@ -157,7 +158,7 @@ def test_a_cluster_gives_the_local_results(
 
 
 def test_a_sweep_survives_a_killed_worker(cluster, config, tmp_path, command, monkeypatch):
-    run_member, killed = launch._run_one, tmp_path / "killed"
+    run_member, killed = runner._run_one, tmp_path / "killed"
 
     def die_once(member):
         if member[1]["model"] == "dawid_skene" and not killed.exists():
@@ -166,7 +167,7 @@ def test_a_sweep_survives_a_killed_worker(cluster, config, tmp_path, command, mo
         run_member(member)
 
     local = command("run", config)
-    monkeypatch.setattr(launch, "_run_one", die_once)
+    monkeypatch.setattr(runner, "_run_one", die_once)
     remote = command("run", config, cluster=cluster.scheduler.address)
     assert killed.exists()
     pd.testing.assert_frame_equal(

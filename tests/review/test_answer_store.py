@@ -154,7 +154,7 @@ class Names(Study):
         config = SegmentConfig(names=[*filter(None, [self.run]), *files])
         spans = span_table(clips).assign(label=[f"type{k + 1:02d}" for k in range(len(clips))])
         known = recall_clusters("segment", config, clips)
-        kept = carry_over(spans, known, "segment", context.folder, context.say, context.warn)
+        kept = carry_over(spans, known, "segment", context.folder, context)
         kept.to_csv(context.folder / "segments.csv", index=False)
         names = kept.label.mask(kept.label == kept.cluster, "?")
         return dict(zip(map(self.span_of, kept.itertuples()), names, strict=True))

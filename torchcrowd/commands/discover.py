@@ -8,7 +8,7 @@ from torchcrowd.dtw.options import DiscoveryOptions
 from torchcrowd.errors import InputError
 from torchcrowd.options import subset
 from torchcrowd.report.terms import term_sections
-from torchcrowd.retrieval.corpus import CorpusSettings, Runtime, read_corpus
+from torchcrowd.retrieval.corpus import CorpusSettings, read_corpus
 from torchcrowd.retrieval.discovery import discover_corpus
 from torchcrowd.review.clusters import carry_over, recall_clusters
 from torchcrowd.runs.context import Context, Outcome
@@ -18,7 +18,7 @@ from torchcrowd.runs.schema import DiscoverConfig
 def run(config: DiscoverConfig, context: Context) -> Outcome:
     if config.audio is None:
         raise InputError("There are no recordings. Pass --audio: a file, a folder or a manifest.")
-    corpus = read_corpus(runtime=subset(context, Runtime), **vars(subset(config, CorpusSettings)))
+    corpus = read_corpus(runtime=context, **vars(subset(config, CorpusSettings)))
     exporter = Exporter(config, corpus.clips, context.warn)
     known = recall_clusters("discover", config, corpus.clips)
 
@@ -26,9 +26,7 @@ def run(config: DiscoverConfig, context: Context) -> Outcome:
         corpus,
         phones=config.phones,
         words=config.words,
-        relabel=lambda terms: carry_over(
-            terms, known, "discover", context.folder, context.say, context.warn
-        ),
+        relabel=lambda terms: carry_over(terms, known, "discover", context.folder, context),
         checkpoint=context.scratch / "blocks",
         **vars(subset(config, DiscoveryOptions)),
     )

@@ -10,7 +10,7 @@ from torchcrowd.errors import InputError
 from torchcrowd.events.scoring import Gold
 from torchcrowd.options import subset
 from torchcrowd.report.terms import hit_sections, labelled_section
-from torchcrowd.retrieval.corpus import CorpusSettings, Runtime, read_corpus
+from torchcrowd.retrieval.corpus import CorpusSettings, read_corpus
 from torchcrowd.retrieval.search import search_corpus
 from torchcrowd.review.answers import recall_search
 from torchcrowd.runs.context import Context, Outcome
@@ -38,7 +38,7 @@ def run(config: SearchConfig, context: Context) -> Outcome:
         raise InputError(
             "Pass --queries, the spoken examples, and --audio, the recordings to search."
         )
-    corpus = read_corpus(runtime=subset(context, Runtime), **vars(subset(config, CorpusSettings)))
+    corpus = read_corpus(runtime=context, **vars(subset(config, CorpusSettings)))
     examples, verdicts = recall_search(config, corpus.clips, context)
     exporter = Exporter(config, corpus.clips, context.warn)
     if config.gold and (examples.label == "").all():

@@ -30,15 +30,7 @@ if TYPE_CHECKING:
 
 def run(config: SegmentConfig, context: Context) -> Outcome:
     dataset, gold, exporter = _read(config, context)
-    sounds, time_scale = segment_dataset(
-        dataset,
-        config,
-        context.folder,
-        executor=context.executor,
-        progress=context.progress,
-        say=context.say,
-        warn=context.warn,
-    )
+    sounds, time_scale = segment_dataset(dataset, config, context.folder, context)
     if config.time_scale is None and len(sounds):
         context.say(
             f"A typical sound lasts {time_scale:.3g} s. For longer or shorter units, "

@@ -1,9 +1,7 @@
 """The recordings that are searched: checked, heard in a band that suits the sounds, and read."""
 
 import math
-import warnings
-from collections.abc import Callable, Collection, Iterator, Sequence
-from concurrent.futures import Executor
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import compress
@@ -21,7 +19,6 @@ from torchcrowd.data.frames import is_frame_file, read_frames
 from torchcrowd.data.manifest import read_manifest
 from torchcrowd.data.options import AudioOptions
 from torchcrowd.data.spans import span_table
-from torchcrowd.devices import Device
 from torchcrowd.dtw.options import Distance, PreprocessOptions
 from torchcrowd.dtw.preprocess import learn_axes, prepare
 from torchcrowd.dtw.tracks import Track
@@ -37,8 +34,8 @@ from torchcrowd.features.settings import (
     narrowing_notes,
     resolve_settings,
 )
-from torchcrowd.options import Options, changed_flags, refuse_unused, subset
-from torchcrowd.parallel import Progress, no_progress
+from torchcrowd.options import changed_flags, refuse_unused, subset
+from torchcrowd.parallel import Runtime
 
 Band = tuple[float, float]
 
@@ -57,22 +54,6 @@ class CorpusSettings(PreprocessOptions, FrameOptions, AudioOptions):
     frame_rate: float | None = None
     energy_column: int | None = None
     seed: int = 0
-
-
-@dataclass(frozen=True, kw_only=True)
-class Runtime(Options):
-    """Where the work runs, and where its progress, notes and warnings go."""
-
-    device: Device = "auto"
-    executor: Executor | None = None
-    progress: Progress = no_progress
-    say: Callable[[str], None] = lambda message: None
-    warn: Callable[[str], None] = warnings.warn
-
-    @property
-    def for_tasks(self) -> dict[str, Any]:
-        """The keywords of a function that shares out its work."""
-        return {"device": self.device, "executor": self.executor, "progress": self.progress}
 
 
 class FrameFormat(NamedTuple):

@@ -6,7 +6,7 @@ members.csv, so that the rows that were renamed in its manifest, or deleted from
 """
 
 import json
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from statistics import mode
 
@@ -18,6 +18,7 @@ from torchcrowd.data.locating import with_digests
 from torchcrowd.data.sheets.answers import NO, UNSURE, YES, as_paths
 from torchcrowd.data.tables import open_table
 from torchcrowd.errors import InputError, listing
+from torchcrowd.parallel import Runtime
 from torchcrowd.review.answers import (
     FILE_SPAN,
     ORIGIN,
@@ -80,12 +81,7 @@ def recall_clusters(command: str, config: NameOptions, clips: Sequence[Clip]) ->
 
 
 def carry_over(
-    spans: pd.DataFrame,
-    known: pd.DataFrame,
-    command: str,
-    folder: Path | None,
-    say: Callable[[str], None],
-    warn: Callable[[str], None],
+    spans: pd.DataFrame, known: pd.DataFrame, command: str, folder: Path | None, runtime: Runtime
 ) -> pd.DataFrame:
     """`spans` less the outliers, with a lasting id as `cluster` and the name or that id as `label`.
 
@@ -111,7 +107,7 @@ def carry_over(
     if folder:
         write_rows(rows, [*FILE_SPAN, "cluster", *ANSWER], folder / MEMBERS)
     if len(known):
-        _describe(members, known[known.answer != OUTLIER], (~is_kept).sum(), say, warn)
+        _describe(members, known[known.answer != OUTLIER], (~is_kept).sum(), runtime)
     return spans[is_kept].assign(cluster=ids, label=names.mask(names == "", ids))
 
 
@@ -249,18 +245,16 @@ def _agreed_names(before: pd.DataFrame) -> dict[str, str]:
     return dict(counts.index[(shares >= MIN_MAJORITY) & (counts >= MIN_MATCHED)].tolist())
 
 
-def _describe(
-    members: pd.DataFrame, known: pd.DataFrame, outliers: int, say: Callable, warn: Callable
-) -> None:
+def _describe(members: pd.DataFrame, known: pd.DataFrame, outliers: int, runtime: Runtime) -> None:
     clusters = members.cluster.drop_duplicates()
     names = known.label[known.label != ""].drop_duplicates()
     lost = names[~names.isin(members.label)]
-    say(
+    runtime.say(
         f"{clusters.isin(known.cluster).sum():,} of the {len(clusters):,} clusters keep their ids, "
         f"{len(names) - len(lost):,} of {len(names):,} names carry over, and {outliers:,} outliers "
         "stay out."
     )
     if len(lost):
-        warn(
+        runtime.warn(
             f"Nothing was found again of {listing(lost)}. {MEMBERS} keeps the names for later runs."
         )

@@ -1,8 +1,5 @@
 """`segment` as a library call: the sounds in recordings, under the names that earlier runs gave."""
 
-import warnings
-from collections.abc import Callable
-from concurrent.futures import Executor
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,7 +12,7 @@ from torchcrowd.data.options import DatasetOptions
 from torchcrowd.events.repertoire import find_segments, segment_manifest
 from torchcrowd.events.segmenter import Band
 from torchcrowd.options import subset
-from torchcrowd.parallel import Progress, no_progress
+from torchcrowd.parallel import Runtime
 from torchcrowd.review.clusters import carry_over, recall_clusters
 from torchcrowd.runs.schema import SegmentConfig
 
@@ -47,22 +44,17 @@ def segment(
             names=list(map(Path, paths)),
             seed=seed,
         )
-        sounds, _ = segment_dataset(load_dataset(reading, labelled=False), config)
+        sounds, _ = segment_dataset(load_dataset(reading, labelled=False), config, None, Runtime())
     manifest = segment_manifest(sounds)
     return manifest if rate is None else manifest.drop(columns="path")
 
 
 def segment_dataset(
-    dataset: Dataset,
-    config: SegmentConfig,
-    folder: Path | None = None,
-    *,
-    executor: Executor | None = None,
-    progress: Progress = no_progress,
-    say: Callable[[str], None] = lambda _: None,
-    warn: Callable[[str], None] = warnings.warn,
+    dataset: Dataset, config: SegmentConfig, folder: Path | None, runtime: Runtime
 ) -> tuple[pd.DataFrame, float]:
     """As `find_segments`, with `config.names` carried over. members.csv goes into `folder`."""
     known = recall_clusters("segment", config, dataset.clips or [])
-    sounds, time_scale = find_segments(dataset, config, config.seed, executor, progress)
-    return carry_over(sounds, known, "segment", folder, say, warn), time_scale
+    sounds, time_scale = find_segments(
+        dataset, config, config.seed, runtime.executor, runtime.progress
+    )
+    return carry_over(sounds, known, "segment", folder, runtime), time_scale

@@ -121,7 +121,7 @@ def config_class(command: str) -> type[RunOptions]:
     return COMMANDS[command].config
 
 
-def build_config(command: str, values: dict[str, Any]) -> RunOptions:
+def build_config(command: str, values: Flags) -> RunOptions:
     """Check names and types, converting text as the schema says. Paths become absolute."""
     schema = config_class(command)
     hints = hints_of(schema)
@@ -160,9 +160,9 @@ def describe_type(hint: Any) -> str:
     return {bool: "true|false", int: "INTEGER", float: "NUMBER", Path: "PATH"}.get(kinds[0], "TEXT")
 
 
-def settings_of(config: RunOptions) -> dict[str, Any]:
-    """Every flag as a JSON value, except where the run goes."""
-    return _without(_plain_values(asdict(config)), PLACEMENT)
+def settings_of(config: RunOptions, *besides: str) -> Flags:
+    """Every flag as a JSON value, except where the run goes, and those `besides`."""
+    return _without(_plain_values(asdict(config)), PLACEMENT + besides)
 
 
 def config_text(request: Request) -> str:
@@ -193,7 +193,7 @@ def _plain_values(tree: Any) -> Any:
     return json.loads(json.dumps(tree, default=str))
 
 
-def _read_mapping(path: Path) -> dict[str, Any]:
+def _read_mapping(path: Path) -> Flags:
     if not path.is_file():
         raise InputError(f"{path}: no such config file.")
     if path.stat().st_size > MAX_CONFIG_BYTES:
@@ -285,9 +285,7 @@ _TextLoader.add_constructor(KEPT_TAGS[0], lambda _, node: _Null(node.value))
 def _parse_yaml(text: str, source: object) -> Any:
     """Nested dicts and lists of text."""
     try:
-        for node in _nodes(yaml.compose(text, _TextLoader)):
-            if isinstance(node, yaml.MappingNode):
-                _check_keys(node, source)
+        _check_nodes(yaml.compose(text, _TextLoader), source)
         return yaml.load(text, _TextLoader)
     except InputError:
         raise
@@ -308,25 +306,20 @@ def _parse_yaml(text: str, source: object) -> Any:
         ) from error
 
 
-def _nodes(root: Any) -> list[yaml.Node]:
-    """All of them, with aliases expanded, which could otherwise fill the memory."""
+def _check_nodes(root: Any, source: object) -> None:
+    """Aliases could fill the memory, and PyYAML would silently keep the last of two equal keys."""
     found = [(root, 0)]
     for node, depth in found:
-        if isinstance(node, yaml.MappingNode):
-            found += [(part, depth + 1) for pair in node.value for part in pair]
-        elif isinstance(node, yaml.SequenceNode):
+        if isinstance(node, yaml.SequenceNode):
             found += [(part, depth + 1) for part in node.value]
+        elif isinstance(node, yaml.MappingNode):
+            seen = set()
+            for key, value in node.value:
+                name = key.value if isinstance(key, yaml.ScalarNode) else key
+                if name in seen:
+                    line = key.start_mark.line + 1
+                    raise InputError(f"{source}, line {line}: {name} is set twice. Keep one.")
+                seen.add(name)
+                found += (key, depth + 1), (value, depth + 1)
         if depth > MAX_DEPTH or len(found) > MAX_VALUES:
             raise OverflowError
-    return [node for node, _ in found]
-
-
-def _check_keys(node: yaml.MappingNode, source: object) -> None:
-    """PyYAML would silently keep the last of two equal keys."""
-    seen = set()
-    for key, _ in node.value:
-        if str(key.value) in seen:
-            raise InputError(
-                f"{source}, line {key.start_mark.line + 1}: {key.value} is set twice. Keep one."
-            )
-        seen.add(str(key.value))

@@ -1,7 +1,5 @@
 """What the runner gives a job, and what the job hands back, for one trait or several."""
 
-from collections.abc import Callable
-from concurrent.futures import Executor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -11,27 +9,21 @@ import pandas as pd
 from torchcrowd.data.sheets.layouts import ONLY_TRAIT
 from torchcrowd.data.tables import write_table
 from torchcrowd.evaluation.prediction import of_trait, stack_traits
-from torchcrowd.parallel import Progress
+from torchcrowd.parallel import Runtime
 from torchcrowd.report.page import Section, TraitResults
 
 
 @dataclass(frozen=True, kw_only=True)
-class Context:
+class Context(Runtime):
     """`folder` takes the outputs and starts empty.
 
     `scratch` takes checkpoints: it survives an interruption, is offered again only to the same
     config and inputs, and is deleted at the end. What is passed to `say` (what was inferred) and
-    `warn` is printed and listed in the report. `device` may be `auto`, which each stage resolves by
-    its own size.
+    `warn` is printed and listed in the report.
     """
 
     folder: Path
     scratch: Path
-    device: str
-    executor: Executor | None
-    progress: Progress
-    say: Callable[[str], None]
-    warn: Callable[[str], None]
 
 
 @dataclass(frozen=True, kw_only=True)

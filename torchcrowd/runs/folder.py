@@ -16,7 +16,6 @@ from filelock import BaseFileLock, FileLock, Timeout
 
 from torchcrowd.data.paths import RECEIPT
 from torchcrowd.errors import InputError
-from torchcrowd.runs.schema import RunOptions
 
 LOCK = ".torchcrowd.lock"  # marks work in progress
 HELD = "held.lock"  # is open, and locked, while a run works
@@ -47,16 +46,6 @@ def command_of(folder: Path) -> str | None:
 def is_edited(path: Path) -> bool:
     """Whether a file in a run is not as it was written."""
     return _written(path.parent).get(path.name) != _digest(path)
-
-
-def is_continued(path: Path, command: str, config: RunOptions) -> bool:
-    """Whether an input is the run in --out, or a table in it, whose answers carry over."""
-    given = vars(config).get("queries") or vars(config).get("names")
-    if path not in (given if isinstance(given, list) else [given]):
-        return False
-    run = path.parent if path.suffix.lower() in (".csv", ".xlsx") else path
-    out = config.out or Path("runs", command)
-    return run.resolve() == out.resolve() and command_of(run) == command
 
 
 @contextmanager

@@ -1,95 +1,148 @@
-"""Running a request: from its flags to a finished run folder."""
+"""Running a request: from its flags to a finished run folder.
+
+A `sweep:` is a run for each combination, and their table.
+"""
 
 import hashlib
 import json
+import re
 import shutil
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from operator import methodcaller
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
 import torch
 from pydantic_core import to_json
 
 from torchcrowd import __version__
 from torchcrowd.data.options import AudioOptions
+from torchcrowd.data.paths import with_suffixes
+from torchcrowd.data.sheets.answers import as_paths
+from torchcrowd.data.tables import TABLE_SUFFIXES, write_table
 from torchcrowd.devices import gpu_allocations, within_memory
-from torchcrowd.errors import DeviceWarning, InputError
-from torchcrowd.options import subset
-from torchcrowd.parallel import Progress, no_progress
+from torchcrowd.dtw.options import DiscoveryOptions, PreprocessOptions
+from torchcrowd.errors import DeviceWarning, InputError, listing
+from torchcrowd.features.options import FrameOptions, SegmentOptions
+from torchcrowd.options import changed_flags, refuse_unused, subset, unused_flags
+from torchcrowd.parallel import Progress, Runtime, map_tasks
 from torchcrowd.report.methods import describe_run
-from torchcrowd.report.page import Section, render_page
-from torchcrowd.runs.config import Request, build_config, config_text, settings_of
+from torchcrowd.report.page import Section, Tabular, render_page
+from torchcrowd.runs.config import (
+    Flags,
+    Request,
+    build_config,
+    config_text,
+    read_request,
+    settings_of,
+)
 from torchcrowd.runs.context import Context, Outcome
-from torchcrowd.runs.executors import open_executor, task_device
-from torchcrowd.runs.folder import is_continued, writing_run
+from torchcrowd.runs.executors import ALL_GPUS, open_executor, task_device
+from torchcrowd.runs.folder import command_of, is_run, writing_run
 from torchcrowd.runs.schema import COMMANDS, RunOptions
-
-Job = Callable[[Any, Context], Outcome]
 
 # These change where and how fast a run goes, not what it finds, so changing them keeps its
 # checkpoints.
 INCIDENTAL = ("device", "cluster", "report_audio")
 EXCERPTS, FIGURES = "excerpts", "figures"
+MAX_NAME_LENGTH = 60
+# Limits on the results, such as top_k, are not among them: they would cut short the final export.
+KEPT_IN_ROUNDS = {"feedback", "frame_rate", "energy_column", "seed", "report_audio"}.union(
+    *map(vars, (FrameOptions(), PreprocessOptions(), DiscoveryOptions(), SegmentOptions()))
+)
 
 
-@dataclass(frozen=True)
-class Observer:
-    """Who is told about a run as it goes. By default, only warnings are shown."""
+def run(job: str | Path, /, **flags: Any) -> Path:
+    """Run a command, given by name, or a config file, as the command line would.
 
-    say: Callable[[str], None] = lambda text: None
-    warn: Callable[[str], None] = warnings.warn
-    progress: Progress = no_progress
-
-
-@dataclass(frozen=True)
-class Finished:
-    folder: Path
-    outcome: Outcome
+    Returns the run folder.
+    """
+    request = Request(str(job), {}) if job in COMMANDS else read_request(Path(job))
+    folder, _ = launch(request.overridden(flags), Runtime())
+    return folder
 
 
-def run_job(request: Request, observer: Observer) -> Finished:
-    """Run one command."""
+def launch(request: Request, runtime: Runtime) -> tuple[Path, Outcome]:
+    request = _with_earlier_settings(request, runtime)
+    configs = request.configs()
+    refuse_unused(*configs)
+    if configs[0].cluster and request.command in ("aggregate", "evolve") and not request.sweep:
+        raise InputError(
+            f"--cluster would go unused: one {request.command} is a single task. Drop it, or run "
+            "a sweep."
+        )
+    for warning in request.warnings:
+        runtime.warn(warning)
+    return run_job(request, runtime)
+
+
+def _earlier_runs(command: str, config: RunOptions) -> dict[Path, Path]:
+    """The run of this command that each of --queries or --names is, or is a table of."""
+    sources = as_paths(vars(config).get("queries") or vars(config).get("names"))
+    tables = with_suffixes(sources, TABLE_SUFFIXES)
+    runs = {path: path.parent if path in tables else path for path in sources}
+    return {path: run.resolve() for path, run in runs.items() if command_of(run) == command}
+
+
+def _with_earlier_settings(request: Request, runtime: Runtime) -> Request:
+    """A round hears the sound as the last run in --queries or --names did, unless flags differ."""
     config = build_config(request.command, request.flags)
-    job = import_module(f"torchcrowd.{COMMANDS[request.command].module}").run
-    inputs = [
-        path for path in input_paths(config) if not is_continued(path, request.command, config)
-    ]
-    return execute(job, request, run_key(request.command, config), inputs, observer)
+    runs = list(_earlier_runs(request.command, config).values())
+    if not runs:
+        return request
+    (earlier,) = read_request(runs[-1] / "config.yaml").configs()
+    unset = KEPT_IN_ROUNDS - request.flags.keys()
+    kept = {flag: getattr(earlier, flag) for flag in changed_flags(earlier) if flag in unset}
+    for flag in unused_flags(replace(config, **kept)):
+        kept.pop(flag, None)
+    if kept:
+        runtime.say(f"Settings kept from {runs[-1]}: {_spelt(kept)}. Pass a flag to change one.")
+    return replace(request, flags=kept | request.flags)
 
 
-def execute(
-    job: Job, request: Request, key: str, inputs: list[Path], observer: Observer
-) -> Finished:
-    """Give a job its context, and add the files that every run folder holds."""
+def run_job(request: Request, runtime: Runtime) -> tuple[Path, Outcome]:
+    """Give a command or a sweep its context, and add the files that every run folder holds."""
     config = build_config(request.command, request.flags)
     out = config.out or Path("runs", request.command).absolute()
+    job: Callable[[Any, Context], Outcome]
+    if request.sweep:
+        configs = request.configs()
+        # Each run has its own key, so finished runs are kept when the sweep's lists are edited.
+        keys = [run_key(request.command, each) for each in configs]
+        job, key = partial(_sweep, request, keys), "sweep"
+        inputs = [path for each in configs for path in _input_paths(each)]
+    else:
+        job = import_module(f"torchcrowd.{COMMANDS[request.command].module}").run
+        key = run_key(request.command, config)
+        continued = _earlier_runs(request.command, config)
+        inputs = [path for path in _input_paths(config) if continued.get(path) != out.resolve()]
     device = task_device(config.device)
     notes: list[str] = []
     cautions: list[str] = []
-    writing = writing_run(out, key, overwrite=config.overwrite, inputs=inputs, warn=observer.warn)
+    writing = writing_run(out, key, overwrite=config.overwrite, inputs=inputs, warn=runtime.warn)
     with writing as workspace, open_executor(config.device, config.cluster) as executor:
-        request = _with_pinned_encoder(request, config, observer.progress)
+        request = _with_pinned_encoder(request, config, runtime.progress)
         config = build_config(request.command, request.flags | {"out": out})
         context = Context(
             folder=workspace.output,
             scratch=workspace.scratch,
             device=device,
             executor=executor,
-            progress=observer.progress,
-            say=_once(observer.say, notes),
-            warn=_once(observer.warn, cautions),
+            progress=runtime.progress,
+            say=_once(runtime.say, notes),
+            warn=_once(runtime.warn, cautions),
         )
         outcome, device = _run_on_device(partial(job, config), context, config.device)
         metrics = outcome.metrics | {"headline": outcome.headline, "device": device}
         metrics.update(notes=notes, warnings=cautions)
         _write_record(request, config, replace(outcome, metrics=metrics), workspace.output)
-    return Finished(out, outcome)
+    return out, outcome
 
 
 def _with_pinned_encoder(request: Request, config: RunOptions, progress: Progress) -> Request:
@@ -108,10 +161,7 @@ def _write_record(request: Request, config: RunOptions, outcome: Outcome, folder
     metrics, sections = outcome.metrics, outcome.sections
     # Strict JSON has no NaN. `tolist` is for NumPy's arrays and scalars.
     as_json = to_json(metrics, indent=2, inf_nan_mode="null", fallback=methodcaller("tolist"))
-    files = {
-        "config.yaml": config_text(request),
-        "metrics.json": as_json.decode(),
-    }
+    files = {"config.yaml": config_text(request), "metrics.json": as_json.decode()}
     # A sweep's runs each have their own methods.
     methods = [] if request.sweep else describe_run(request.command, config, metrics)
     if methods:
@@ -131,14 +181,11 @@ def _write_record(request: Request, config: RunOptions, outcome: Outcome, folder
 
 def run_key(command: str, config: RunOptions) -> str:
     """Equal for two runs only if the one may resume the other."""
-    settings = {
-        name: value for name, value in settings_of(config).items() if name not in INCIDENTAL
-    }
-    identity = [__version__, command, settings, _input_stamps(config)]
+    identity = [__version__, command, settings_of(config, *INCIDENTAL), _input_stamps(config)]
     return hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:16]
 
 
-def input_paths(config: RunOptions) -> list[Path]:
+def _input_paths(config: RunOptions) -> list[Path]:
     paths = []
     for value in vars(replace(config, out=None)).values():
         paths += value if isinstance(value, list) else [value]
@@ -148,7 +195,7 @@ def input_paths(config: RunOptions) -> list[Path]:
 def _input_stamps(config: RunOptions) -> list[tuple[str, int, int]]:
     """The path, size and time of every input file, a manifest's recordings included."""
     audio = vars(config).get("audio")
-    files = set(input_paths(config))
+    files = set(_input_paths(config))
     for path in files - {audio}:
         files.update(path.rglob("*"))
     if audio:
@@ -229,3 +276,87 @@ def _once(listen: Callable[[str], None], heard: list[str]) -> Callable[[str], No
             listen(text)
 
     return record
+
+
+def _sweep(request: Request, keys: list[str], config: RunOptions, context: Context) -> Outcome:
+    combinations = request.combinations()
+    placement: Flags = {"overwrite": False, "cluster": None}
+    if config.device == ALL_GPUS:
+        placement["device"] = "cuda"
+    waiting = {}
+    for key, swept in zip(keys, combinations, strict=True):
+        if not is_run(context.scratch / key):
+            flags = request.flags | swept | placement | {"out": context.scratch / key}
+            waiting[key] = (Request(request.command, flags), swept)
+    skipped = len(set(keys)) - len(waiting)
+    resumed = f"; {skipped} finished earlier and are skipped" if skipped else ""
+    context.say(f"A sweep of {len(keys)} runs{resumed}.")
+    context.progress("Sweep", 0, len(waiting))
+    for done, _ in enumerate(map_tasks(_run_one, waiting.values(), context.executor), 1):
+        context.progress("Sweep", done, len(waiting))
+
+    rows = []
+    for number, (key, swept) in enumerate(zip(keys, combinations, strict=True), 1):
+        name = _folder_name(number, swept)
+        shutil.copytree(context.scratch / key, context.folder / name)
+        metrics = json.loads((context.folder / name / "metrics.json").read_bytes())
+        for warning in metrics["warnings"]:
+            context.warn(warning)
+        settings = {flag: _shown(value) for flag, value in swept.items()}
+        rows.append({"run": name} | settings | metrics["headline"])
+    comparison = pd.DataFrame(rows)
+    write_table(comparison, context.folder / "comparison.csv")
+    caution = (
+        "The best of many runs scores a little better than it will on new data. Each run has its "
+        "own report."
+    )
+    finding = (
+        f"{len(rows):,} runs of `{request.command}` are compared, by their "
+        f"{listing(request.sweep)}."
+    )
+    sections = [Section("Comparison", [Tabular(comparison)], finding=finding, advice=caution)]
+    if request.command in ("train", "predict"):
+        # scikit-learn and the baselines would cost other commands 0.5 s.
+        from torchcrowd.report.scores import compare_runs
+
+        sections += compare_runs(list(comparison.run), context.folder, context.say)
+    return Outcome(
+        title=f"A sweep of {request.command}",
+        metrics={"runs": rows},
+        sections=sections,
+        summary=comparison.drop(columns="run"),
+    )
+
+
+def _run_one(task: tuple[Request, Flags]) -> None:
+    request, swept = task
+    if is_run(request.flags["out"]):  # a cluster repeats the finished tasks of a worker that dies
+        return
+    # What only the sweep's other runs use would be refused here, and when this run is repeated.
+    while unused := unused_flags(*request.configs()):
+        flags = {name: value for name, value in request.flags.items() if name not in unused}
+        request = Request(request.command, flags)
+    try:
+        run_job(request, Runtime(warn=lambda text: None))
+    except InputError as error:
+        raise InputError(f"In the sweep's run with {_spelt(swept)}: {error}") from error
+
+
+def _spelt(flags: Flags) -> str:
+    return ", ".join(f"{flag} {_shown(value)}" for flag, value in flags.items())
+
+
+def _shown(value: Any) -> str:
+    if value is None:
+        return "null"
+    if isinstance(value, dict):
+        return " ".join(f"{name}={_shown(part)}" for name, part in value.items())
+    if isinstance(value, list):
+        return "+".join(map(_shown, value))
+    path = Path(str(value))
+    return path.name if path.is_absolute() else str(value)
+
+
+def _folder_name(number: int, swept: Flags) -> str:
+    words = re.sub(r"[^\w+]+", "-", " ".join(map(_shown, swept.values())))
+    return f"{number:03d}-{words[:MAX_NAME_LENGTH]}".rstrip("-")

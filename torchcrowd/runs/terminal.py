@@ -1,8 +1,6 @@
 """What a person at a terminal sees of a run."""
 
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from datetime import timedelta
 
 from rich import box
@@ -19,10 +17,10 @@ from rich.progress import (
 from rich.table import Table
 from rich.text import Text
 
+from torchcrowd.parallel import Runtime
 from torchcrowd.report.page import format_cell
 from torchcrowd.runs.config import Request
-from torchcrowd.runs.launch import launch
-from torchcrowd.runs.runner import Finished, Observer
+from torchcrowd.runs.runner import launch
 
 MAX_SUMMARY_ROWS = 25
 
@@ -43,49 +41,37 @@ class TimeLeft(ProgressColumn):
 
 
 def run_in_terminal(request: Request) -> None:
-    with terminal_observer() as observer:
-        finished = launch(request, observer)
-    print_result(finished)
-
-
-@contextmanager
-def terminal_observer() -> Iterator[Observer]:
     """Notes go to standard output. Warnings and progress bars go to standard error."""
     errors = _console(stderr=True)
-    columns = (
+    bars = Progress(
         TextColumn("{task.description}", markup=False),
         BarColumn(),
         MofNCompleteColumn(),
         TimeLeft(),
-    )
-    stages: dict[str, TaskID] = {}
-    with Progress(
-        *columns,
         console=errors,
         transient=True,
         disable=not errors.is_terminal,
         redirect_stdout=sys.stdout.isatty(),
-    ) as bars:
+    )
+    stages: dict[str, TaskID] = {}
 
-        def progress(stage: str, done: int, total: int) -> None:
-            if stage not in stages:
-                stages[stage] = bars.add_task(stage)
-            elif not done:  # the stage begins again
-                bars.reset(stages[stage])
-            elapsed = bars.tasks[stages[stage]].elapsed or 0.0
-            bars.update(
-                stages[stage], completed=done, total=total, visible=done < total, reached_at=elapsed
-            )
+    def progress(stage: str, done: int, total: int) -> None:
+        if stage not in stages:
+            stages[stage] = bars.add_task(stage)
+        elif not done:  # the stage begins again
+            bars.reset(stages[stage])
+        task = bars.tasks[stages[stage]]
+        elapsed = task.elapsed or 0.0
+        bars.update(task.id, completed=done, total=total, visible=done < total, reached_at=elapsed)
 
-        yield Observer(
-            say=lambda text: print(text, flush=True),
-            warn=lambda text: errors.print(f"Warning: {text}", style="yellow", soft_wrap=True),
-            progress=progress,
-        )
-
-
-def print_result(finished: Finished) -> None:
-    summary = finished.outcome.summary
+    runtime = Runtime(
+        say=lambda text: print(text, flush=True),
+        warn=lambda text: errors.print(f"Warning: {text}", style="yellow", soft_wrap=True),
+        progress=progress,
+    )
+    with bars:
+        folder, outcome = launch(request, runtime)
+    summary = outcome.summary
     if summary is not None and len(summary):
         table = Table(*map(str, summary.columns), box=box.SIMPLE_HEAD, pad_edge=False)
         for column in table.columns:
@@ -93,8 +79,8 @@ def print_result(finished: Finished) -> None:
         for row in summary.head(MAX_SUMMARY_ROWS).itertuples(index=False):
             table.add_row(*map(format_cell, row))
         _console(stderr=False).print(table)
-    page = "listen.html" if (finished.folder / "listen.html").exists() else "report.html"
-    print(f"Wrote {finished.folder}. Open {page} in it.")
+    page = "listen.html" if (folder / "listen.html").exists() else "report.html"
+    print(f"Wrote {folder}. Open {page} in it.")
 
 
 def _console(stderr: bool) -> Console:
