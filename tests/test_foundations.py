@@ -1,6 +1,5 @@
 """The mechanisms that every package shares: options, PCA and checkpoints."""
 
-from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
@@ -14,7 +13,6 @@ from torchcrowd.options import POSITIVE, Options, option
 from torchcrowd.pca import axes_explaining, principal_axes
 
 
-@dataclass(frozen=True, kw_only=True)
 class Example(Options):
     kinds: list[Literal["a", "b"]] | None = option(None, "")
     folds: int | Literal["loo"] = option(5, "")

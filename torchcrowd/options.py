@@ -6,7 +6,16 @@ from dataclasses import MISSING, Field, dataclass, field, fields
 from functools import cache
 from numbers import Real
 from types import UnionType
-from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
+from typing import (
+    Any,
+    Literal,
+    TypeVar,
+    Union,
+    dataclass_transform,
+    get_args,
+    get_origin,
+    get_type_hints,
+)
 
 from torchcrowd.errors import InputError, listing
 
@@ -32,12 +41,17 @@ def option(default: Any, help: str, within: Limits | None = None) -> Any:
     return field(default=default, metadata=metadata)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass_transform(frozen_default=True, kw_only_default=True)
+@dataclass(frozen=True)
 class Options:
     """A group of settings. Making one checks each field's `Literal` choices and its limits.
 
-    A group with rules between its fields extends `__post_init__`, or `unmet_needs`.
+    Every subclass is a frozen dataclass that takes keywords. A group with rules between its fields
+    extends `__post_init__`, or `unmet_needs`.
     """
+
+    def __init_subclass__(cls) -> None:
+        dataclass(cls, frozen=True, kw_only=True)
 
     def __post_init__(self) -> None:
         hints = hints_of(type(self))

@@ -51,8 +51,8 @@ def test_a_restarted_sweep_skips_finished_runs(config, tmp_path, monkeypatch):
     def interrupted_once(request, listener):
         if not request.sweep:
             started.append(request.flags["model"])
-        if len(started) == 3:
-            raise KeyboardInterrupt
+            if len(started) == 3:
+                raise KeyboardInterrupt
         return run_job(request, listener)
 
     monkeypatch.setattr(runner, "run_job", interrupted_once)

@@ -43,7 +43,6 @@ _PATH_NAMES = (
 )
 
 
-@dataclass(frozen=True, kw_only=True)
 class ManifestOptions(AudioOptions):
     """With the two flags of ratings that also apply to a manifest, where a command has them."""
 

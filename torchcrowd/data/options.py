@@ -4,7 +4,6 @@ import json
 import re
 import shlex
 from collections.abc import Iterable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
@@ -23,7 +22,6 @@ def as_list(values: Iterable[object]) -> str:
     return shlex.quote(json.dumps(texts, ensure_ascii=False))
 
 
-@dataclass(frozen=True, kw_only=True)
 class TableOptions(Options):
     """How any table is read, and how its ids are matched with those of another input."""
 
@@ -58,7 +56,6 @@ class TableOptions(Options):
         return "+".join(self.item_columns) or None
 
 
-@dataclass(frozen=True, kw_only=True)
 class LabelOptions(TableOptions):
     """How ratings are laid out and coded."""
 
@@ -109,7 +106,6 @@ class LabelOptions(TableOptions):
         return str(self.labels or "")
 
 
-@dataclass(frozen=True, kw_only=True)
 class AudioOptions(TableOptions):
     """Which recordings to use, and what to do about bad ones."""
 
@@ -131,7 +127,6 @@ class AudioOptions(TableOptions):
     min_samples: int = option(128, "A clip with fewer samples than this is too short.")
 
 
-@dataclass(frozen=True, kw_only=True)
 class ExportOptions(AudioOptions):
     """How the spans that a command finds are handed to other tools."""
 
@@ -144,7 +139,6 @@ class ExportOptions(AudioOptions):
     )
 
 
-@dataclass(frozen=True, kw_only=True)
 class DatasetOptions(LabelOptions, AudioOptions):
     """Labels, recordings and features, joined by id."""
 

@@ -4,7 +4,6 @@ Free of torch, so that the command line can list them at once.
 """
 
 import math
-from dataclasses import dataclass
 from typing import Literal
 
 from torchcrowd.errors import InputError
@@ -28,7 +27,6 @@ DEFAULT_QUANTILES = {
 }
 
 
-@dataclass(frozen=True, kw_only=True)
 class PreprocessOptions(Options):
     """A step left at None is taken, except on a corpus's posteriorgrams or ready-made frames."""
 
@@ -71,7 +69,6 @@ class PreprocessOptions(Options):
         return self.merge_frames is not False
 
 
-@dataclass(frozen=True, kw_only=True)
 class WarpOptions(Options):
     distance: Distance | None = option(
         None,
@@ -83,7 +80,6 @@ class WarpOptions(Options):
     )
 
 
-@dataclass(frozen=True, kw_only=True)
 class SearchOptions(WarpOptions):
     top_k: int | None = option(
         None,
@@ -110,7 +106,6 @@ class SearchOptions(WarpOptions):
     )
 
 
-@dataclass(frozen=True, kw_only=True)
 class DiscoveryOptions(WarpOptions):
     method: DiscoveryMethod = option(
         "local", "How repeats are traced: local, two_threshold, segmental or locally_normalised."

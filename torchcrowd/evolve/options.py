@@ -1,6 +1,5 @@
 """Settings of genetic feature selection, the network ensemble and the formula search."""
 
-from dataclasses import dataclass
 from math import inf
 from typing import Literal
 
@@ -13,7 +12,6 @@ Seeding = Literal["weights", "random"]
 SpaceName = Literal["wide", "paper"]
 
 
-@dataclass(frozen=True, kw_only=True)
 class GeneticOptions(Options):
     """The budget and operators of any genetic algorithm, and the two spaces that it searches."""
 
@@ -83,7 +81,6 @@ class GeneticOptions(Options):
             )
 
 
-@dataclass(frozen=True, kw_only=True)
 class EvolutionOptions(GeneticOptions):
     """One search: its algorithm, and how its networks are joined."""
 
@@ -93,7 +90,6 @@ class EvolutionOptions(GeneticOptions):
     fusion: Fusion = option("mean", "How --model ensemble joins its networks.")
 
 
-@dataclass(frozen=True, kw_only=True)
 class FormulaSearchOptions(Options):
     count: int = option(20, "Formulas to hand back, best first.", (1, 200))
     rounds: int = option(

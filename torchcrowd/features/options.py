@@ -1,7 +1,6 @@
 """The flags that decide how recordings are analysed."""
 
 import math
-from dataclasses import dataclass
 from typing import Literal
 
 from torchcrowd.options import Needs, Options, option
@@ -38,7 +37,6 @@ def is_birdnet(encoder: str | None) -> bool:
     return str(encoder).lower().endswith(".tflite")
 
 
-@dataclass(frozen=True, kw_only=True)
 class FrameOptions(Options):
     """How a recording becomes frames: MFCCs, or a pretrained encoder's states."""
 
@@ -88,7 +86,6 @@ class FrameOptions(Options):
             yield "frame hop mfcc_count mel_bands", "MFCCs, not --encoder"
 
 
-@dataclass(frozen=True, kw_only=True)
 class FeatureOptions(FrameOptions):
     """How a recording becomes one vector."""
 
@@ -122,7 +119,6 @@ class FeatureOptions(FrameOptions):
         return set() if getattr(self, "formulas", None) else set(AUDIO_SETS)
 
 
-@dataclass(frozen=True, kw_only=True)
 class StoredSettings(FeatureOptions):
     """The settings in a model's file. The defaults are 0.1.0's, whose files lack these keys.
 
@@ -133,7 +129,6 @@ class StoredSettings(FeatureOptions):
     pad_whisper: bool = True
 
 
-@dataclass(frozen=True, kw_only=True)
 class ScaleOptions(Options):
     time_scale: float | None = option(
         None,
@@ -142,7 +137,6 @@ class ScaleOptions(Options):
     )
 
 
-@dataclass(frozen=True, kw_only=True)
 class SegmentOptions(ScaleOptions):
     """How a recording becomes sounds, and they a repertoire."""
 

@@ -1,6 +1,5 @@
 """The flags of `train`: those that choose and shape the model, and those that score it."""
 
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
@@ -25,7 +24,6 @@ MODEL_FLAGS = {
 }
 
 
-@dataclass(frozen=True, kw_only=True)
 class ModelOptions(EvolutionOptions):
     """A flag left at None takes the estimator's own default."""
 
@@ -122,7 +120,6 @@ class ModelOptions(EvolutionOptions):
             )
 
 
-@dataclass(frozen=True, kw_only=True)
 class TrainOptions(DatasetOptions, FeatureOptions, ModelOptions):
     folds: int | str = option(
         5,

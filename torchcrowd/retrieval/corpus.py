@@ -47,7 +47,6 @@ MIN_FREQUENCIES = 6  # that a frame resolves within the band
 MEL_CORNER = 700  # Hz
 
 
-@dataclass(frozen=True, kw_only=True)
 class CorpusSettings(PreprocessOptions, FrameOptions, AudioOptions):
     """The flags that `search` and `discover` share."""
 

@@ -3,7 +3,6 @@
 Nothing here imports a numerical library, so `--help` is quick.
 """
 
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -27,7 +26,6 @@ Model = Literal[
 MAX_SEED = 2**32 - 1
 
 
-@dataclass(frozen=True, kw_only=True)
 class RunOptions(Options):
     out: Path | None = option(None, "The run folder to write. Default: runs/<command>.")
     overwrite: bool = option(
@@ -49,7 +47,6 @@ class RunOptions(Options):
     )
 
 
-@dataclass(frozen=True, kw_only=True)
 class AggregateConfig(RunOptions, ExportOptions, LabelOptions):
     model: Model = option(
         "auto", "The rater model. auto is shrunk, ordinal or gaussian, by the scale."
@@ -96,7 +93,6 @@ class AggregateConfig(RunOptions, ExportOptions, LabelOptions):
             yield "higher_is_better", "an ordered --scale"
 
 
-@dataclass(frozen=True, kw_only=True)
 class FeaturesConfig(RunOptions, FeatureOptions, AudioOptions):
     formulas: Path | None = option(
         None, "A formulas.json from `evolve`. Without --sets, they are the only columns."
@@ -118,7 +114,6 @@ class FeaturesConfig(RunOptions, FeatureOptions, AudioOptions):
             yield "skip_missing", "--features"
 
 
-@dataclass(frozen=True, kw_only=True)
 class TrainConfig(TrainOptions, RunOptions):
     detect: bool = option(
         False, "Learn to find calls in whole recordings, from the marks in --audio."
@@ -143,7 +138,6 @@ class TrainConfig(TrainOptions, RunOptions):
             yield "steps", "--detect true"
 
 
-@dataclass(frozen=True, kw_only=True)
 class EventOptions(ExportOptions, RunOptions):
     """What becomes of the sounds found in whole recordings."""
 
@@ -160,7 +154,6 @@ class EventOptions(ExportOptions, RunOptions):
             yield "background", "--gold"
 
 
-@dataclass(frozen=True, kw_only=True)
 class NameOptions(ExportOptions, RunOptions):
     names: Path | list[Path] | None = option(
         None,
@@ -169,12 +162,10 @@ class NameOptions(ExportOptions, RunOptions):
     )
 
 
-@dataclass(frozen=True, kw_only=True)
 class SegmentConfig(NameOptions, EventOptions, SegmentOptions):
     pass
 
 
-@dataclass(frozen=True, kw_only=True)
 class PredictConfig(EventOptions, ScaleOptions, LabelOptions):
     run: Path | None = option(
         None, "The folder of a `train` run. It may also come first, without the flag."
@@ -230,7 +221,6 @@ class PredictConfig(EventOptions, ScaleOptions, LabelOptions):
             yield "time_scale reject threshold export add_to background", "--detect true"
 
 
-@dataclass(frozen=True, kw_only=True)
 class CorpusOptions(PreprocessOptions, FrameOptions, ExportOptions, RunOptions):
     """Posteriorgrams and ready-made frames are compared as they are, unless a flag says more."""
 
@@ -242,7 +232,6 @@ class CorpusOptions(PreprocessOptions, FrameOptions, ExportOptions, RunOptions):
     )
 
 
-@dataclass(frozen=True, kw_only=True)
 class SearchConfig(CorpusOptions, EventOptions, SearchOptions):
     queries: Path | list[Path] | None = option(
         None,
@@ -271,13 +260,11 @@ class SearchConfig(CorpusOptions, EventOptions, SearchOptions):
             yield "per", "--top_k beside --threshold"
 
 
-@dataclass(frozen=True, kw_only=True)
 class DiscoverConfig(CorpusOptions, NameOptions, DiscoveryOptions):
     phones: Path | None = option(None, "Phone alignments, used only to score the pairs and terms.")
     words: Path | None = option(None, "Word alignments, used only to score the terms' purity.")
 
 
-@dataclass(frozen=True, kw_only=True)
 class EvolveConfig(RunOptions, FormulaSearchOptions, LabelOptions, AudioOptions):
     group: str | None = option(None, DatasetOptions.__dataclass_fields__["group"].metadata["help"])
     ignore_columns: list[str] | None = option(
@@ -309,7 +296,6 @@ class EvolveConfig(RunOptions, FormulaSearchOptions, LabelOptions, AudioOptions)
             yield "train_share repeats", "a --holdout above 0"
 
 
-@dataclass(frozen=True, kw_only=True)
 class ListenConfig(RunOptions, AudioOptions):
     run: Path | None = option(
         None,
@@ -363,12 +349,10 @@ class ListenConfig(RunOptions, AudioOptions):
             yield "retests", "a run and an --annotator"
 
 
-@dataclass(frozen=True, kw_only=True)
 class DemoConfig(RunOptions):
     voices: int = option(120, "How many voices to synthesise.", within=(20, 100_000))
 
 
-@dataclass(frozen=True, kw_only=True)
 class IrisConfig(RunOptions):
     accuracies: list[list[float | Literal["muddled"]]] = option(
         [[0.8, 0.6, 0.4], [0.9, 0.8, "muddled"], [0.6, 0.4, "muddled"]],
@@ -405,7 +389,6 @@ class IrisConfig(RunOptions):
             )
 
 
-@dataclass(frozen=True, kw_only=True)
 class EmotionTablesConfig(DatasetOptions, FeatureOptions, GeneticOptions, RunOptions):
     folds: int = option(5, "Outer folds. Every search runs inside each.")
     selectors: list[Optimizer] = option(
@@ -417,7 +400,6 @@ class EmotionTablesConfig(DatasetOptions, FeatureOptions, GeneticOptions, RunOpt
     )
 
 
-@dataclass(frozen=True, kw_only=True)
 class LearningCurveConfig(DatasetOptions, FeatureOptions, RunOptions):
     sizes: list[int] = option([10, 20, 30, 50, 70], "Training items per class.")
     repeats: int = option(
