@@ -292,3 +292,9 @@ def test_a_stored_config_of_classes_is_not_refused_for_the_direction_that_it_spe
     refuse_unused(config)
     with pytest.raises(InputError, match="--higher_is_better would go unused"):
         refuse_unused(*request.overridden({"higher_is_better": True}).configs())
+
+
+def test_a_table_gives_times_to_the_millisecond():
+    table = pd.DataFrame({"start": [1055.7812, np.nan], "score": 55.7812})
+    shown = rows_under("A", render_page("", [Section("A", [Tabular(table)])]))
+    assert shown.to_numpy().tolist() == [["1055.781", "55.8"], ["", "55.8"]]

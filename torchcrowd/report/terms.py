@@ -49,7 +49,7 @@ def hit_sections(
     )
     sections = [Section("Hits", [legend, *cards], finding, advice)]
     if len(confirmed):
-        table = Tabular(confirmed[["query", "item", "start", "end"]].round(3).astype(str))
+        table = Tabular(confirmed[["query", "item", "start", "end"]])
         sections.append(Section("Confirmed hits", [table]))
     return [*sections, Section("Queries", [Tabular(summary)])]
 
