@@ -5,9 +5,10 @@ from parselmouth.praat import call
 from pympi.Elan import Eaf
 
 from torchcrowd.data.annotations.own_files import find_own_files
-from torchcrowd.data.annotations.writing import write_annotations
+from torchcrowd.data.annotations.writing import Exporter, write_annotations
+from torchcrowd.data.audio import Clip
 from torchcrowd.data.manifest import read_manifest
-from torchcrowd.data.options import AudioOptions
+from torchcrowd.data.options import AudioOptions, ExportOptions
 from torchcrowd.errors import InputError
 
 
@@ -92,6 +93,26 @@ def test_a_copied_grid_is_the_users_own_with_new_tiers(form, origin, events, tmp
     assert copy == parselmouth.read(str(path))
 
 
+@pytest.mark.parametrize("domain", [(0, 0.4), (0, 0.6), (0.2, 0.45), (0.8, 1)])
+def test_a_grid_of_part_of_the_recording_is_extended_to_hold_every_span(domain, events, tmp_path):
+    theirs, path = (
+        call("Create TextGrid", *domain, "words bell", "bell"),
+        tmp_path / "take.TextGrid",
+    )
+    call(theirs, "Set interval text", 1, 1, "mine")
+    theirs.save(str(path))
+    written, audio = add(events, path, tmp_path / "out"), tmp_path / "audio"
+    assert spans_of(written, tier="words", audio=audio) == [(*domain, "mine")]
+    assert spans_of(written, tier="torchcrowd", audio=audio) == list(
+        events[["start", "end", "label"]].itertuples(False, None)
+    )
+    copy = parselmouth.read(str(written))
+    assert (copy.xmin, copy.xmax) == (min(domain[0], 0.1), max(domain[1], 0.75))
+    last = call(copy, "Get number of intervals", 1)
+    assert call(copy, "Get start time of interval", 1, 1) == copy.xmin
+    assert call(copy, "Get end time of interval", 1, last) == copy.xmax
+
+
 def test_an_earlier_export_keeps_its_tiers_and_its_name(events, tmp_path):
     (first,) = write_annotations(
         events[["start", "end", "label", "path", "seconds"]], tmp_path, ["textgrid"]
@@ -119,6 +140,9 @@ def test_a_copied_elan_document_keeps_its_tiers_its_clock_and_its_link(events, t
         events.path[0]
     )
     assert spans_of(written, tier="torchcrowd")[0] == (0.1, 0.3, "1")
+    warnings = []
+    Exporter(ExportOptions(add_to=path), [Clip("take", events.path[0])], warnings.append)
+    assert "session.eaf begin after the recording" in warnings[0]
 
 
 def test_files_that_fit_no_recording_or_the_same_one_are_refused(events, record, tmp_path):

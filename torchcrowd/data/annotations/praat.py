@@ -22,13 +22,12 @@ _TOKEN = re.compile(
 _CHRONOLOGICAL = "Praat chronological TextGrid text file"
 _INTERVALS, _POINTS = "IntervalTier", "TextTier"
 _DECIMALS = 6
+_ROUNDING = 0.001  # seconds; a span that passes the grid's end by less is taken to end with it
 
 
 class _Tier(NamedTuple):
     kind: str
     name: str
-    first: float
-    last: float
     spans: list[Row]
 
 
@@ -58,10 +57,10 @@ class _Stream:
         return str(self.values.popleft())
 
     def tier(self) -> _Tier:
-        tier = _Tier(self.text(), self.text(), self.number(), self.number(), [])
-        if tier.kind not in (_INTERVALS, _POINTS):
-            raise ValueError(f"{tier.kind} is no kind of tier")
-        return tier
+        kind, name, _start, _end = self.text(), self.text(), self.number(), self.number()
+        if kind not in (_INTERVALS, _POINTS):
+            raise ValueError(f"{kind} is no kind of tier")
+        return _Tier(kind, name, [])
 
     def entry(self, tier: _Tier) -> None:
         start = self.number()
@@ -87,7 +86,7 @@ def read(path: Path, options: AudioOptions) -> Annotation:
 
 
 def write(export: Export) -> list[Path]:
-    """The long text form. A grid of the user's keeps its domain, so spans are cut at its ends."""
+    """The long text form. A grid of the user's is extended where spans lie beyond its ends."""
     if export.base:
         (first, last), tiers = load(export.base.path, export.base.encoding)
     else:
@@ -95,23 +94,25 @@ def write(export: Export) -> list[Path]:
         tiers = []
     spans = []
     for span in export.spans:
-        start = max(round(span["start"], _DECIMALS), first)
-        end = min(round(span["end"], _DECIMALS), last)
+        start, end = round(span["start"], _DECIMALS), round(span["end"], _DECIMALS)
+        first = start if start < first - _ROUNDING else first
+        last = end if end > last + _ROUNDING else last
+        start, end = max(start, first), min(end, last)
         if start < end:
             spans.append(span | {"start": start, "end": end})
     for name, members in marks.spread_over_tiers(spans, [tier.name for tier in tiers]).items():
-        tiers.append(_gapless_tier(name, first, last, members))
+        tiers.append(_Tier(_INTERVALS, name, members))
         for heading, texts in marks.detail_tiers(name, members).items():
             details = [span | {"label": text} for span, text in zip(members, texts, strict=True)]
-            tiers.append(_gapless_tier(heading, first, last, details))
+            tiers.append(_Tier(_INTERVALS, heading, details))
     if points := [span for span in export.spans if span["start"] == span["end"]]:
-        tiers.append(_Tier(_POINTS, f"{marks.TIER} points", first, last, points))
+        tiers.append(_Tier(_POINTS, f"{marks.TIER} points", points))
     header = (
         'File type = "ooTextFile"\nObject class = "TextGrid"\n\n'
         f"xmin = {_time(first)} \nxmax = {_time(last)} \n"
         f"tiers? <exists> \nsize = {len(tiers)} \nitem []: \n"
     )
-    items = [_tier_text(number, tier) for number, tier in enumerate(tiers, 1)]
+    items = [_tier_text(number, tier, first, last) for number, tier in enumerate(tiers, 1)]
     export.path.write_text(header + "".join(items), "utf-8")
     return [export.path]
 
@@ -131,28 +132,31 @@ def load(path: Path, encoding: str) -> tuple[tuple[float, float], list[_Tier]]:
         ) from error
 
 
-def _gapless_tier(name: str, first: float, last: float, spans: list[Row]) -> _Tier:
-    """Blank intervals fill the time between the spans."""
+def _gapless(spans: list[Row], first: float, last: float) -> list[Row]:
+    """Blank intervals fill the time around the spans."""
     intervals = []
     reached = first
-    for span in spans:
-        intervals += [{"start": reached, "end": span["start"], "label": ""}, span]
+    for span in [*spans, {"start": last, "end": last}]:
+        if reached < span["start"]:
+            intervals.append({"start": reached, "end": span["start"], "label": ""})
+        intervals.append(span)
         reached = span["end"]
-    intervals.append({"start": reached, "end": last, "label": ""})
-    return _Tier(_INTERVALS, name, first, last, [i for i in intervals if i["start"] < i["end"]])
+    return intervals[:-1]
 
 
-def _tier_text(number: int, tier: _Tier) -> str:
-    entries = "intervals" if tier.kind == _INTERVALS else "points"
+def _tier_text(number: int, tier: _Tier, first: float, last: float) -> str:
+    entries, spans = "points", tier.spans
+    if tier.kind == _INTERVALS:
+        entries, spans = "intervals", _gapless(spans, first, last)
     text = (
         f"    item [{number}]:\n"
         f"        class = {_quoted(tier.kind)} \n"
         f"        name = {_quoted(tier.name)} \n"
-        f"        xmin = {_time(tier.first)} \n"
-        f"        xmax = {_time(tier.last)} \n"
-        f"        {entries}: size = {len(tier.spans)} \n"
+        f"        xmin = {_time(first)} \n"
+        f"        xmax = {_time(last)} \n"
+        f"        {entries}: size = {len(spans)} \n"
     )
-    for position, span in enumerate(tier.spans, 1):
+    for position, span in enumerate(spans, 1):
         start, end, label = _time(span["start"]), _time(span["end"]), _quoted(span["label"])
         text += f"        {entries} [{position}]:\n"
         if tier.kind == _INTERVALS:

@@ -16,6 +16,7 @@ from torchcrowd.data.annotations.own_files import OWN_FORMATS, find_own_files
 from torchcrowd.data.audio import Clip
 from torchcrowd.data.locating import with_digests
 from torchcrowd.data.options import AnnotationFormat, ExportOptions
+from torchcrowd.data.paths import with_suffixes
 from torchcrowd.data.spans import BOX_COLUMNS, SPAN_COLUMNS, as_manifest
 from torchcrowd.errors import InputError, listing
 
@@ -42,6 +43,12 @@ class Exporter:
                 warn(
                     f"{len(others):,} files of --add_to belong to no recording ({listing(others)})."
                 )
+        late = [file.path for file in self.add_to if file.origin < 0]
+        if late := with_suffixes(late, (".eaf",)):
+            warn(
+                f"An offset makes {listing(late)} begin after the recording does, and ELAN has no "
+                "times below 0. Earlier spans are only in the run's tables."
+            )
 
     def write(self, spans: pd.DataFrame, folder: Path, out: Path | None) -> None:
         """The run's `folder` will be renamed to `out`, where ELAN's relative links must work."""
