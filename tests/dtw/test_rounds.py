@@ -172,6 +172,32 @@ def test_a_word_that_is_too_short_is_named_and_kept_and_the_search_goes_on(
     assert "no frame fits in à at 0.1" in command("search", refused=True, **flags)
 
 
+@pytest.mark.parametrize(
+    ("seconds", "box"),
+    [(1e-5, (None, None)), (1e-4, (None, None)), (1e-5, (500, 3000)), (0.02, (1000, 1040))],
+)
+def test_a_slip_of_the_mouse_is_named_and_kept_through_a_second_round(
+    seconds, box, study, command, tmp_path
+):
+    path = study / "audio/voice003.wav"
+    rows = [(path, 0.2, 0.4, "long", None, None), (path, 0.1, 0.1 + seconds, "slip", *box)]
+    tier = pd.DataFrame(rows, columns=["path", "start", "end", "label", "low_hz", "high_hz"])
+    tier.to_csv(tmp_path / "tier.csv", index=False)
+    queries = tmp_path / "tier.csv"
+    for _ in range(2):
+        queries = run = command("search", audio=path, queries=queries)
+        warnings = json.loads((run / "metrics.json").read_bytes())["warnings"]
+        assert any("not sought: slip at 0.1-0.1" in warning for warning in warnings)
+        events = read(run / "events.csv").query("label == 'slip'")
+        assert events.start.tolist() == [0.1] and (events.end > 0.1).all()
+        assert not read(run / "hits.csv").query("label == 'long'").own.all()
+    command("listen", run=run)
+
+    tier[1:].to_csv(tmp_path / "tier.csv", index=False)
+    refusal = command("search", audio=path, queries=tmp_path / "tier.csv", refused=True)
+    assert "no frame fits in slip" in refusal or "too narrow to resolve" in refusal
+
+
 def test_no_count_of_likely_hits_is_claimed_for_a_sound_that_fills_the_corpus(
     command, tmp_path, capsys
 ):

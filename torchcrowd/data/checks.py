@@ -18,6 +18,7 @@ from torchcrowd.errors import InputError
 
 # Of full scale: under one step of 24-bit audio, and above what lossy codecs make of zeros.
 SILENCE = 1e-7
+MIN_SILENT_SAMPLES = 16  # fewer may be equal by chance, in any sound
 SPAN_TOLERANCE = 0.05  # seconds; annotation tools round times, and lossy codecs pad
 CHECKING_THREADS = 2  # FFmpeg opens a file without the GIL, but the rest of a check holds it
 _MAX_LISTED = 1000
@@ -97,12 +98,16 @@ def find_silent(clips: Sequence[Clip], info: AudioInfo) -> list[bool]:
     if set(bounds) == {(None, None, None)}:
         return [_file_is_silent(path)] * len(clips)
     # Spans are settled only by decoding the file, which cached features would otherwise spare.
-    stored, file, key = FeatureCache(), Clip("", path), ("silent", SILENCE, bounds)
+    stored, file, key = (
+        FeatureCache(),
+        Clip("", path),
+        ("silent", SILENCE, MIN_SILENT_SAMPLES, bounds),
+    )
     silent = stored.read(file, key)
     if silent is None:
         silent = np.zeros(len(clips))
         for position, samples in read_clips(clips):
-            silent[position] = not _varies(samples)
+            silent[position] = len(samples) >= MIN_SILENT_SAMPLES and not _varies(samples)
         stored.write(file, key, silent)
     return silent.astype(bool).tolist()
 

@@ -55,6 +55,10 @@ class CorpusSettings(PreprocessOptions, FrameOptions, AudioOptions):
     seed: int = 0
 
 
+class NarrowBandError(InputError):
+    """A frame that resolved the band would be longer than the sounds."""
+
+
 class FrameFormat(NamedTuple):
     """`analysis` is None for ready-made frames."""
 
@@ -371,7 +375,7 @@ def choose_frames(
         frame = min(seconds / HOPS_PER_CALL * SPEECH_FRAME / SPEECH_HOP, SPEECH_FRAME)
         frame = max(frame, MIN_SAMPLES / rate, MIN_FREQUENCIES / width)
         if options.band and MIN_FREQUENCIES / width > max(seconds, SPEECH_FRAME):
-            raise InputError(
+            raise NarrowBandError(
                 f"The band of {low:g}-{high:g} Hz is too narrow to resolve in sounds of "
                 f"{seconds:.2g} s. Give frequencies in Hz, not kHz, or widen the box or --band."
             )
@@ -387,9 +391,10 @@ def choose_frames(
 
 
 def timed_spans(spans: pd.DataFrame) -> pd.DataFrame:
-    """With every start and end given, rounded, and within the file's `seconds`."""
-    spans = spans.assign(start=spans.start.fillna(0), end=np.fmin(spans.end, spans.seconds))
-    return spans.round({"start": TIME_DECIMALS, "end": TIME_DECIMALS})
+    """With every start and end given, within the file's `seconds`, and rounded but never equal."""
+    start = spans.start.fillna(0).round(TIME_DECIMALS)
+    end = np.fmin(spans.end, spans.seconds).clip(lower=start + 10**-TIME_DECIMALS)
+    return spans.assign(start=start, end=end.round(TIME_DECIMALS))
 
 
 def _joined(*corpora: Corpus) -> tuple[list[Clip], list[AudioInfo]]:

@@ -23,7 +23,14 @@ from torchcrowd.features.frontend import Framing, analysis_rate
 from torchcrowd.features.options import FrameOptions
 from torchcrowd.features.settings import analysis_of, resolve_settings
 from torchcrowd.options import check_range
-from torchcrowd.retrieval.corpus import Band, Corpus, choose_band, choose_frames, timed_spans
+from torchcrowd.retrieval.corpus import (
+    Band,
+    Corpus,
+    NarrowBandError,
+    choose_band,
+    choose_frames,
+    timed_spans,
+)
 
 ENCODER_GAIN = "finds half as many words again, and up to three times as many from other speakers"
 # Queries share an analysis while each one's box fills this much of its band.
@@ -93,10 +100,17 @@ def search_corpus(
     transcribed = pd.concat([timed_spans(queries.spans), confirmed]) if labelled else verdicts[:0]
     boxes = {name: queries.keep(names == name).box for name in names.unique()}
     one_band = corpus.settings.band or corpus.settings.encoder
-    parts, rankings, analyses = [], [], []
-    for sharing in [list(boxes)] if one_band else share_bands(boxes):
+    bands = [list(boxes)] if one_band else share_bands(boxes)
+    parts, rankings, analyses, unresolved = [], [], [], []
+    for sharing in bands:
         given = queries.keep(names.isin(sharing))
-        band = _BandSearch(corpus, given, boxes, verdicts, transcribed, settings)
+        try:
+            band = _BandSearch(corpus, given, boxes, verdicts, transcribed, settings)
+        except NarrowBandError:
+            unresolved.append(timed_spans(given.spans).assign(sought=False))
+            if len(unresolved) == len(bands):
+                raise
+            continue
         if words:
             rankings.append(band.new_hits(SCORED_HITS))
         hits, candidates = band.hits_and_candidates(groups, precision, labelled)
@@ -104,6 +118,7 @@ def search_corpus(
         analyses.append(band.analysis)
         del band  # Its frames may fill the memory.
     examples, rescored, new, candidates = map(pd.concat, zip(*parts, strict=True))
+    examples = pd.concat([examples, *unresolved]).assign(query=lambda spans: spans.label)
     _report_short(examples, corpus)
     corpus.advise(ENCODER_GAIN, analyses[-1])
 
@@ -156,7 +171,7 @@ class _BandSearch:
         self.boxes = pd.DataFrame.from_dict(limits, "index", float, BOX_COLUMNS)
         band = choose_band(given.box, corpus, given)
         queries = _trimmed(given, band)
-        self.examples = examples = timed_spans(queries.spans).assign(query=queries.spans.label)
+        self.examples = examples = timed_spans(queries.spans)
         seconds = examples.end - examples.start
         form = corpus.frame_format(band, seconds.median(), queries)
         self.analysis = form.analysis
@@ -340,8 +355,8 @@ def _report_short(examples: pd.DataFrame, corpus: Corpus) -> None:
         )
     if len(short):
         corpus.runtime.warn(
-            f"{len(short):,} of the {len(examples):,} examples are shorter than a frame, and are "
-            f"kept but not sought: {places}."
+            f"{len(short):,} of the {len(examples):,} examples are shorter than a frame of their "
+            f"band, and are kept but not sought: {places}."
         )
 
 
@@ -399,7 +414,7 @@ def _summarise(
     summary["new"] = _counts(new, summary)
     summary["best_score"] = new.groupby("query").score.max()
     if "min_score" in examples:
-        summary["min_score"] = examples.groupby("query").min_score.first()
+        summary["min_score"] = examples.groupby("label").min_score.first()
     return summary
 
 
