@@ -128,13 +128,15 @@ def test_examples_with_one_label_pool_their_hits():
     assert len(cats) == 12 and set(hits["query"]) == {"cat", "007"}
 
 
-def test_fixed_windows_cost_their_full_alignment():
+@pytest.mark.parametrize("steps", ["classic", "slope"])
+def test_fixed_windows_cost_their_full_alignment(steps, device, monkeypatch):
+    monkeypatch.setattr("torchcrowd.devices.memory_budget", lambda device: 8000)
     query, recording = noise(8, 7, 90)
-    hits = search([query], [recording], 4, method="window", steps="classic")
+    hits = search([query], [recording], 4, method="window", steps=steps, device=device)
     tables = (
         oracle.distances(query, recording[start : start + 7], "cosine") for start in range(84)
     )
-    costs = np.array([oracle.end_costs(table, "classic")[-1] / 7 for table in tables])
+    costs = np.array([oracle.end_costs(table, steps)[-1] / 7 for table in tables])
     assert (hits.end - hits.start == 7).all() and hits.start[0] == costs.argmin()
     np.testing.assert_allclose(hits.cost, costs[hits.start], atol=1e-5)
 

@@ -140,9 +140,9 @@ class Searcher:
         self.fixed_window = options.method == "window"
 
         cells = sum(map(len, examples)) * int(self.sizes.sum())
+        if self.fixed_window:  # each cell lies in as many windows as its query has frames
+            cells *= max(map(len, examples), default=0)
         self.device = resolve_device(device, dispatch.sweep_seconds(cells, width))
-        if self.fixed_window:
-            self.device = CPU  # each window is traced in full, which only the CPU does
         self.executor, self.progress = executor, progress
 
         self.distant_rank = int(np.clip(self.sizes.sum() // FRAMES_PER_RANK, *DISTANT_RANKS))
@@ -540,7 +540,7 @@ def _window_costs(queries: Tensor, lengths: Tensor, columns: Tensor, rules: Rule
     """The cost of aligning each query with the window of its length that ends in each column."""
     costs = columns.new_full((len(queries), len(columns)), INFINITE)
     for query, length in enumerate(lengths.tolist()):
-        starts = np.arange(len(columns) - length + 1)
-        boxes = starts[:, None] * [0, 0, 1, 1] + [0, length, 0, length]
-        costs[query, length - 1 :] = dispatch.trace_costs(queries[query], columns, boxes, rules)
+        if length <= len(columns):
+            rows = queries[query, :length]
+            costs[query, length - 1 :] = dispatch.window_costs(rows, columns, rules)
     return costs

@@ -16,6 +16,7 @@ from torchcrowd.errors import DeviceWarning, first_line
 
 # A path's cells, and the copies that callers make of them, in bytes.
 BYTES_PER_PATH_CELL = 64
+BYTES_PER_WINDOW_CELL = 40  # in a row of the recurrence, with its intermediate results
 # Counting each cost this many times keeps a batch small enough for the allocator to reuse it.
 COST_COPIES = {"cpu": 20, "cuda": 2}
 # On one core a cell takes as long as this many multiplications, beyond those of its distance.
@@ -39,6 +40,18 @@ def end_costs(queries: Tensor, lengths: Tensor, columns: Tensor, rules: Rules) -
 
         return cuda.end_costs(queries, lengths, columns, rules)
     return reference.end_costs(queries, lengths, columns, rules)
+
+
+def window_costs(rows: Tensor, columns: Tensor, rules: Rules) -> Tensor:
+    """See `reference.window_costs`."""
+    length = len(rows)
+    starts = np.arange(len(columns) - length + 1)
+    if columns.is_cpu:
+        boxes = starts[:, None] * [0, 0, 1, 1] + [0, length, 0, length]
+        return trace_costs(rows, columns, boxes, rules)
+    batches = batch_slices(len(starts), length * BYTES_PER_WINDOW_CELL, columns.device)
+    parts = (columns[batch.start : batch.stop + length - 1] for batch in batches)
+    return torch.cat([reference.window_costs(rows, part, rules) for part in parts])
 
 
 @cache

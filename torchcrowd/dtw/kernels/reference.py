@@ -92,5 +92,15 @@ def end_costs(queries: Tensor, lengths: Tensor, columns: Tensor, rules: Rules) -
     return costs
 
 
+def window_costs(rows: Tensor, columns: Tensor, rules: Rules) -> Tensor:
+    """Cost [windows] from corner to corner, for each run of as many columns as there are rows."""
+    windows = link(rows @ columns.T, rules.distance).unfold(1, len(rows), 1)
+    total = moved = nowhere = columns.new_full((len(rows),), INFINITE)
+    corner = pad(nowhere[1:], (1, 0))
+    for row, distances in enumerate(windows):
+        total, moved = advance(distances, total, moved, nowhere if row else corner, rules)
+    return total[:, -1]
+
+
 def _shift(values: Tensor, by: int) -> Tensor:
     return pad(values, (by, 0), value=INFINITE)[..., : values.shape[-1]]
