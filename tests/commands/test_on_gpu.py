@@ -155,3 +155,21 @@ def test_evolve(same_on_both, command, study):
         formulas=run / "formulas.json",
         table="features.csv",
     )
+
+
+@pytest.mark.parametrize(("asked", "fits_at_once"), [("auto", 4), ("cuda", 1)])
+def test_an_idle_gpu_does_not_stop_folds_from_sharing_the_cores(
+    command, study, monkeypatch, asked, fits_at_once
+):
+    batches = []
+
+    def in_turn(work, tasks, _):
+        batches.append(list(tasks))
+        return map(work, batches[-1])
+
+    monkeypatch.setattr("torchcrowd.grading.training.side_by_side", in_turn)
+    inputs = {"audio": study / "audio", "labels": study / "ratings.csv", "sets": "mfcc"}
+    with some_gpu() as gpu:
+        torch.ones(1, device=gpu)
+        command("train", **inputs, scale="nominal", model="lda", folds=3, device=asked)
+    assert len(batches[0]) == fits_at_once

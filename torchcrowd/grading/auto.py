@@ -16,6 +16,7 @@ from torch import Tensor
 
 import torchcrowd
 from torchcrowd.data.ratings import Ratings
+from torchcrowd.devices import CPU
 from torchcrowd.evaluation.folds import assign_folds, group_count, leaves_enough
 from torchcrowd.features.options import TIMING
 from torchcrowd.grading.blend import (
@@ -113,6 +114,11 @@ class Learner:
             return [self.options.model]
         contenders = CONTENDERS[ratings.scale]
         return contenders if is_worth_tuning(ratings) else contenders[:1]
+
+    def uses_gpu(self, examples: Examples) -> bool:
+        """Whether one was named, or `auto` would give it any of the models."""
+        estimators = map(self.make_estimator, self.models(examples.leading))
+        return any(each.device_for(*examples.table.shape) != CPU for each in estimators)
 
     def _inner_folds(self, examples: Examples) -> np.ndarray | None:
         """None for a named model, or if there are too few groups or ratings to compare models."""

@@ -13,7 +13,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
 
 from torchcrowd.data.copies import fingerprints
 from torchcrowd.data.dataset import Dataset, load_dataset
@@ -327,8 +326,10 @@ def _fit_all(
     """
     # An evolutionary search is long, shows its own progress, and keeps every core busy by itself.
     in_turn = executor is None and learner.options.evolves
-    has_gpu = learner.device != "cpu" and torch.cuda.device_count()
-    shares_cores = not (executor or in_turn or has_gpu)
+    # Fits on a GPU take turns too, since its precision is one setting of the whole process.
+    shares_cores = not (executor or in_turn or learner.uses_gpu(examples))
+    if shares_cores:
+        learner = replace(learner, device="cpu")
     fold_progress = progress if in_turn else no_progress
     folds = [
         _Fold(learner, examples, held, checkpoints and checkpoints / f"fold-{k}", fold_progress)

@@ -113,10 +113,14 @@ class FeatureEstimator(BaseEstimator):
             raise AttributeError("feature_names_in_ needs a fit on named columns.")
         return np.array(self._feature_names, dtype=object)
 
+    def device_for(self, items: int, features: int) -> torch.device:
+        """Where a fit of that size would run."""
+        seconds = self._core_seconds(items, features)
+        return resolve_device(self.device, seconds, float64=self._mostly_float64)
+
     def _learn_features(self, X: Any) -> Tensor:
         x = feature_tensor(X)
-        seconds = self._core_seconds(*x.shape)
-        self.device_ = resolve_device(self.device, seconds, float64=self._mostly_float64)
+        self.device_ = self.device_for(*x.shape)
         self.n_features_in_ = x.shape[1]
         self._feature_names = _column_names(X)
         self.notes_: list[str] = []
