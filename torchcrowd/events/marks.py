@@ -16,12 +16,12 @@ from torch import Tensor
 from torchcrowd.data.manifest import are_clips, read_annotators
 from torchcrowd.data.options import DatasetOptions
 from torchcrowd.data.ratings import Ratings
-from torchcrowd.data.spans import BOX_COLUMNS, as_manifest, numbered_ids, overlaps
+from torchcrowd.data.spans import BOX_COLUMNS, as_manifest, overlaps
 from torchcrowd.data.tables import write_table
 from torchcrowd.errors import InputError, listing
 from torchcrowd.events.scoring import MIN_IOU, best_pairs, middles, score_events
 from torchcrowd.raters.agreement import measure_agreement, ratio_score
-from torchcrowd.raters.base import confusion_counts, to_shares_, vote_shares
+from torchcrowd.raters.base import confusion_counts, softmax_, to_shares_, vote_shares
 from torchcrowd.raters.confusion import PLACE_SHARES, MarkRaters, ShrunkConfusion
 
 Flags = TypeVar("Flags", bound=DatasetOptions)
@@ -71,24 +71,23 @@ class TimeMarks:
         labelled = score_events(*sides, labelled=truth.label.any())["event_f"]
         return score_events(*sides) | {"labelled_event_f": labelled}
 
-    @torch.no_grad()
     def fit_rows(self, rows: pd.DataFrame, anchors: Any = None) -> Self:
         """`rows` are as `read_annotators` gives them."""
         rater, names = pd.factorize(rows.annotator, sort=True)
-        self.paths_ = pd.Index(rows.path.unique())
+        recording, self.paths_ = pd.factorize(rows.path)
+        rows = rows.assign(rater=rater, item=recording)
         truth = rows[:0] if anchors is None else self._known(anchors)
         self.anchored_ = truth.path.unique()
-        rows = pd.concat([truth.assign(rater=ANCHOR), rows.assign(rater=rater)])
-        rows["item"] = self.paths_.get_indexer(rows.path)
-        marks = rows[rows.end.notna() & (rows.label != UNHEARD)]
+        marks = pd.concat([truth.assign(rater=ANCHOR), rows]).drop(columns="path")
+        marks = marks[marks.end.notna() & (marks.label != UNHEARD)]
         marks = marks.drop_duplicates(["item", "rater", *EDGES, "label"], ignore_index=True)
-        if marks.empty:
+        if (marks.rater == ANCHOR).all():
             raise InputError("Nothing is marked. Check the files, and --tier.")
-        if not marks.label.any():
+        if not marks.label[marks.rater != ANCHOR].any():
             marks["label"] = "call"
         self.width_ = _instant_width(marks)
-        marks, offsets = _match(marks, self.width_)
-        events = _events(marks)
+        marks, events, habits = _match(marks, self.width_)
+        events.insert(1, "path", self.paths_[events["item"]])
         known = marks[marks.rater == ANCHOR].set_index("event").label.reindex(events.index)
         classes = pd.Index(sorted(set(marks.label.unique()) - {""}))
         if max(len(events), len(names) * len(classes)) * len(classes) > MAX_CELLS:
@@ -97,7 +96,7 @@ class TimeMarks:
                 "recordings, or see --label_column."
             )
 
-        marks, rows = marks[marks.rater != ANCHOR], rows[rows.rater != ANCHOR]
+        marks = marks[marks.rater != ANCHOR]
         answers = _answers(rows, marks, events)
         marked, labels = (
             Ratings.from_frame(
@@ -108,12 +107,9 @@ class TimeMarks:
             )
             for table, choices in ((answers, [0, 1]), (marks, list(classes)))
         )
-        is_anchored = events.path.isin(self.anchored_)
-        columns = events["item"], known.notna()[is_anchored], classes.get_indexer(known)
-        recording, is_real, kind = (torch.tensor(np.array(column)) for column in columns)
-        anchor = torch.full((len(events),), torch.nan, dtype=torch.float64)
-        anchor[is_anchored.tolist()] = is_real.double()
-        self.raters_, real, belief = _fit(marked, labels, recording, anchor, kind)
+        anchor = known.notna().astype(float).where(events.path.isin(self.anchored_))
+        columns = events["item"].to_numpy(), anchor.to_numpy(), classes.get_indexer(known)
+        self.raters_, real, belief = _fit(marked, labels, *map(torch.tensor, columns))
         events = events.assign(
             label=classes[belief.argmax(1).numpy()],
             confidence=(real * belief.amax(1)).numpy(),
@@ -121,34 +117,36 @@ class TimeMarks:
             marks=marked.votes()[:, 1].int().numpy(),
             annotators=marked.totals().int().numpy(),
         )
-        is_undisputed = (events.marks == events.annotators) & ~is_anchored
+        is_undisputed = (events.marks == events.annotators) & anchor.isna()
         is_kept = (events.p_event >= 0.5) | is_undisputed
 
-        counts = confusion_counts(labels, (belief * real[:, None])[None])[0].numpy()
+        counts = confusion_counts(labels, belief.mul_(real[:, None])[None])[0].numpy()
+        del belief
         who, true, given = np.nonzero(counts.round(2))
         cells = {"annotator": names[who], "truth": classes[true], "label": classes[given]}
         self.confusions_ = pd.DataFrame(cells).assign(count=counts[who, true, given].round(2))
-        figures = pd.DataFrame({"recall": self.raters_.recall()[0, :, 1]}).assign(
+        figures = pd.DataFrame({"recall": self.raters_.recall()[0, :, 1].detach()}).assign(
             precision=events.p_event[marks.event].groupby(marks.rater.to_numpy()).mean(),
             label_accuracy=pd.Series(counts.trace(axis1=1, axis2=2)) / counts.sum((1, 2)),
         )
-        is_compared = ((events.annotators > 1) | is_anchored).to_numpy()[answers.event]
-        figures = figures.join(offsets).loc[answers.rater[is_compared].unique()]
-        work = {
-            "recordings": rows.groupby("rater").path.nunique(),
-            "marks": marks.rater.value_counts(),
-        }
-        self.annotators_ = pd.DataFrame({"annotator": names}).assign(**work).join(figures)
+        is_compared = ((events.annotators > 1) | anchor.notna()).to_numpy()[answers.event]
+        self.annotators_ = pd.DataFrame({"annotator": names}).assign(
+            recordings=rows.groupby("rater")["item"].nunique(),
+            marks=np.bincount(marks.rater, minlength=len(names)),
+            **figures.join(habits).loc[answers.rater[is_compared].unique()],
+        )
 
         pairs = events.marks * (events.marks - 1), events.marks * (events.annotators - 1)
         self.agreement_ = {"pairwise_event_f": ratio_score(*pairs, events["item"].to_numpy())}
         self.agreement_ |= measure_agreement(labels)
         self.doubts_ = _doubts(answers[is_kept.to_numpy()[answers.event]], events, self.annotators_)
 
-        stems = self.paths_.map(lambda path: Path(path).stem)[events["item"]]
-        ids = numbered_ids(pd.Series(stems), events.index.to_series())
-        events["item"] = ids.str.replace(r"#(\d+)$", r"#event\1", regex=True)
-        self.marks_ = marks.assign(item=events["item"].array[marks.event])
+        stems = self.paths_.map(lambda path: Path(path).stem)[events["item"]].to_numpy()
+        numbers = events.groupby(stems).cumcount() + 1
+        events["item"] = stems + "#event" + numbers.astype(str)
+        self.marks_ = marks.assign(
+            **events[["item", "path"]].iloc[marks.event].set_axis(marks.index)
+        )
         self.consensus_, self.rejected_ = events[is_kept], events[~is_kept]
         return self
 
@@ -169,7 +167,7 @@ class TimeMarks:
                 "Known marks must be one set, of recordings that the annotators marked "
                 f"({listing(self.paths_, 3)}). Check the paths."
             )
-        return rows
+        return rows.assign(item=self.paths_.get_indexer(rows.path))
 
 
 def with_matched_marks(
@@ -230,40 +228,41 @@ def _instant_width(marks: pd.DataFrame) -> float:
     return np.fmin(gaps[gaps > 0].quantile(0.1), MAX_INSTANT_WIDTH)
 
 
-def _match(marks: pd.DataFrame, width: float) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """The marks with their `event`, and their edges as corrected and weighted; and raters' habits.
+def _match(marks: pd.DataFrame, width: float) -> tuple[pd.DataFrame, pd.DataFrame, pd.DataFrame]:
+    """The marks with their `event`, the events in order of time, and each rater's habits in time.
 
-    They are matched twice, the second time without each rater's earliness or lateness.
+    Marks are matched twice, the second time without each rater's earliness or lateness.
     """
-    raw = marks[EDGES]
-    spans = marks[["item", "rater", *EDGES, "channel", *BOX_COLUMNS]].assign(
-        kind=pd.factorize(marks.label)[0]
-    )
+    raw, kind = marks[EDGES], pd.factorize(marks.label)[0]
+    spans = marks[["item", "rater", *EDGES, "channel", *BOX_COLUMNS]].assign(kind=kind)
+    last = raw.end.groupby(marks["item"]).transform("max")
     for _ in range(2):
         event = _link(widened(spans, width))
         is_shared = event.duplicated(keep=False)
-        for _ in range(4):  # each one's offset shows in the others' residuals
-            residuals = (spans[EDGES] - spans[EDGES].groupby(event).transform("mean"))[is_shared]
-            offsets = (residuals + raw - spans[EDGES]).groupby(marks.rater).median()
-            zero = (
-                offsets.loc[ANCHOR].fillna(offsets.median())
-                if ANCHOR in offsets.index
-                else offsets.median()
-            )
+        for _ in range(4):  # one rater's offset shows in the others' residuals
+            centres = spans[EDGES].groupby(event).transform("mean")
+            offsets = (raw - centres).where(is_shared, axis=0).groupby(marks.rater).median()
+            zero = offsets.reindex([ANCHOR]).iloc[0].fillna(offsets.median())
             offsets = (offsets - zero).round(6)
             moved = raw - offsets.fillna(0).loc[marks.rater].to_numpy()
             moved["end"] = moved.end.mask(raw.start == raw.end, moved.start)
-            # What an offset would empty, or push out of the recording, stays as it was marked.
-            last = raw.end.groupby(marks["item"]).transform("max")
+            # What an offset would reverse, or push out of the recording, stays as it was marked.
             fits = (moved.start >= 0) & (moved.start <= moved.end) & (moved.end <= last)
             spans[EDGES] = moved.where(fits, raw, axis=0)
-    error = residuals.abs().mean(axis=1).groupby(marks.rater).mean().reindex(offsets.index)
-    noise = error.fillna(error.max()).fillna(0) + 1e-6
-    weight = marks.rater.map(noise**-2).mask(marks.rater == ANCHOR, 1e24)
-    marks = marks.assign(event=event, weight=weight, left=spans.start, right=spans.end)
-    middle = spans.start.groupby(event).transform("mean")
-    marks["event"] = marks.groupby(["item", middle, "event"]).ngroup()  # in order of time
-    return marks, offsets.add_suffix("_offset").assign(edge_error=error)
+    error = (spans[EDGES] - centres).abs().mean(axis=1).where(is_shared).groupby(marks.rater).mean()
+    weight = marks.rater.map((error.fillna(error.max()).fillna(0) + 1e-6) ** -2)
+    weight[marks.rater == ANCHOR] = 1e24
+    weight /= weight.groupby(event).transform("sum")
+    spans[EDGES] = spans[EDGES].mul(weight, axis=0)
+    summary = {"item": "first", "start": "sum", "end": "sum", "channel": "first"}
+    events = spans.groupby(event).agg(summary | dict.fromkeys(BOX_COLUMNS, "median"))
+    events = events.round(6).sort_values(["item", "start"])
+    habits = offsets.add_suffix("_offset").assign(edge_error=error)
+    return (
+        marks.assign(event=events.index.get_indexer(event)),
+        events.reset_index(drop=True),
+        habits,
+    )
 
 
 def _link(spans: pd.DataFrame) -> pd.Series:
@@ -286,14 +285,6 @@ def _link(spans: pd.DataFrame) -> pd.Series:
     return pd.Series(event)
 
 
-def _events(marks: pd.DataFrame) -> pd.DataFrame:
-    by_event = marks.groupby("event")
-    weighted = marks[["left", "right"]].mul(marks.weight, axis=0).groupby(marks.event).sum()
-    edges = weighted.div(by_event.weight.sum(), axis=0).set_axis(EDGES, axis=1).round(6)
-    parts = by_event[["item", "path"]].first(), edges, by_event.channel.first()
-    return pd.concat([*parts, by_event[BOX_COLUMNS].median()], axis=1).reset_index(drop=True)
-
-
 def _answers(rows: pd.DataFrame, marks: pd.DataFrame, events: pd.DataFrame) -> pd.DataFrame:
     """A row for each event and each rater who heard it, whose `label` is 1 if they marked it."""
     keys = ["event", "rater"]
@@ -306,6 +297,7 @@ def _answers(rows: pd.DataFrame, marks: pd.DataFrame, events: pd.DataFrame) -> p
     return answers.merge(said, how="left").fillna(0).query("label >= 0")
 
 
+@torch.no_grad()
 def _fit(
     marked: Ratings, labels: Ratings, recording: Tensor, anchor: Tensor, kind: Tensor
 ) -> tuple[MarkRaters, Tensor, Tensor]:
@@ -317,8 +309,8 @@ def _fit(
     """
     count, classes = len(labels.annotators), labels.class_count
     raters, namers = MarkRaters(count), ShrunkConfusion(count, classes)
-    real, belief = vote_shares(marked)[:, 1], vote_shares(labels)
-    is_seen = real > 0  # anchors that nobody marked are among the unseen
+    is_seen = marked.mean() > 0  # anchors that nobody marked are among the unseen
+    real, belief = is_seen.double(), vote_shares(labels)
     strength, local = real.new_tensor([3.0, 0.5])
     for _ in range(ROUNDS):
         belief *= real[:, None]
@@ -336,14 +328,16 @@ def _fit(
         false = 1 - real[labels.item]
         local = (false @ (likely / if_false) + 1) / (false.sum() + 2)
 
+        del belief  # two arrays of this size are enough
         belief = namers(labels)[0].add_(prior.log_())
         del prior
+        top = belief.amax(1)
+        if_event = top - softmax_(belief).amax(1).log()
         if_nothing = torch.zeros_like(real).index_add_(0, labels.item, if_false.log())
-        evidence = torch.stack([if_nothing, belief.logsumexp(1)], 1)
-        belief = belief.softmax(1)
+        evidence = torch.stack([if_nothing, if_event], 1) + real.new_tensor(PLACE_SHARES).log()
         belief[kind >= 0] = torch.eye(classes).to(belief)[kind[kind >= 0]]
         for _ in range(MARK_ROUNDS):
-            posterior, _ = raters.infer(marked, evidence + real.new_tensor(PLACE_SHARES).log())
+            posterior, _ = raters.infer(marked, evidence)
             real = anchor.where(anchor.isfinite(), posterior[0, :, 1])
             raters.update(marked, (torch.stack([1 - real, real]) * is_seen).T[None])
     return raters, real, belief

@@ -46,7 +46,7 @@ HALF_WEIGHT = 10.0
 # Time marks. For each event there are ten places that might be taken for one.
 PLACE_SHARES = (10 / 11, 1 / 11)
 # Imaginary answers [nothing, event] x [no, mark]. Misses are taken to be commoner than false marks.
-MARK_COUNTS = ((30.0, 0.3), (1.0, 3.0))
+MARK_COUNTS = ((100.0, 0.2), (1.0, 2.0))
 
 
 class MatrixRaters(RaterModel):
