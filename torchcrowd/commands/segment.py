@@ -83,7 +83,7 @@ def run_detection(model: "Grader | Detector", config: PredictConfig, context: Co
     )
     by = config.by and Path(by_file_name(config.by)).stem
     scanned = _scanned(dataset, by, config.by == "folder")
-    sites = scanned.filter([by])
+    sites = scanned.filter(items=[by])
     sounds = detections.sounds.join(sites, on="item")
     recordings = detections.recordings.join(scanned.filter([by, "recorded_at"]), on="item")
     rejected = detections.rejected.drop_duplicates("event")

@@ -19,7 +19,8 @@ from torchcrowd.features.frontend import FrequencyMasking
 from torchcrowd.parallel import Progress
 
 UNKNOWN = -1  # as a frame's fold
-FOLD, KIND, BEFORE, AFTER = range(4)  # a frame's targets; background is of kind 0
+# A frame's targets: its fold, its kind (0 is background), and its `reach` both ways.
+FOLD, KIND, REACH = 0, 1, slice(2, 4)
 FAR = 1e4  # frames to the edges of no mark
 CROPS, CROP_FRAMES = 8, 384
 DRAWS = 2**16
@@ -107,7 +108,7 @@ class Fit:
         # Half of the crops are around a mark, more often a rare class's, and half anywhere.
         targets = frames.targets.cpu()
         rows = self._is_known(targets).nonzero()[:, 0]
-        kinds, lengths = targets[rows, KIND].long(), targets[rows, BEFORE:].float().sum(1)
+        kinds, lengths = targets[rows, KIND].long(), targets[rows, REACH].float().sum(1)
         shares = (lengths < FAR) / lengths.clamp(min=1).double()
         totals = (shares / kinds.bincount(shares).clamp(min=1)[kinds].sqrt()).cumsum(0)
         evenly = torch.arange(DRAWS).double() / DRAWS
@@ -138,7 +139,7 @@ class Fit:
         mixture = torch.logaddexp(levels, other + gain) - softplus(gain)
         is_mixed = (self._jitter(1).abs() < MIXED) & self._is_known(others)
         levels = torch.where(is_mixed[..., None, None], mixture, levels)
-        is_shorter = others[..., BEFORE:].sum(-1) < targets[..., BEFORE:].sum(-1)
+        is_shorter = others[..., REACH].sum(-1) < targets[..., REACH].sum(-1)
         replaces = is_mixed & (others[..., KIND] > 0) & (is_shorter | (targets[..., KIND] == 0))
         targets = torch.where(replaces[..., None], others, targets)
         levels = levels * (1 + self._jitter(CONTRAST)[..., None, None])
@@ -154,7 +155,7 @@ class Fit:
         offsets = speed * places + self._jitter(CROP_FRAMES / 3)
         rows = (centres + offsets.round().long()) % len(frames.targets)
         targets = frames.targets[rows].float()
-        targets[..., BEFORE:] /= speed[..., None]
+        targets[..., REACH] /= speed[..., None]
         bands = torch.arange(BANDS, device=device) + self._jitter(1.5).round().long()
         levels = frames.levels[rows]
         bands = bands.clamp(0, BANDS - 1)[:, None, None].expand_as(levels)
@@ -163,7 +164,7 @@ class Fit:
     def _loss(self, scores: Tensor, middle: Tensor, reach: Tensor, targets: Tensor) -> Tensor:
         """Of call against background, of a call's middle, of its edges, and of its class."""
         is_known, is_call = self._is_known(targets), targets[..., KIND] > 0
-        wanted = targets[..., BEFORE:].clamp(min=0.05)
+        wanted = targets[..., REACH].clamp(min=0.05)
         # A long call has more frames, but should not count as many times more.
         brevity = (self.network.typical_frames / wanted.sum(-1)).clamp(max=3).sqrt()
         weights = is_known * torch.where(is_call, brevity, 1)
@@ -246,7 +247,7 @@ def _targets(frames: np.ndarray, marks: np.ndarray, known: np.ndarray) -> Tensor
         targets[rows, FOLD] = fold
     for rows, start, end, kind in within(marks):
         targets[rows, KIND] = kind
-        targets[rows, BEFORE:] = np.c_[frames[rows] - start, end - frames[rows]].clip(max=FAR / 3)
+        targets[rows, REACH] = np.c_[frames[rows] - start, end - frames[rows]].clip(max=FAR / 3)
     silence = np.tile([targets[0, FOLD], 0, FAR, FAR], (MARGIN, 1))
     return torch.tensor(np.r_[silence, targets]).half()
 

@@ -151,10 +151,15 @@ def train_detector(
         checkpoint = Checkpoint(checkpoints and checkpoints / stage, *inputs)
         fit_together(fits, seed, checkpoint, stage, progress)
 
+    def probe_without(fold: int) -> Probe | None:
+        seen, stretches = calls[calls.fold != fold], known[known.fold != fold]
+        return Probe.fit(encoder, embeddings, seen, stretches, len(labels)) if encoder else None
+
+    embeddings: dict[Any, torch.Tensor] = {}
     if checkpoints:  # a killed run's spectrograms then go with its checkpoints
         checkpoints.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(dir=checkpoints) as scratch:
-        frames, embeddings = Frames(Path(scratch, "levels")), {}
+        frames = Frames(Path(scratch, "levels"))
         advance = counter(progress, "Reading recordings", known["item"].nunique())
         for item, stretches in known.groupby("item"):
             last = stretches.end.max() + PAUSE_SECONDS
@@ -169,8 +174,7 @@ def train_detector(
         fit(fits, "Training")
         tables = []
         for each in fits:
-            training = [spans[spans.fold != each.held_out] for spans in (calls, known)]
-            listener = encoder and Probe.fit(encoder, embeddings, *training, len(labels))
+            listener = probe_without(each.held_out)
             found = []
             for item, proposed in frames.candidates(each.network, each.held_out).items():
                 heard = listener(embeddings[item]) if listener else None
@@ -183,7 +187,7 @@ def train_detector(
     candidates = pd.concat(tables, ignore_index=True)
     held = calls[calls.fold.isin(counts.index)]
     threshold, overlap = _choose(candidates, held)
-    listener = Probe.fit(encoder, embeddings, calls, known, len(labels)) if encoder else None
+    listener = probe_without(UNKNOWN)
     detector = Detector(network.cpu().eval(), labels, threshold, overlap, listener, device)
     sources = known.drop_duplicates("item")[["item", "path", "channel"]]
     scored = _judged_by_others(candidates, held).merge(sources, on="item")
@@ -217,7 +221,9 @@ def _read(
     rows = pd.concat([rows.assign(verdict=""), verdicts], ignore_index=True)
     rows["label"] = rows.label.mask(rows.label.isin(NO_LABEL), "call")
 
-    clips = span_clips(rows.assign(item=rows.label))
+    # A blank row beside marks is checked by one of those, lest a whole night be held in memory.
+    first_marks = rows.groupby("path")[["start", "end"]].transform("first")
+    clips = span_clips(rows.fillna(first_marks).assign(item=rows.label))
     infos = usable_clips(clips, replace(options, min_samples=1), warn, probe)
     rows = rows.iloc[list(infos)].assign(
         seconds=[info.seconds for info in infos.values()],
@@ -229,6 +235,9 @@ def _read(
     rows["group"] = rows.get("group", content).groupby(content).transform("first").fillna(content)
 
     drawn, judged = rows[rows.verdict == ""], rows[rows.verdict != ""]
+    if len(judged):
+        yes, no = (sum(judged.verdict == answer) for answer in ("yes", "no"))
+        say(f"Listeners' verdicts add {yes:,} calls and {no:,} spans of background.")
     overruled = match_events(drawn.dropna(subset="start"), judged, ["item", "label"]) >= 0
     rows["is_background"] = rows.label.str.casefold().isin(BACKGROUND) | (rows.verdict == "no")
     rows.loc[drawn.dropna(subset="start").index[overruled], "is_background"] = True

@@ -35,7 +35,7 @@ class CallDetector(nn.Module):
         self, classes: int, rate: int, seconds: float, band: Sequence[float], width: int = 96
     ) -> None:
         super().__init__()
-        self.settings = {
+        self.settings: dict[str, Any] = {
             "classes": classes,
             "rate": rate,
             "seconds": seconds,
@@ -144,7 +144,8 @@ def stream_levels(
         if following is not None:
             owned &= places < CONTEXT + BLOCK
         yield levels, frames, owned
-        waves, first = following, first + BLOCK * len(waves)
+        first += BLOCK * len(waves)
+        waves = following
 
 
 @torch.no_grad()

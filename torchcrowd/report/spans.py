@@ -248,6 +248,6 @@ def detector_sections(
     for title, spans in errors.items():
         if len(spans):
             named = spans.assign(item=[Path(path).stem for path in spans.path])
-            blocks = [playable(named, "label", "confidence"), *close_ups(named)]
-            sections.append(Section(title, blocks))
+            players = playable(named, "label", "confidence")
+            sections.append(Section(title, [players, *close_ups(named)]))
     return [*sections, used]

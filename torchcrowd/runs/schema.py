@@ -479,7 +479,7 @@ COMMANDS = {
         TrainConfig,
         "commands.train",
         {
-            "Input": "audio features labels scale traits group",
+            "Input": "audio features labels scale group",
             "Model": "model sets encoder detect",
             "Scoring": "folds by gold",
         },
