@@ -1,11 +1,11 @@
 """A table's cells as text or numbers, and the place of each in its file."""
 
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -60,6 +60,11 @@ class Table:
     def columns(self) -> list[str]:
         return self.cells.column_names
 
+    @property
+    def distinct_columns(self) -> list[str]:
+        """Those whose heading no other has, and so can be read."""
+        return pd.Index(self.columns).drop_duplicates(keep=False).tolist()
+
     def place(self, position: int, column: str | None = None) -> str:
         row = f"{self}, row {self.rows[position]}"
         return f"{row}, column {column}" if column and not self.headings else row
@@ -69,6 +74,14 @@ class Table:
             return self
         return replace(self, cells=self.cells.filter(mask), rows=self.rows[mask])
 
+    def without(self, columns: Collection[str | None]) -> "Table":
+        kept = [position for position, name in enumerate(self.columns) if name not in columns]
+        return replace(self, cells=self.cells.select(kept))
+
+    def renamed(self, headings: dict) -> "Table":
+        columns = [headings.get(column, column) for column in self.columns]
+        return replace(self, cells=self.cells.rename_columns(columns))
+
     def with_text(self, column: str, cells: pd.Series | np.ndarray | Column) -> "Table":
         position = self.columns.index(column)
         text = pa.array(cells, pa.string())
@@ -77,17 +90,17 @@ class Table:
     def with_note(self, note: str) -> "Table":
         return replace(self, notes=(*self.notes, note))
 
-    def describe_roles(self, form: str, roles: dict[str, list[str]]) -> str:
-        """The columns of each role, and those that have none."""
-        used = {self.find([part]) for part in self.options.item_columns}.union(*roles.values())
+    def describe_roles(self, form: str, roles: Mapping[str, Any]) -> str:
+        """The column or columns of each role, if it has any; and those that have no role."""
+        used = {self.find([part]) for part in self.options.item_columns}
+        given = []
+        for role, columns in roles.items():
+            if columns := [columns] if isinstance(columns, str) else columns:
+                used.update(columns)
+                given.append(f"{role}: {listing(name or 'the first column' for name in columns)}")
         unused = [column or "the unnamed one" for column in self.columns if column not in used]
-        given = "; ".join(
-            f"{role}: {listing(column or 'the first column' for column in columns)}"
-            for role, columns in roles.items()
-            if columns
-        )
         others = f" Other columns, not used for this: {listing(unused, 40)}." if unused else ""
-        return f"{self}: {form} ({given}).{others}"
+        return f"{self}: {form} ({'; '.join(given)}).{others}"
 
     def find(self, usual: Iterable[str], besides: Collection[str | None] = ()) -> str | None:
         """The column that has the earliest of the `usual` names, in any case."""
@@ -182,15 +195,16 @@ class Table:
     def filled(self, column: str) -> pd.Series:
         """As `text`, for a column that may not have a blank."""
         cells = self.text(column)
-        self.refuse_blanks(column, np.flatnonzero(cells == ""))
+        self.refuse_blanks(column, cells == "")
         return cells
 
-    def refuse_blanks(self, column: str, positions: np.ndarray) -> None:
-        if len(positions):
-            raise InputError(
-                f"{self.place(positions[0], column)}: the cell is blank. Fill it in, or delete "
-                "the row."
-            )
+    def refuse(self, is_wrong: Any, fault: str, column: str | None = None) -> None:
+        """Stop at the first row that the mask marks, if any."""
+        if is_wrong.any():
+            raise InputError(f"{self.place(is_wrong.argmax(), column)}: {fault}")
+
+    def refuse_blanks(self, column: str, is_blank: Any) -> None:
+        self.refuse(is_blank, "the cell is blank. Fill it in, or delete the row.", column)
 
     def unique_ids(self, column: str, remedy: str = "Keep one row for each.") -> pd.Index:
         ids = pd.Index(self.filled(column), name="item")
@@ -198,11 +212,7 @@ class Table:
         return ids
 
     def refuse_repeats(self, ids: pd.Index | pd.Series, repeats: np.ndarray, remedy: str) -> None:
-        if repeats.any():
-            raise InputError(
-                f"{self.place(int(repeats.argmax()))}: duplicate items "
-                f"({listing(ids[repeats].unique())}). {remedy}"
-            )
+        self.refuse(repeats, f"duplicate items ({listing(ids[repeats].unique())}). {remedy}")
 
     def numbers(self, columns: Sequence[str], missing: Iterable[str] = ()) -> np.ndarray:
         """[rows, columns] float64: NaN for a blank, NA or a `missing` word.

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from torchcrowd.data.paths import FRAME_SUFFIXES, HTK_SUFFIXES, first_line, read_bytes, read_text
+from torchcrowd.data.paths import FRAME_SUFFIXES, HTK_SUFFIXES, first_lines, read_bytes, read_text
 from torchcrowd.errors import InputError
 
 _HTK_HEADER = struct.Struct(">iihH")
@@ -28,7 +28,7 @@ def is_frame_file(path: Path) -> bool:
     """A .txt file holds frames if its first line is all numbers: it may be a table or a README."""
     if path.suffix.lower() != ".txt":
         return path.suffix.lower() in FRAME_SUFFIXES
-    line = first_line(path)
+    line = first_lines(path)[0]
     return bool(line) and not line.lower().replace("nan", "").strip("0123456789+-.e \t")
 
 

@@ -53,8 +53,8 @@ class Source:
         spare = [
             column
             for table in self.tables
-            for column in table.columns
-            if name_key(column) not in self.taken and table.columns.count(column) == 1
+            for column in table.distinct_columns
+            if name_key(column) not in self.taken
         ]
         return [column for column in dict.fromkeys(spare) if column != self.tables[0].item_column()]
 

@@ -73,9 +73,8 @@ class Manifest:
         if self.source is None:
             return self.items.to_frame(index=False)
         renamed = {label_column(self.source): "label", self.source.find(names.GROUP): "group"}
-        unique = pd.Index(self.source.columns).drop_duplicates(keep=False)
         # A chosen label column comes last, and so wins over one called label.
-        columns = sorted(unique, key=lambda column: column in renamed)
+        columns = sorted(self.source.distinct_columns, key=lambda column: column in renamed)
         return pd.DataFrame({renamed.get(name, name): self.source.text(name) for name in columns})
 
     @property
@@ -200,7 +199,7 @@ def _table_marks(
 
     A recording that was checked and found empty has a row without times.
     """
-    table = _without(table, [table.find([name]) for name in options.ignore_columns or []])
+    table = table.without(names.among(table.columns, options.ignore_columns or []))
     table = _labelled_by(_renamed(table, options.rename or {}), ["event_label"])
     path, label = table.find(_PATH_NAMES), label_column(table)
     rater = table.find([options.annotator_column or "annotator", *names.ANNOTATOR])
@@ -212,15 +211,12 @@ def _table_marks(
         with suppress(InputError):  # marks can be matched without their recordings
             files = files.map(_locate(table, files, options.audio, notes))
     rows, roles = spans.read_spans(table, files, points=True)
-    if len(endless := np.flatnonzero(rows.start.notna() & rows.end.isna())):
-        raise InputError(
-            f"{table.place(endless[0])}: the mark has no end. For an instant, repeat its start."
-        )
+    endless = rows.start.notna() & rows.end.isna()
+    table.refuse(endless, "the mark has no end. For an instant, repeat its start.")
     named = roles | {"path": path, "label": label, "annotator": rater}
-    described = {role: [column] for role, column in named.items() if column}
-    notes += [*table.notes, table.describe_roles("time marks", described)]
-    unique = pd.Index(table.columns).drop_duplicates(keep=False)
-    others = {name: table.text(name) for name in names.without(unique, ["", *named.values()])}
+    notes += [*table.notes, table.describe_roles("time marks", named)]
+    unused = names.without(table.distinct_columns, ["", *named.values()])
+    others = {name: table.text(name) for name in unused}
     if item := _id_column(table, list(named.values())):
         others["item"] = table.text(item)
     labels = table.text(label).replace(NO_LABEL, "") if label else ""
@@ -340,8 +336,8 @@ def table_manifest(table: Table, options: AudioOptions) -> Manifest:
     files = written.map(_locate(table, written, flags.audio, notes))
     if column := table.find(["digest"]):
         refuse_changed(table.path, files, table.text(column))
-    ignored = [table.find([name]) for name in flags.ignore_columns or []]
-    rows, span_roles = spans.read_spans(_without(table, ignored), files)
+    ignored = names.among(table.columns, flags.ignore_columns or [])
+    rows, span_roles = spans.read_spans(table.without(ignored), files)
     rows["path"] = files
     span_numbers = rows.groupby(list(rows), sort=False, dropna=False).ngroup()
 
@@ -355,7 +351,7 @@ def table_manifest(table: Table, options: AudioOptions) -> Manifest:
     ids = pd.Series("", rows.index)
     if id_column is not None:
         ids = table.text(id_column)
-        table.refuse_blanks(id_column, np.flatnonzero((ids == "") & ~blank))
+        table.refuse_blanks(id_column, (ids == "") & ~blank)
     row_numbers = rows.index.to_series()
     if not ids.all():
         stems = written.map(cache(_without_suffix))
@@ -367,15 +363,14 @@ def table_manifest(table: Table, options: AudioOptions) -> Manifest:
 
     roles = {"item": id_column, "path": path_column, **span_roles}
     roles.update(label=label, annotator=rater, group=table.find(names.GROUP))
-    described = {role: [column] for role, column in roles.items() if column}
-    notes.insert(0, table.describe_roles("a manifest", described))
+    notes.insert(0, table.describe_roles("a manifest", roles))
     if rows.start.isna().all():
         items = ids if id_column or rater else row_numbers
         item_files = pd.DataFrame({"item": items, "file": span_numbers}).drop_duplicates().file
-        unread = _without(table, ["", *roles.values()])
+        unread = table.without(["", *roles.values()])
         notes += _shared_files(unread, item_files, asked=flags.rename is not None)
 
-    cells = _without(table, [id_column, "item"]).cells
+    cells = table.without([id_column, "item"]).cells
     table = replace(table, cells=cells.append_column("item", pa.array(ids, pa.string())))
     distinct = ~rows.duplicated().to_numpy() if rater else np.ones(len(rows), bool)
     remedy = (
@@ -402,17 +397,11 @@ def _read_kaldi_list(path: Path, options: AudioOptions) -> Table:
     return Table.from_frame(pd.DataFrame(rows, columns=["item", "path"]), path, options)
 
 
-def _without(table: Table, columns: list[str | None]) -> Table:
-    kept = [position for position, name in enumerate(table.columns) if name not in columns]
-    return replace(table, cells=table.cells.select(kept))
-
-
 def _renamed(table: Table, renaming: dict[str, str]) -> Table:
     """One flag serves --audio and --queries, so a name that this table lacks is no fault."""
     renamed = {column: new for old, new in renaming.items() if (column := table.find([old]))}
     displaced = {column: f"old {column}" for column in names.among(table.columns, renamed.values())}
-    headings = [(displaced | renamed).get(column, column) for column in table.columns]
-    return replace(table, cells=table.cells.rename_columns(headings))
+    return table.renamed(displaced | renamed)
 
 
 def _labelled_by(table: Table, headings: list[str]) -> Table:
@@ -505,7 +494,7 @@ def _shared_files(table: Table, files: pd.Series, *, asked: bool) -> list[str]:
         return []
     fact = f"{table}: {len(shared):,} items share a file with another, and have no span"
     suspects = []
-    for column in pd.Index(table.columns).drop_duplicates(keep=False):
+    for column in table.distinct_columns:
         cells = table.text(column)[shared.index]
         is_numeric = cells.str.fullmatch(r"[-0-9.,:eE ]*").all()
         if is_numeric and cells.groupby(shared).nunique().max() > 1:

@@ -37,6 +37,7 @@ HTK_SUFFIXES = (".htk", ".mfc", ".mfcc", ".plp", ".fea")
 FRAME_SUFFIXES = (".npy", *HTK_SUFFIXES, ".txt")
 COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zip")
 MAX_UNPACKED_BYTES = 2**30
+HEAD_BYTES = 2**14
 RECEIPT = ".torchcrowd.json"  # marks a finished run, and says what was written, and where
 
 _OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
@@ -202,11 +203,11 @@ def read_text(path: Path, encoding: str) -> str:
     return text
 
 
-def first_line(path: Path) -> str:
-    """The first line that is not blank, as ASCII: enough to tell a format in any encoding."""
-    head = read_bytes(path, 1 << 16).replace(b"\0", b"")
-    lines = head.lstrip(b"\xff\xfe\xef\xbb\xbf").lstrip().splitlines()
-    return lines[0].decode("ascii", "replace") if lines else ""
+def first_lines(path: Path) -> list[str]:
+    """The ASCII of a few lines that are not blank: enough to tell a format in any encoding."""
+    head = read_bytes(path, HEAD_BYTES).replace(b"\0", b"").lstrip(b"\xff\xfe\xef\xbb\xbf")
+    lines = head.lstrip().splitlines()[:20]
+    return [line.strip().decode("ascii", "replace") for line in lines if line.strip()] or [""]
 
 
 def refuse_unread_format(path: Path, head: bytes, suffix: str | None = None) -> None:

@@ -98,7 +98,7 @@ def read_sheets(
     paths.refuse_unread_format(path, head, suffix)
     if suffix in WORKBOOK_SUFFIXES:
         tables = _read_workbook(path, options, header)
-    elif suffix in _JSON_SUFFIXES or _JSON_START.match(paths.first_line(path)):
+    elif suffix in _JSON_SUFFIXES or _JSON_START.match(paths.first_lines(path)[0]):
         tables = [_read_json(path, options, ask_layout)]
     elif suffix in _PARQUET_SUFFIXES:
         tables = [_read_parquet(path, replace(options, decimal="auto"), header)]

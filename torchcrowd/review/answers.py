@@ -57,7 +57,7 @@ def read_rows(table: Table) -> pd.DataFrame:
     columns.update(
         item=table.find_item_column(), label=label_column(table), answer=table.find(["verdict"])
     )
-    spans = table.cells.drop_columns({"item", columns["digest"]} & set(table.columns))
+    spans = table.without(["item", columns["digest"]]).cells
     spans = spans.append_column("item", [np.arange(len(table)).astype(str)])
     options = AudioOptions(rename=getattr(table.options, "rename", None))
     clips = table_manifest(replace(table, cells=spans), options).clips
@@ -153,8 +153,7 @@ def recall_verdicts(
 ) -> pd.DataFrame:
     """What was said of detections: a span table with `label`, and a `verdict` of yes or no."""
     tables = [open_table(path, AudioOptions()) for path in as_paths(paths)]
-    history = _keep(pd.concat(map(_read_verdicts, tables)), clips, context)
-    return _verdicts_on(history, clips, context).query("verdict != @UNSURE")
+    return _keep(pd.concat(map(_read_verdicts, tables)), clips, context).query("verdict != @UNSURE")
 
 
 def recall_search(
@@ -168,8 +167,7 @@ def recall_search(
     rows = _read_queries(config, context.say)
     if config.out and command_of(config.out) == "search":
         rows = pd.concat([_continued(read_search(config.out), rows), rows])
-    history = _keep(rows[rows.answer != EXAMPLE], clips, context)
-    verdicts = _verdicts_on(history, clips, context)
+    verdicts = _keep(rows[rows.answer != EXAMPLE], clips, context)
 
     given = follow_moves(rows[rows.answer == EXAMPLE], clips)
     given = given.drop_duplicates([*FILE_SPAN, "question"])
@@ -254,16 +252,11 @@ def _history(verdicts: pd.DataFrame) -> pd.DataFrame:
 
 
 def _keep(verdicts: pd.DataFrame, clips: Sequence[Clip], context: Context) -> pd.DataFrame:
-    """Their history, which the new run stores."""
+    """Store their history in the run, and give those that count, for each copy among `clips`."""
     history = follow_moves(_history(verdicts), clips)
     if len(history):
         columns = [*FILE_SPAN, "query", "label", "answer", *ORIGIN]
         write_rows(history, columns, context.folder / VERDICTS)
-    return history
-
-
-def _verdicts_on(history: pd.DataFrame, clips: Sequence[Clip], context: Context) -> pd.DataFrame:
-    """Those that count, once for each copy of their recording among the `clips`."""
     remedy = f"{VERDICTS} keeps the verdicts on them, which count once their paths are right."
     verdicts = only_found(standing(history), remedy, True, context.warn)
     copies = verdicts.merge(_files(clips), "left", "digest", suffixes=("_judged", ""))
@@ -304,11 +297,8 @@ def _read_verdicts(table: Table) -> pd.DataFrame:
     if not table.find(["verdict"]):
         raise InputError(f"{table}: no column is called verdict. Give a file that `listen` saved.")
     rows = read_rows(table)
-    if len(nameless := rows.index[(rows.question == "") & (rows.answer != "")]):
-        raise InputError(
-            f"{table.place(nameless[0])}: the verdict names no query. Give it in a column called "
-            "label."
-        )
+    is_nameless = (rows.question == "") & (rows.answer != "")
+    table.refuse(is_nameless, "the verdict names no query. Give it in a column called label.")
     return rows
 
 

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import replace
 from operator import itemgetter
 from pathlib import Path
 
@@ -45,8 +44,8 @@ def read(path: Path, options: TableOptions) -> Annotation:
     """One span per selection and channel, timed within its own file."""
     table = open_table(path, options)
     spelling = {_key(name): name for name in _READ}
-    headings = [spelling.get(_key(column), column) for column in table.columns]
-    table = _one_row_per_selection(replace(table, cells=table.cells.rename_columns(headings)))
+    table = table.renamed({column: spelling.get(_key(column), column) for column in table.columns})
+    table, headings = _one_row_per_selection(table), table.columns
     begin, end, offset, low, high, channel = (
         table.numbers_or_nan(table.find([name])) for name in _NUMBERS
     )

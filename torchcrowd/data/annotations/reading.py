@@ -33,7 +33,6 @@ TIMIT_RATE = 16_000
 # films outlast sound.
 GRID_TOLERANCE, GRID_SHARE = 0.1, 0.01
 
-_HEAD_BYTES = 1 << 14
 _COLUMNS = ["item", "start", "end", "label"]
 _TEXT_SUFFIXES = (".txt", ".tsv", ".csv")
 _TIMIT_SUFFIXES = {"word": ".wrd", "phone": ".phn"}
@@ -60,7 +59,7 @@ def find_reader(path: Path, options: AudioOptions) -> Callable[..., Annotation] 
         return raven.read
     if suffix not in (*_TEXT_SUFFIXES, *_TIMIT_SUFFIXES.values()):
         return None
-    lines = _first_lines(path) or [""]
+    lines = paths.first_lines(path)
     if suffix not in _TEXT_SUFFIXES:
         return audacity.read_timit if audacity.TIMIT_LINE.fullmatch(lines[0]) else None
     if any(raven.is_header(_cells(line)) for line in lines):
@@ -78,15 +77,15 @@ def is_blank(path: Path) -> bool:
     """For a recording without marks, Audacity exports an empty file, and others only a header."""
     if paths.plain_suffix(path) not in _TEXT_SUFFIXES:
         return False
-    headers = [names_times(_cells(line)) for line in _first_lines(path) if any(_cells(line))]
-    only_header = sum(headers) == 1 and headers[-1] and path.stat().st_size < _HEAD_BYTES
+    headers = [names_times(_cells(line)) for line in paths.first_lines(path) if any(_cells(line))]
+    only_header = sum(headers) == 1 and headers[-1] and path.stat().st_size < paths.HEAD_BYTES
     return only_header or not headers
 
 
 def lacks_times(path: Path) -> bool:
     """Whether a text table's first lines show that, which spares reading a large one."""
     is_text = paths.plain_suffix(path) in _TEXT_SUFFIXES
-    return is_text and not any(names_times(_cells(line)) for line in _first_lines(path))
+    return is_text and not any(names_times(_cells(line)) for line in paths.first_lines(path))
 
 
 def read_annotations(
@@ -169,13 +168,6 @@ def read_alignments(path: Path, unit: str, items: pd.Index, options: AudioOption
         hint = near_matches(ids, items)
         raise InputError(f"{path}: no {unit} belongs to a recording. Check the ids.{hint}")
     return rows[matched].assign(item=items[positions[matched]]).reset_index(drop=True)
-
-
-def _first_lines(path: Path) -> list[str]:
-    """The ASCII of a few lines that are not blank: enough to tell a format in any encoding."""
-    head = paths.read_bytes(path, _HEAD_BYTES).replace(b"\0", b"").lstrip(b"\xff\xfe\xef\xbb\xbf")
-    lines = head.lstrip().splitlines()[:20]
-    return [line.strip().decode("ascii", "replace") for line in lines if line.strip()]
 
 
 def _cells(line: str) -> list[str]:
@@ -293,9 +285,6 @@ def _aligned_rows(table: Table, unit: str) -> pd.DataFrame:
             f"{table}: it needs the columns item, start, end and {unit}, not "
             f"{listing(table.columns)}."
         )
-    if len(untimed := np.flatnonzero(np.isnan(ends))):
-        raise InputError(
-            f"{table.place(untimed[0])}: the {unit} has no end. Give its times, or delete the row."
-        )
+    table.refuse(np.isnan(ends), f"the {unit} has no end. Give its times, or delete the row.")
     items = table.filled(table.item_column())
     return pd.DataFrame({"item": items, "start": starts, "end": ends, "label": table.text(label)})

@@ -70,9 +70,9 @@ def answer_columns(
     """A column for each file and trait. `beside` are the other ratings."""
     if not files:
         return []
-    pages = _open_pages(files, options)
+    pages, latest = _open_pages(files, options)
     columns = []
-    for number, answers in _latest_answers(pages).groupby(level=0):
+    for number, answers in latest.groupby(level=0):
         table = pages[number].keep(np.isin(range(len(pages[number])), answers.droplevel(0).index))
         trait_column = table.find(["trait"])
         traits = table.filled("trait") if trait_column else pd.Series([ONLY_TRAIT] * len(table))
@@ -109,7 +109,7 @@ def what_pages_say(options: LabelOptions) -> tuple[list, dict[str, dict], str]:
     files = [file for path in as_paths(options.labels) for file in answer_files(path)]
     if not files:
         return [], {}, ""
-    answers = _latest_answers(_open_pages(files, options))
+    _, answers = _open_pages(files, options)
     labels = answers.groupby(["item", "annotator"]).label.max()
     last = answers[answers.scale.str.startswith("{")].drop_duplicates("trait", keep="last")
     scales = {}
@@ -130,18 +130,27 @@ def _is_saved_page(file: Path) -> bool:
     return "timestamp" in header and "heardby" not in header  # which verdicts and names have
 
 
-def _open_pages(files: Sequence[Path], options: LabelOptions) -> list[Table]:
-    """With each rating under the id that its sound has now, which no other sound may have."""
+def _open_pages(files: Sequence[Path], options: LabelOptions) -> tuple[list[Table], pd.DataFrame]:
+    """The pages, and by file and row the answers that count: a page saved twice counts once.
+
+    Each rating is under the id that its sound has now, which no other sound may have.
+    """
     pages = [_open_page(file, options) for file in files]
     if getattr(options, "audio", None):
         pages = _under_present_ids(pages, options)
-    heard = _latest_answers(pages).query("digest != ''").drop_duplicates(["item", "digest"])
+    columns = COLUMNS + LATER_COLUMNS
+    frames = [page.frame([name for name in columns if name in page.columns]) for page in pages]
+    answers = pd.concat(frames, keys=range(len(pages))).reindex(columns=columns)
+    in_order = answers.astype("str").fillna("").sort_values("timestamp", kind="stable")
+    latest = in_order.drop_duplicates(["item", "annotator", "trait", PAGE_COLUMN], keep="last")
+    latest = latest[latest.undone == ""]
+    heard = latest.query("digest != ''").drop_duplicates(["item", "digest"])
     if len(shared := heard["item"][heard["item"].duplicated()]):
         raise InputError(
             f"{listing(files)}: {len(shared):,} ids stand for different sounds in different files "
             f"({listing(shared, 5)}). Give each sound its own id in the column item."
         )
-    return pages
+    return pages, latest
 
 
 def _under_present_ids(pages: list[Table], options: Any) -> list[Table]:
@@ -174,23 +183,11 @@ def _under_present_ids(pages: list[Table], options: Any) -> list[Table]:
 def _open_page(file: Path, options: LabelOptions) -> Table:
     """With the headings spelt as the page wrote them."""
     table = open_table(file, replace(options, item_column=None))
-    spelling = {table.find([column]): column for column in (*COLUMNS, *LATER_COLUMNS)}
-    headings = [spelling.get(column, column) for column in table.columns]
-    if absent := [column for column in COLUMNS if column not in (*headings, "trait")]:
+    table = table.renamed({table.find([name]): name for name in COLUMNS + LATER_COLUMNS})
+    if absent := [column for column in COLUMNS if column not in (*table.columns, "trait")]:
         raise InputError(
             f"{file}: a listening page saved it, but it lacks {listing(absent)}. Save it again."
         )
-    table = replace(table, cells=table.cells.rename_columns(headings))
     # Under the --decimal comma of another file, 1.125 would be a thousand; 1.1250 cannot be.
     labels = table.text("label").str.replace(r"^(-?\d+\.\d{3})$", r"\g<1>0", regex=True)
     return table.with_text("label", labels)
-
-
-def _latest_answers(pages: list[Table]) -> pd.DataFrame:
-    """By file and row. A page that is saved half-way and again at the end counts once."""
-    columns = [*COLUMNS, *LATER_COLUMNS]
-    frames = [page.frame([name for name in columns if name in page.columns]) for page in pages]
-    answers = pd.concat(frames, keys=range(len(pages))).reindex(columns=columns)
-    in_order = answers.astype("str").fillna("").sort_values("timestamp", kind="stable")
-    latest = in_order.drop_duplicates(["item", "annotator", "trait", PAGE_COLUMN], keep="last")
-    return latest[latest.undone == ""]

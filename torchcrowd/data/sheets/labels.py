@@ -1,7 +1,7 @@
 """The ratings of every trait in a file, and known answers, coded as those ratings are."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -30,7 +30,7 @@ class Labels:
 
     traits: dict[str, Ratings]
     notes: list[str]
-    columns: list[RatingColumn] = field(default_factory=list)
+    columns: list[RatingColumn]
 
     @property
     def items(self) -> pd.Index:
@@ -69,7 +69,7 @@ def read_answers(
     """[items] float64: each item's known answer as a class position or a value, or NaN."""
     table, column = _answer_column(open_table(path, options), trait, ratings, options)
     ids = table.unique_ids(table.item_column())
-    say(table.describe_roles("known answers", {"item": [table.item_column()], trait: [column]}))
+    say(table.describe_roles("known answers", {"item": table.item_column(), trait: column}))
     rows = match_ids(ratings.items, ids, options, table)
     if (rows < 0).all():
         hint = near_matches(ratings.items.unique(), ids)

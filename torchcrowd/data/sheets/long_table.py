@@ -273,10 +273,10 @@ def _describe_tables(columns: list[RatingColumn]) -> list[str]:
             first = by_table[table][0]
             role = {"wide": "raters", "counts": "classes"}.get(first.layout, "label")
             roles = {
-                "item": [table.item_column()],
-                "rater": [first.rater_column] if first.rater_column else [],
-                "trait": [first.trait_column] if first.trait_column else [],
-                role: list(dict.fromkeys(rated.column for rated in by_table[table])),
+                "item": table.item_column(),
+                "rater": first.rater_column,
+                "trait": first.trait_column,
+                role: dict.fromkeys(rated.column for rated in by_table[table]),
             }
             notes.append(table.describe_roles(f"ratings in the {first.layout} layout", roles))
         if others:
@@ -339,7 +339,7 @@ def _raters_of(rated: RatingColumn) -> pd.Series:
     raters = table.text(rated.rater_column)
     if (blank := raters == "").any():
         answered = table.text(rated.column) != ""
-        table.refuse_blanks(rated.rater_column, np.flatnonzero(blank & answered))
+        table.refuse_blanks(rated.rater_column, blank & answered)
     return raters
 
 
@@ -358,7 +358,7 @@ def _filled_cells(rated: RatingColumn, item: np.ndarray, rater: np.ndarray | Non
         cells["annotator"] = np.broadcast_to(rater, len(table))
         filled &= rater >= 0
     filled &= rated.rows
-    table.refuse_blanks(table.item_column(), np.flatnonzero(filled & (item < 0)))
+    table.refuse_blanks(table.item_column(), filled & (item < 0))
     return pa.table(cells) if filled.all() else pa.table(cells).filter(filled)
 
 

@@ -175,7 +175,7 @@ def melt_survey(table: Table, options: LabelOptions, reserved: Iterable[str | No
     }
     if len(set(traits)) > 1 or options.traits:
         cells["trait"] = np.repeat(traits, len(table))
-    roles = {"rater": [rater or "the row"], "items": list(headings)}
+    roles = {"rater": rater or "the row", "items": headings}
     return replace(
         table.with_note(table.describe_roles("by_rater layout", roles)),
         cells=pa.table(cells),
