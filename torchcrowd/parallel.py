@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from torchcrowd.devices import MAX_THREADS, budget_divided, keep_freed_memory, own_device
+from torchcrowd.devices import MAX_THREADS, Device, budget_divided, keep_freed_memory, own_device
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
@@ -37,7 +37,7 @@ class Runtime:
     `device` may be `auto`, which each stage resolves by its own size.
     """
 
-    device: str = "auto"
+    device: Device = "auto"
     executor: Executor | None = None
     progress: Progress = no_progress
     say: Callable[[str], None] = lambda message: None
@@ -47,6 +47,9 @@ class Runtime:
     def for_tasks(self) -> dict[str, Any]:
         """The keywords of a function that shares out its work."""
         return {"device": self.device, "executor": self.executor, "progress": self.progress}
+
+
+PLAIN_RUNTIME = Runtime()
 
 
 def counter(progress: Progress, stage: str, total: int) -> Callable[[], None]:

@@ -38,6 +38,7 @@ from torchcrowd.features.options import FeatureOptions
 from torchcrowd.features.settings import resolve_settings
 from torchcrowd.models.networks import Architecture
 from torchcrowd.models.two_stage import Truth
+from torchcrowd.parallel import Runtime
 
 INNER_FOLDS, SEEDS = 3, 5
 
@@ -68,7 +69,7 @@ def ravdess(kind: str, third: int = 0) -> Study:
         settings = resolve_settings(
             FeatureOptions(sets=["emobase"]), dataset.clips or [], dataset.infos or []
         )
-        table = assemble_features(dataset, settings, None, device="cpu")
+        table = assemble_features(dataset, settings, None, Runtime(device="cpu"))
     y, groups = (
         dataset.traits["label"].votes().argmax(1).numpy(),
         pd.factorize(dataset.groups, sort=True)[0],

@@ -18,6 +18,7 @@ from torchcrowd.data.voices import RATE, synthesise_vowel
 from torchcrowd.dtw import scan
 from torchcrowd.features.frames import frames_of_files
 from torchcrowd.features.options import FrameOptions
+from torchcrowd.parallel import Runtime
 from torchcrowd.retrieval import discover_corpus, read_corpus, search_corpus
 from torchcrowd.retrieval.corpus import Corpus
 
@@ -233,7 +234,7 @@ def test_discovered_terms_are_the_words_and_train_a_model(corpus, command):
 def mfccs(corpus):
     """The items, and their frames."""
     paths = sorted((corpus / "audio").iterdir())
-    frames = frames_of_files(paths, FrameOptions(rate=RATE), device="cpu")
+    frames = frames_of_files(paths, FrameOptions(rate=RATE), Runtime(device="cpu"))
     return np.array([path.stem for path in paths]), [each.values for each in frames]
 
 

@@ -24,6 +24,7 @@ from torchcrowd.features.frames import frame_features, frames_of_files
 from torchcrowd.features.frontend import Framing
 from torchcrowd.features.options import FeatureOptions, FrameOptions
 from torchcrowd.features.sets import feature_set
+from torchcrowd.parallel import Runtime
 
 SETTINGS = FeatureOptions(rate=16000, sets=["subband", "mfcc"])
 CPU = torch.device("cpu")
@@ -206,7 +207,9 @@ def test_frames_place_a_sound_in_time(saved_clip, speech_like, clips):
     assert (frames.log_energy > -20).nonzero()[0] / frames.per_second == pytest.approx(
         0.49, abs=0.015
     )
-    several = frames_of_files([clips[0].path, path, clips[1]], FrameOptions(rate=16000), device=CPU)
+    several = frames_of_files(
+        [clips[0].path, path, clips[1]], FrameOptions(rate=16000), Runtime(device=CPU)
+    )
     assert [len(each.values) for each in several] == [98, 98, 38] and torch.equal(
         several[1].values, frames.values
     )

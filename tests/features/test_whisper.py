@@ -18,6 +18,7 @@ from torchcrowd.features.options import FeatureOptions, FrameOptions
 from torchcrowd.features.sets import feature_set, frame_analysis
 from torchcrowd.features.settings import analysis_of, resolve_settings
 from torchcrowd.grading.extraction import Extraction
+from torchcrowd.parallel import Runtime
 
 transformers = pytest.importorskip("transformers")
 
@@ -178,8 +179,8 @@ def test_pieces_cover_each_file_in_order(
         empty_cache.write_text("a file in the folder's place")
     paths = [saved_clip("long", speech_like(25)).path, saved_clip("short", speech_like()).path]
     settings = FrameOptions(rate=16000, encoder=whisper[0])
-    pieces = FramePieces(paths, settings, device="cpu")
-    long, short = frames_of_files(paths, settings, device="cpu")
+    pieces = FramePieces(paths, settings, Runtime(device="cpu"))
+    long, short = frames_of_files(paths, settings, Runtime(device="cpu"))
     assert [len(piece.values) for piece in pieces.of(0)] == [400, 400, 450]
     np.testing.assert_allclose(
         torch.cat([piece.log_energy for piece in pieces.of(0)]), long.log_energy, atol=0.01

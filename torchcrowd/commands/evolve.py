@@ -29,7 +29,6 @@ from torchcrowd.grading.auto import Learner
 from torchcrowd.grading.extraction import plan_features
 from torchcrowd.grading.leakage import write_evolved_on
 from torchcrowd.grading.options import ModelOptions
-from torchcrowd.models.preprocess import Examples
 from torchcrowd.options import subset
 from torchcrowd.report.formulas import (
     MODELS,
@@ -173,13 +172,10 @@ def _default_train(
     """[held-out calls]: the class positions from `train` with no flags, fitted to the others."""
     options = ModelOptions()
     extraction, combinations = plan_features(dataset, FeatureOptions(), None, options)
-    table = extraction.measure(
-        dataset, device=context.device, progress=context.progress, warn=context.say
-    )
-    examples = Examples(table, extraction.columns_by_set(table), dataset.traits, dataset.groups)
+    examples = extraction.examples(dataset, replace(context, warn=context.say))
     learner = Learner(options, combinations, context.device, seed)
     model = learner.fit(examples[np.flatnonzero(~held_out)])
-    (prediction,) = model.forecast(table[held_out]).values()
+    (prediction,) = model.forecast(examples.table[held_out]).values()
     return prediction.labels()
 
 

@@ -46,16 +46,7 @@ def run(config: FeaturesConfig, context: Context) -> Outcome:
         context.say(describe_settings(settings))
         for note in narrowing_notes(options, settings, clips, infos):
             context.warn(note)
-    table = assemble_features(
-        dataset,
-        settings,
-        formulas,
-        device=context.device,
-        executor=context.executor,
-        progress=context.progress,
-        warn=context.warn,
-    )
-
+    table = assemble_features(dataset, settings, formulas, context)
     write_table(table, context.folder / "features.csv")
     if formulas:
         from torchcrowd.grading.leakage import write_evolved_on  # SciPy: 0.4 s

@@ -39,13 +39,7 @@ def run(config: PredictConfig, context: Context) -> Outcome:
         test_set = ExternalTest.read(
             grader, config.run, options, config.gold, config.by, context.say
         )
-    table = grader.extraction.measure(
-        dataset,
-        device=grader.device,
-        executor=context.executor,
-        progress=context.progress,
-        warn=context.warn,
-    )
+    table = grader.extraction.measure(dataset, context)
     predictions = with_spans(grader.grade_table(table, dataset, context.warn), dataset)
     write_table(predictions, context.folder / "predictions.csv")
 
@@ -58,9 +52,7 @@ def run(config: PredictConfig, context: Context) -> Outcome:
         evaluations = test_set.evaluate(dataset, table, context.warn)
         save_jackknives(evaluations, context.folder)
         results = {
-            trait: score_results(
-                scored, trait, "test set", design, config.by, context.say, context.warn
-            )
+            trait: score_results(scored, trait, "test set", design, config.by, context)
             for trait, scored in evaluations.items()
         }
         outcome = write_traits(results, "", context.folder)

@@ -78,9 +78,7 @@ def run_detection(model: "Grader | Detector", config: PredictConfig, context: Co
     if config.threshold is not None:
         metrics["threshold"] = config.threshold
 
-    detections = model.scan(
-        dataset, executor=context.executor, progress=context.progress, warn=context.warn, **flags
-    )
+    detections = model.scan(dataset, runtime=context, **flags)
     by = config.by and Path(by_file_name(config.by)).stem
     scanned = _scanned(dataset, by, config.by == "folder")
     sites = scanned.filter(items=[by])

@@ -80,9 +80,7 @@ def _results(training: Training, trait: str, config: TrainConfig, context: Conte
     results = TraitResults()
     if evaluation := training.evaluations.get(trait):
         design = _describe_folds(evaluation, config.parts.get("folds"), training.reused_fit)
-        results = score_results(
-            evaluation, trait, "held out", design, config.by, context.say, context.warn
-        )
+        results = score_results(evaluation, trait, "held out", design, config.by, context)
         _add_explanation(results, training, trait)
     description = _add_model(results, training, trait)
     audit = training.consensus[trait].audit

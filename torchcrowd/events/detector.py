@@ -4,9 +4,7 @@ A `Detector` has learnt where calls are. For a grader, `detect` cuts out the sou
 classifies each, and rejects outliers.
 """
 
-import warnings
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Executor
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -36,7 +34,7 @@ from torchcrowd.events.scoring import match_events
 from torchcrowd.events.segmenter import Band, Sounds
 from torchcrowd.features import birdnet
 from torchcrowd.features.options import BIRDNET_RATE, ScaleOptions
-from torchcrowd.parallel import Progress, counter, map_tasks, no_progress, side_by_side
+from torchcrowd.parallel import PLAIN_RUNTIME, Runtime, counter, map_tasks, side_by_side
 
 Classify = Callable[[Dataset], tuple[pd.DataFrame, np.ndarray]]
 """From candidate sounds to their rows of predictions.csv, and a mask of the outliers."""
@@ -259,16 +257,14 @@ class Detector:
         dataset: Dataset,
         *,
         threshold: float | None = None,
-        executor: Executor | None = None,
-        progress: Progress = no_progress,
-        warn: Callable[[str], None] = warnings.warn,
+        runtime: Runtime = PLAIN_RUNTIME,
     ) -> Detections:
         """All that `predict --detect` finds. Its `rejected` are the near misses."""
         threshold = self.threshold if threshold is None else threshold
         clips, infos = segmenter.audible_clips(dataset), dataset.infos or []
         top = self.network.settings["band"][1]
         if len(dull := dataset.items[[info.rate < 1.8 * top for info in infos]]):
-            warn(
+            runtime.warn(
                 f"The detector hears up to {top:.0f} Hz, which {len(dull):,} recordings do not "
                 f"reach ({listing(dull, 5)}). Train on such recordings too, or with a lower --band."
             )
@@ -277,12 +273,12 @@ class Detector:
 
         frames = sum(map(Clip.seconds, clips, infos)) * self.network.rate / self.network.hop
         work = partial(self._scan_clip, frames * FRAME_SECONDS, NEAR_MISS * threshold)
-        results = map_tasks(work, clips, executor)
-        if executor is None:
+        results = map_tasks(work, clips, runtime.executor)
+        if runtime.executor is None:
             device = resolve_device(self.device, frames * FRAME_SECONDS)
             self.network.to(device)
             results = side_by_side(work, clips, device)
-        advance, tables, presence = counter(progress, "Finding calls", len(clips)), [], []
+        advance, tables, presence = counter(runtime.progress, "Finding calls", len(clips)), [], []
         for table, chances in results:
             tables.append(table)
             presence.append(chances)
@@ -395,9 +391,7 @@ def detect(
     batched: bool = True,
     reject: bool = True,
     threshold: float | None = None,
-    executor: Executor | None = None,
-    progress: Progress = no_progress,
-    warn: Callable[[str], None] = warnings.warn,
+    runtime: Runtime = PLAIN_RUNTIME,
 ) -> tuple[pd.DataFrame, pd.DataFrame]:
     """The `events` and the `rejected` of `Detections`.
 
@@ -406,7 +400,7 @@ def detect(
     clips, infos = segmenter.audible_clips(dataset), dataset.infos or []
     scale, shortest = segmentation.time_scale, segmentation.shortest
     find = partial(segmenter.find_sounds, time_scale=scale, band=band, shortest=shortest)
-    scanned = segmenter.scan(clips, find, executor, progress)
+    scanned = segmenter.scan(clips, find, runtime.executor, runtime.progress)
     recordings = [
         segmentation.as_marked(sounds, clip.start or 0.0, clip.seconds(info))
         for sounds, clip, info in zip(scanned, clips, infos, strict=True)
@@ -436,7 +430,7 @@ def detect(
     rejected = events.pop("rejected")
     count = events.event[rejected].nunique()
     if count > len(sounds) / 2:
-        warn(
+        runtime.warn(
             f"{count:,} of {len(sounds):,} sounds are unlike every class, and are rejected. If "
             "they are the model's sounds, train on recordings like these too, or pass --reject "
             "false."

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Executor
 from functools import partial
 from itertools import chain
 
@@ -12,12 +11,12 @@ from torch import Tensor
 
 from torchcrowd.data.audio import Clip, probe, read_clips, stream_clip
 from torchcrowd.data.cache import FeatureCache
-from torchcrowd.devices import Device, own_device, resolve_device
+from torchcrowd.devices import own_device, resolve_device
 from torchcrowd.errors import InputError
 from torchcrowd.features.analysis import Analysis, analyse_batch, analyse_stream, to_host
 from torchcrowd.features.frontend import MIN_BATCH_SAMPLES, batch_samples
 from torchcrowd.features.ragged import batches
-from torchcrowd.parallel import Progress, map_tasks, read_ahead, side_by_side, thread_count
+from torchcrowd.parallel import Runtime, map_tasks, read_ahead, side_by_side, thread_count
 
 Builder = Callable[[], Analysis]
 """Workers build their own analyses, so that no model is sent to them."""
@@ -32,9 +31,7 @@ SHARD_SAMPLES = 2**22
 def analyse_clips(
     clips: Iterable[Clip],
     builders: Mapping[str, Builder],
-    device: Device,
-    executor: Executor | None,
-    progress: Progress,
+    runtime: Runtime,
     cache: FeatureCache,
 ) -> Iterator[tuple[tuple[str, Clip], np.ndarray]]:
     """((a builder's name, clip), flat values), in no fixed order. The analyses share one rate.
@@ -62,19 +59,19 @@ def analyse_clips(
     done = 0.0
 
     def report(unfinished: float = 0.0) -> None:
-        progress("Measuring seconds of audio", min(int(done + unfinished), total), total)
+        runtime.progress("Measuring seconds of audio", min(int(done + unfinished), total), total)
 
     for names, group in passes.items():
         report()
         work = {clip: seconds[clip] for clip in group}
         rate = analyses[names[0]].rate
         sample_seconds = sum(analyses[name].sample_seconds for name in names)
-        pass_device = resolve_device(device, rate * sum(work.values()) * sample_seconds)
+        pass_device = resolve_device(runtime.device, rate * sum(work.values()) * sample_seconds)
         analyse = partial(_analyse, [builders[name] for name in names], pass_device)
-        if executor is None:
+        if runtime.executor is None:
             results = analyse(work, report)
         else:
-            shards = map_tasks(partial(_run_shard, analyse), _shards(work, rate), executor)
+            shards = map_tasks(partial(_run_shard, analyse), _shards(work, rate), runtime.executor)
             results = chain.from_iterable(shards)
         try:
             for clip, computed in results:

@@ -1,7 +1,6 @@
 """A table of features, a row per clip."""
 
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Executor
 from functools import partial
 
@@ -20,7 +19,7 @@ from torchcrowd.features.formulas.formula_set import FormulaSet
 from torchcrowd.features.options import VISUAL_SETS, FeatureOptions
 from torchcrowd.features.sets import feature_set
 from torchcrowd.features.visual import NAMES, measure_faces
-from torchcrowd.parallel import Progress, no_progress
+from torchcrowd.parallel import Progress, Runtime, no_progress
 
 
 def extract_features(
@@ -37,6 +36,7 @@ def extract_features(
     """
     if not settings.sets:
         raise InputError("No feature set is named. Give sets, such as [mfcc,voice].")
+    runtime = Runtime(device=device, executor=executor, progress=progress)
     builders = {
         name: partial(feature_set, name, settings, shared=True)
         for name in settings.sets
@@ -46,9 +46,9 @@ def extract_features(
     values: dict[tuple[str, Clip], np.ndarray] = {}
     if builders:
         heard = filter(_has_soundtrack, clips)
-        values.update(analyse_clips(heard, builders, device, executor, progress, FeatureCache()))
+        values.update(analyse_clips(heard, builders, runtime, FeatureCache()))
     if visual_sets:
-        values |= measure_faces(clips, visual_sets, device, executor, progress)
+        values |= measure_faces(clips, visual_sets, runtime)
 
     items = pd.Index([clip.item for clip in clips], name="item")
     tables = []
@@ -62,35 +62,26 @@ def extract_features(
 
 
 def assemble_features(
-    dataset: Dataset,
-    settings: FeatureOptions | None,
-    formulas: FormulaSet | None,
-    *,
-    device: Device = "auto",
-    executor: Executor | None = None,
-    progress: Progress = no_progress,
-    warn: Callable[[str], None] = warnings.warn,
+    dataset: Dataset, settings: FeatureOptions | None, formulas: FormulaSet | None, runtime: Runtime
 ) -> pd.DataFrame:
     """A row per item: the columns of `settings.sets`, the formulas, then the data set's table."""
-    if dataset.clips is None and (formulas or (settings and settings.sets)):
-        raise InputError("Feature sets and formulas are measured on recordings. Pass --audio.")
     clips = dataset.clips or []
     tables = []
     if settings and settings.sets:
-        sets = extract_features(
-            clips, settings, device=device, executor=executor, progress=progress
-        )
+        sets = extract_features(clips, settings, **runtime.for_tasks)
         tables.append(sets)
         visual = sets.filter(regex=rf"^({'|'.join(VISUAL_SETS)})\.")
         faceless = visual.index[visual.isna().all(axis=1)]
         if not visual.empty and len(faceless):
-            warn(
+            runtime.warn(
                 f"{len(faceless):,} clips show no face, so have no visual features "
                 f"({listing(faceless, 5)})."
             )
     if formulas:
         heard = list(filter(_has_soundtrack, clips))
-        values = formulas.evaluate(heard, device=device, progress=progress, warn=warn)
+        values = formulas.evaluate(
+            heard, device=runtime.device, progress=runtime.progress, warn=runtime.warn
+        )
         tables.append(values.reindex(dataset.items))
     if dataset.features is not None:
         tables.append(dataset.features)

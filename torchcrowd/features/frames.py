@@ -1,7 +1,6 @@
 """Whole recordings as frames, for search and discovery."""
 
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Executor
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
@@ -19,7 +18,7 @@ from torchcrowd.features.engine import analyse_clips
 from torchcrowd.features.frontend import FrontEnd, LogMel, analysis_rate
 from torchcrowd.features.options import FrameOptions
 from torchcrowd.features.spectral import MfccFrames
-from torchcrowd.parallel import Progress, no_progress
+from torchcrowd.parallel import Runtime
 
 # A long recording is read in pieces of so many seconds. The last takes in a remainder that is too
 # short to stand alone.
@@ -39,12 +38,7 @@ class Frames:
 
 
 def frames_of_files(
-    paths: Sequence[Path | Clip],
-    settings: FrameOptions,
-    *,
-    device: Device,
-    executor: Executor | None = None,
-    progress: Progress = no_progress,
+    paths: Sequence[Path | Clip], settings: FrameOptions, runtime: Runtime
 ) -> list[Frames]:
     """MFCC frames, or the encoder's if `settings` name one. They are cached, and not normalised.
 
@@ -52,7 +46,7 @@ def frames_of_files(
     """
     clips = as_clips(paths)
     builders = {"frames": partial(_analysis, settings)}
-    values = dict(analyse_clips(clips, builders, device, executor, progress, FeatureCache()))
+    values = dict(analyse_clips(clips, builders, runtime, FeatureCache()))
     analysis = _analysis(settings)
     return [_as_frames(values["frames", clip], analysis) for clip in clips]
 
@@ -64,21 +58,15 @@ class FramePieces:
     """
 
     def __init__(
-        self,
-        paths: Sequence[Path | Clip],
-        settings: FrameOptions,
-        *,
-        device: Device,
-        executor: Executor | None = None,
-        progress: Progress = no_progress,
+        self, paths: Sequence[Path | Clip], settings: FrameOptions, runtime: Runtime
     ) -> None:
         self._analysis = _analysis(settings)
         self._pieces = [_pieces(clip) for clip in as_clips(paths)]
-        self._device = device
+        self._quietly = Runtime(device=runtime.device)
         self._cache = FeatureCache()
         builders = {"frames": partial(_analysis, settings)}
         pieces = chain(*self._pieces)
-        for _ in analyse_clips(pieces, builders, device, executor, progress, self._cache):
+        for _ in analyse_clips(pieces, builders, runtime, self._cache):
             pass
 
     def of(self, position: int) -> Iterator[Frames]:
@@ -88,13 +76,13 @@ class FramePieces:
         """
         builders = {"frames": lambda: self._analysis}
         for piece in self._pieces[position]:
-            results = analyse_clips([piece], builders, self._device, None, no_progress, self._cache)
+            results = analyse_clips([piece], builders, self._quietly, self._cache)
             yield from [_as_frames(values, self._analysis) for _, values in results]
 
 
 def frame_features(path: Path, settings: FrameOptions, device: Device) -> Frames:
     """One file's frames; `frames_of_files` is faster for many."""
-    return frames_of_files([path], settings, device=device)[0]
+    return frames_of_files([path], settings, Runtime(device=device))[0]
 
 
 def log_mel_spectra(clips: Sequence[Clip], settings: FrameOptions) -> list[np.ndarray]:

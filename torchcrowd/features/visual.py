@@ -4,7 +4,6 @@ The crops of `faces.py` are described by local binary patterns and quantised loc
 """
 
 from collections.abc import Iterable, Sequence
-from concurrent.futures import Executor
 from functools import partial
 
 import numpy as np
@@ -15,9 +14,9 @@ from torch.nn import functional
 from torchcrowd.data.audio import Clip
 from torchcrowd.data.cache import FeatureCache
 from torchcrowd.data.media import stream_pictures
-from torchcrowd.devices import Device, resolve_device
+from torchcrowd.devices import resolve_device
 from torchcrowd.features.faces import SIDE, FaceRun, crop_faces
-from torchcrowd.parallel import Progress, map_tasks
+from torchcrowd.parallel import Runtime, map_tasks
 
 BINS = 59
 DIAGONAL = 0.70711  # scikit-image rounds cos 45° to this
@@ -37,22 +36,18 @@ NAMES = {
 
 
 def measure_faces(
-    clips: Sequence[Clip],
-    sets: list[str],
-    device: Device,
-    executor: Executor | None,
-    progress: Progress,
+    clips: Sequence[Clip], sets: list[str], runtime: Runtime
 ) -> dict[tuple[str, Clip], np.ndarray]:
     """The values of each set and clip, in the order of NAMES; NaN for a clip that shows no face."""
     cache = FeatureCache()
     values: dict = {(name, clip): cache.read(clip, (name,)) for name in sets for clip in clips}
     to_do = [clip for clip in clips if any(values[name, clip] is None for name in sets)]
-    measure = partial(_describe_clip, sets, resolve_device(device))
-    for done, vectors in enumerate(map_tasks(measure, to_do, executor)):
+    measure = partial(_describe_clip, sets, resolve_device(runtime.device))
+    for done, vectors in enumerate(map_tasks(measure, to_do, runtime.executor)):
         for name, vector in vectors.items():
             values[name, to_do[done]] = vector
             cache.write(to_do[done], (name,), vector)
-        progress("Measuring faces", done + 1, len(to_do))
+        runtime.progress("Measuring faces", done + 1, len(to_do))
     return values
 
 

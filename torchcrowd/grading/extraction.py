@@ -5,9 +5,6 @@ The extractors are imported where they are used: a model of a table needs no tor
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Callable
-from concurrent.futures import Executor
 from dataclasses import asdict, dataclass, replace
 from itertools import pairwise
 from pathlib import Path
@@ -29,9 +26,9 @@ from torchcrowd.features.options import (
     is_birdnet,
 )
 from torchcrowd.grading.options import ModelOptions
-from torchcrowd.models.preprocess import PART, Combination, normalise_groups
+from torchcrowd.models.preprocess import PART, Combination, Examples, normalise_groups
 from torchcrowd.options import subset
-from torchcrowd.parallel import Progress, no_progress
+from torchcrowd.parallel import Runtime
 
 if TYPE_CHECKING:
     from torchcrowd.features.formulas.formula_set import FormulaSet
@@ -122,6 +119,10 @@ class Extraction:
             sets |= _layer_ranges(sets["encoder"], self.settings.layer)
         return {name: columns for name, columns in sets.items() if columns}
 
+    def examples(self, dataset: Dataset, runtime: Runtime) -> Examples:
+        table = self.measure(dataset, runtime)
+        return Examples(table, self.columns_by_set(table), dataset.traits, dataset.groups)
+
     def only(self, columns: list[str]) -> Self:
         """Without the sets and the table's columns that a model does not use."""
         used = set(columns)
@@ -145,15 +146,7 @@ class Extraction:
         inherited = self.clip_seconds if options.audio else None
         return replace(options, clip_seconds=options.clip_seconds or inherited)
 
-    def measure(
-        self,
-        dataset: Dataset,
-        *,
-        device: str,
-        executor: Executor | None = None,
-        progress: Progress = no_progress,
-        warn: Callable[[str], None] = warnings.warn,
-    ) -> pd.DataFrame:
+    def measure(self, dataset: Dataset, runtime: Runtime) -> pd.DataFrame:
         """Items x features, with NaN for undefined values."""
         table: Any = None if dataset.features is None else dataset.features[self.given]
         if self.needs_audio:
@@ -162,18 +155,11 @@ class Extraction:
             settings = self.settings
             if self.audio_settings:
                 for warning in self.band_warnings(dataset):
-                    warn(warning)
+                    runtime.warn(warning)
                 # While the audio is decoded anyway; `extent` then finds it in the cache.
                 settings = replace(self.audio_settings, sets=[*self.sets, EXTENT])
-            table = assemble_features(
-                replace(dataset, features=table if self.given else None),
-                settings,
-                self.formulas,
-                device=device,
-                executor=executor,
-                progress=progress,
-                warn=warn,
-            )
+            with_given = replace(dataset, features=table if self.given else None)
+            table = assemble_features(with_given, settings, self.formulas, runtime)
             extent = table.filter(regex=rf"^{EXTENT}\.").columns.difference(self.given)
             table = table.drop(columns=extent)
         table = table.astype(np.float64).replace([np.inf, -np.inf], np.nan)

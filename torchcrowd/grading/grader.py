@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import warnings
 from collections.abc import Callable, Iterator
-from concurrent.futures import Executor
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from itertools import chain
@@ -36,7 +35,7 @@ from torchcrowd.grading.explain import Clusters, Explainer, clusters_to_store
 from torchcrowd.grading.extraction import Extraction
 from torchcrowd.models.ood import ClassRegions, TrainingRange
 from torchcrowd.models.preprocess import as_float64
-from torchcrowd.parallel import Progress, no_progress
+from torchcrowd.parallel import PLAIN_RUNTIME, Runtime
 
 FORMAT_VERSION = 2
 DESCRIPTION, WEIGHTS = "model.json", "weights.safetensors"
@@ -152,9 +151,7 @@ class Grader(nn.Module):
         time_scale: float | None = None,
         reject: bool = True,
         threshold: float | None = None,
-        executor: Executor | None = None,
-        progress: Progress = no_progress,
-        warn: Callable[[str], None] = warnings.warn,
+        runtime: Runtime = PLAIN_RUNTIME,
     ) -> Detections:
         """All that `predict --detect` finds in whole recordings."""
         extraction, detector, durations = self.extraction, self.detector, self.familiarity.seconds
@@ -166,20 +163,16 @@ class Grader(nn.Module):
         if threshold and set(self.scales.values()) == {"continuous"}:
             raise InputError("Continuous grades have no confidence to compare. Drop --threshold.")
         for warning in extraction.band_warnings(dataset):
-            warn(warning)
+            runtime.warn(warning)
         segmentation = detector.cutting if detector else Segmentation.from_limits(*durations)
         widened = detector.widened(extraction) if detector else extraction
 
+        # Warnings about a file would be repeated for each of its sounds.
+        quietly = replace(runtime, device=self.device, warn=lambda _: None)
+
         def classify(sounds: Dataset) -> tuple[pd.DataFrame, np.ndarray]:
-            # Warnings about a file would be repeated for each of its sounds.
-            table = widened.measure(
-                sounds,
-                device=self.device,
-                executor=executor,
-                progress=progress,
-                warn=lambda _: None,
-            )
-            predictions = self.grade_table(table, sounds, lambda _: None, explain=False)
+            table = widened.measure(sounds, quietly)
+            predictions = self.grade_table(table, sounds, quietly.warn, explain=False)
             if detector:
                 return predictions, detector.regions.outside(table)
             return predictions, self.familiarity.reasons(table, None) != ""
@@ -192,9 +185,7 @@ class Grader(nn.Module):
             batched=not extraction.normalise_groups,
             reject=reject,
             threshold=threshold,
-            executor=executor,
-            progress=progress,
-            warn=warn,
+            runtime=runtime,
         )
         return Detections(events, rejected, dataset.items, self.classes, self.scales)
 
@@ -203,7 +194,7 @@ class Grader(nn.Module):
     ) -> Tensor:
         """[items, columns]: what `forward` takes, from what `predict` takes."""
         with self._reading(audio, features, rate, flags) as dataset:
-            table = self.extraction.measure(dataset, device=self.device)
+            table = self.extraction.measure(dataset, Runtime(device=self.device))
         return as_float64(table[self.columns])
 
     def read(self, options: DatasetOptions, frame: pd.DataFrame | None = None) -> Dataset:
@@ -212,7 +203,7 @@ class Grader(nn.Module):
         return load_dataset(options, labelled=False, frame=frame, columns=self.extraction.given)
 
     def grade(self, dataset: Dataset, warn: Callable[[str], None] = warnings.warn) -> pd.DataFrame:
-        table = self.extraction.measure(dataset, device=self.device, warn=warn)
+        table = self.extraction.measure(dataset, Runtime(device=self.device, warn=warn))
         return with_spans(self.grade_table(table, dataset, warn), dataset)
 
     def forecast(self, table: pd.DataFrame) -> Predictions:

@@ -50,7 +50,7 @@ from torchcrowd.models.consensus import consensus_with_forecast, fit_consensus
 from torchcrowd.models.inputs import anchor_tensor
 from torchcrowd.models.preprocess import Examples, normalise_groups
 from torchcrowd.options import refuse_unused, subset
-from torchcrowd.parallel import Progress, counter, map_tasks, no_progress, side_by_side
+from torchcrowd.parallel import Progress, Runtime, counter, map_tasks, no_progress, side_by_side
 from torchcrowd.raters.audit import Audit, audit_raters
 from torchcrowd.raters.dependence import find_retests
 from torchcrowd.raters.priority import label_posterior
@@ -131,9 +131,8 @@ def train(
 
     # Copies in two groups are alike only until each group is normalised.
     sounds = fingerprints(dataset)
-    table = replace(extraction, normalise_groups=False).measure(
-        dataset, device=device, executor=executor, progress=progress, warn=warn
-    )
+    runtime = Runtime(device=device, executor=executor, progress=progress, warn=warn)
+    table = replace(extraction, normalise_groups=False).measure(dataset, runtime)
     groups = group_copies(dataset, table, sounds, options, say)
     fold = split(groups, say, warn)
     if options.normalise_groups:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from operator import call
 from typing import Any
 
 import pandas as pd
@@ -12,7 +13,6 @@ from torchcrowd.data.options import DatasetOptions
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.errors import InputError, listing
 from torchcrowd.features.options import FeatureOptions
-from torchcrowd.features.settings import analysis_of
 from torchcrowd.grading.extraction import plan_features
 from torchcrowd.grading.leakage import REMEDY, evolved_on
 from torchcrowd.grading.options import ModelOptions
@@ -59,23 +59,14 @@ def measure_examples(
     extraction, _ = plan_features(dataset, features, None, ModelOptions())
     for note in [*dataset.notes, *extraction.notes()]:
         context.say(note)
-    table = extraction.measure(
-        dataset,
-        device=context.device,
-        executor=context.executor,
-        progress=context.progress,
-        warn=context.warn,
-    )
-    examples = Examples(table, extraction.columns_by_set(table), dataset.traits, dataset.groups)
-    settings = extraction.settings
-    return examples, {"analysis": analysis_of(settings)} if settings else {}
+    return extraction.examples(dataset, context), extraction.analysis()
 
 
-def run_all(function: Callable, tasks: Sequence, stage: str, context: Context) -> pd.DataFrame:
-    """One table of the rows that `function` gives for each task."""
+def run_all(tasks: Sequence[Callable], stage: str, context: Context) -> pd.DataFrame:
+    """One table of the rows that each task gives."""
     rows = []
     advance = counter(context.progress, stage, len(tasks))
-    for result in map_tasks(function, tasks, context.executor):
+    for result in map_tasks(call, tasks, context.executor):
         rows += result
         advance()
     return pd.DataFrame(rows)

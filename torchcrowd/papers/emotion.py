@@ -52,11 +52,11 @@ def run(config: EmotionTablesConfig, context: Context) -> Outcome:
             config,
             context.scratch / f"{name}-{number}",
             context.device,
-        )
+        ).compare
         for name in names
         for number in range(config.folds)
     ]
-    results = run_all(OuterFold.compare, outer_folds, "Comparing methods", context)
+    results = run_all(outer_folds, "Comparing methods", context)
 
     reference = replace(Reference.of_raters(ratings), numbers=None)
     position = fold.argsort(kind="stable").argsort()  # of each item, once the folds are joined

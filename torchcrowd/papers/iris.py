@@ -1,6 +1,6 @@
 """`iris`: the voice thesis's experiments, in which simulated raters label Fisher's irises."""
 
-from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -44,12 +44,12 @@ CAPTION = (
 def run(config: IrisConfig, context: Context) -> Outcome:
     panels: dict[str, list] = {"em": config.accuracies, "gp": config.variances}
     simulations = [
-        Simulation(model, raters, config.seed + repeat, config, context.device)
+        partial(_simulate, model, raters, config.seed + repeat, config, context.device)
         for model in panels
         for raters in panels[model]
         for repeat in range(config.repeats)
     ]
-    scores = run_all(Simulation.score, simulations, "Simulating raters", context)
+    scores = run_all(simulations, "Simulating raters", context)
     summary = scores.groupby(["model", "raters"], sort=False).agg(
         accuracy=("accuracy", "mean"),
         lowest=("accuracy", "min"),
@@ -80,44 +80,33 @@ def run(config: IrisConfig, context: Context) -> Outcome:
     )
 
 
-@dataclass(frozen=True)
-class Simulation:
-    """One draw of a panel's ratings.
+def _simulate(
+    model: str, raters: list[Any], seed: int, config: IrisConfig, device: str
+) -> list[dict[str, Any]]:
+    """The score of one draw of ratings. `raters` has accuracies for `em`, variances for `gp`."""
+    measurements, species = load_iris(return_X_y=True)
+    x = scale(measurements)
+    if model == "em":
+        ratings = simulate_ratings(species, confusion=list(map(_confusion, raters)), seed=seed)
+    else:
+        ratings = simulate_ratings(species, noise=np.sqrt(raters), seed=seed)
+    estimator = CrowdSoftmax if model == "em" else CrowdGP
+    settings = THESIS_MODELS[model] if config.thesis_models else {}
+    fitted = estimator(**settings, device=device, random_state=seed).fit(x, ratings)
+    held_out = fitted.out_of_fold(x, ratings, assign_folds(ratings, config.folds, seed=seed))
 
-    `raters` holds accuracies for the `em` model, and variances for `gp`.
-    """
-
-    model: str
-    raters: list[Any]
-    seed: int
-    config: IrisConfig
-    device: str
-
-    def score(self) -> list[dict[str, Any]]:
-        measurements, species = load_iris(return_X_y=True)
-        x = scale(measurements)
-        if self.model == "em":
-            confusion = [_confusion(accuracy) for accuracy in self.raters]
-            ratings = simulate_ratings(species, confusion=confusion, seed=self.seed)
-        else:
-            ratings = simulate_ratings(species, noise=np.sqrt(self.raters), seed=self.seed)
-        estimator = CrowdSoftmax if self.model == "em" else CrowdGP
-        settings = THESIS_MODELS[self.model] if self.config.thesis_models else {}
-        fitted = estimator(**settings, device=self.device, random_state=self.seed).fit(x, ratings)
-        fold = assign_folds(ratings, self.config.folds, seed=self.seed)
-        held_out = fitted.out_of_fold(x, ratings, fold)
-        probabilities = held_out.probabilities
-        if probabilities is None:  # the GP treats the species as numbers
-            belief = Normal(torch.tensor(held_out.expected), torch.tensor(held_out.sd) ** 2)
-            probabilities = grade_probabilities(belief, torch.arange(3.0)).numpy()
-        row = {
-            "model": self.model,
-            "raters": ", ".join(map(str, self.raters)),
-            "seed": self.seed,
-            "accuracy": (probabilities.argmax(1) == species).mean(),
-            "auc": roc_auc_score(species, probabilities, multi_class="ovo"),
-        }
-        return [row]
+    probabilities = held_out.probabilities
+    if probabilities is None:  # the GP treats the species as numbers
+        belief = Normal(torch.tensor(held_out.expected), torch.tensor(held_out.sd) ** 2)
+        probabilities = grade_probabilities(belief, torch.arange(3.0)).numpy()
+    row = {
+        "model": model,
+        "raters": ", ".join(map(str, raters)),
+        "seed": seed,
+        "accuracy": (probabilities.argmax(1) == species).mean(),
+        "auc": roc_auc_score(species, probabilities, multi_class="ovo"),
+    }
+    return [row]
 
 
 def _confusion(accuracy: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -38,7 +39,9 @@ def run(config: LearningCurveConfig, context: Context) -> Outcome:
     sizes = _possible_sizes(config.sizes, splits, np.asarray(ratings.classes)[labels], context)
     examples, recorded = measure_examples(dataset, config, "subband", context)
     classifiers = Classifiers(examples, labels, sizes, config, context.device)
-    scores = run_all(classifiers.score, splits, "Comparing classifiers", context)
+    scores = run_all(
+        [partial(classifiers.score, split) for split in splits], "Comparing classifiers", context
+    )
 
     by_point = scores.groupby(["model", "kernel", "size"])["accuracy"]
     curve = pd.DataFrame({"accuracy": by_point.mean(), "sd": by_point.std(ddof=0)}).reset_index()

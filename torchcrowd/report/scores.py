@@ -27,6 +27,7 @@ from torchcrowd.grading.scores import (
     Evaluation,
     control_is_ridge,
 )
+from torchcrowd.parallel import Runtime
 from torchcrowd.report.figures import Picture, calibration_picture, new_figure, short_label
 from torchcrowd.report.page import Block, Card, Heatmap, Section, Tabular, TraitResults
 
@@ -54,20 +55,14 @@ MAX_LINES = 3  # classes in an effect curve
 
 
 def score_results(
-    evaluation: Evaluation,
-    trait: str,
-    heading: str,
-    design: str,
-    by: str | None,
-    say: Callable[[str], None],
-    warn: Callable[[str], None],
+    evaluation: Evaluation, trait: str, heading: str, design: str, by: str | None, runtime: Runtime
 ) -> TraitResults:
     """`heading` says what the items are, and `design` how they were kept from the model."""
     reference, scores = evaluation.reference, evaluation.scores
     method = _describe_method(evaluation, design)
-    say(of_trait(trait, method))
+    runtime.say(of_trait(trait, method))
     if reference.name == CLUSTERS:
-        warn(
+        runtime.warn(
             f"{CLUSTER_CAVEAT} To measure that, label a random sample one by one, and pass it as "
             "--gold."
         )
@@ -75,7 +70,7 @@ def score_results(
         heading = "agreement with clusters"
     if evaluation.metadata_predicts():
         target = "the label" if trait == ONLY_TRAIT else trait
-        warn(
+        runtime.warn(
             f"Duration, sample rate and folder alone predict much of {target}. Unless they are "
             "meant to, the model may have learnt how or where the classes were recorded."
         )
@@ -93,7 +88,7 @@ def score_results(
         blocks += _plots(evaluation)
         results.sections[0] = Section("Result", blocks, *_opening(evaluation, trait))
         for sentence in _add_comparisons(results, evaluation):
-            say(of_trait(trait, sentence))
+            runtime.say(of_trait(trait, sentence))
         if by is not None:
             _add_subsets(results, evaluation, by)
     return results
@@ -184,7 +179,7 @@ def explanation_pictures(explanation: Explanation, ratings: Ratings) -> list[Pic
 def _opening(evaluation: Evaluation, trait: str) -> tuple[str, str]:
     """The finding, and advice if the model is no clear gain on one answer for all."""
     reference, scores = evaluation.reference, evaluation.scores
-    gaps = evaluation.jackknives[MODEL].minus(evaluation.jackknives[CONSTANT])
+    gaps = evaluation.differences()[CONSTANT]
     if "rmse" in gaps:
         metric, name, is_better = "rmse", "typical error (RMSE)", gaps["rmse"]["high"] < 0
     else:

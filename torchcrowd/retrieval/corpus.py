@@ -257,14 +257,13 @@ class Corpus:
                 yield values, np.zeros(len(values)) if column is None else values[:, column]
             return
         assert form.analysis
-        where = self.runtime.for_tasks
         if not self.settings.whitens(form.width):
-            for frames in frames_of_files(files, form.analysis, **where):
+            for frames in frames_of_files(files, form.analysis, self.runtime):
                 yield frames.values, frames.log_energy
             return
 
         # Ten hours of an encoder's frames would fill 11 GB, so they are narrowed piece by piece.
-        pieces = FramePieces(files, form.analysis, **where)
+        pieces = FramePieces(files, form.analysis, self.runtime)
         seconds = sum(probe(file.path).seconds for file in files[:searched])
         corpus = (
             (piece.values, piece.log_energy) for k in range(searched) for piece in pieces.of(k)

@@ -22,6 +22,7 @@ class Context(Runtime):
     `warn` is printed and listed in the report.
     """
 
+    device: str
     folder: Path
     scratch: Path
 
