@@ -9,8 +9,7 @@ from skimage import data
 from skimage.feature import local_binary_pattern
 
 from benchmarks.harness import Measurement, timed
-from torchcrowd.features.faces import FRAMES_PER_SEARCH, FaceRun
-from torchcrowd.features.visual import describe_faces
+from torchcrowd.features.visual import FRAMES_PER_SEARCH, FaceRun, describe_faces
 
 
 def swaying_face(frames: int) -> np.ndarray:

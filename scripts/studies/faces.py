@@ -16,7 +16,7 @@ from skimage import data
 
 from torchcrowd.data.audio import Clip
 from torchcrowd.data.media import stream_pictures
-from torchcrowd.features.faces import crop_faces
+from torchcrowd.features.visual import crop_faces
 
 WIDTH, HEIGHT = 640, 360
 ROWS, COLUMNS = np.mgrid[:HEIGHT, :WIDTH]

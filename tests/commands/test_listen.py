@@ -12,7 +12,7 @@ import pytest
 import torchcrowd
 from torchcrowd.cli import main
 from torchcrowd.commands import listen
-from torchcrowd.report.listening import sounds
+from torchcrowd.report.listening import page as listening_page
 from torchcrowd.report.listening.page import choice
 
 
@@ -163,7 +163,7 @@ def test_a_broken_recording_stops_the_page_unless_it_is_skipped(
     assert items_of(run) == ["voice000"] and re.search(
         "broken.wav.*e-mail", notes_of(run, "warnings"), re.S
     )
-    monkeypatch.setattr(sounds, "MAX_BYTES", 1000)
+    monkeypatch.setattr(listening_page, "MAX_BYTES", 1000)
     assert "Lower --count" in command("listen", **flags, skip_bad="true", refused=True)
 
 

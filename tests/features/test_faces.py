@@ -3,8 +3,8 @@ import pytest
 from PIL import Image
 from skimage import data
 
-from torchcrowd.features import faces
-from torchcrowd.features.faces import crop_faces
+from torchcrowd.features import visual
+from torchcrowd.features.visual import crop_faces
 
 PORTRAIT = Image.fromarray(data.astronaut()).convert("L")
 FACE = (176, 66, 276, 166)
@@ -23,7 +23,7 @@ def crops(pictures):
 @pytest.mark.parametrize("tilt", [-32, 32])
 def test_a_dark_tilted_face_that_the_cascade_misses_is_found_where_it_is(tilt):
     picture = shot(tilt, left=140) // 4
-    assert faces._find_face(picture) is None
+    assert visual._find_face(picture) is None
     found = crops([picture] * 20)
     expected = (
         PORTRAIT.rotate(tilt, Image.BILINEAR, center=(226, 116)).crop(FACE).resize((140, 140))
@@ -35,21 +35,21 @@ def test_a_dark_tilted_face_that_the_cascade_misses_is_found_where_it_is(tilt):
 @pytest.mark.parametrize("zoom", [0.6, 1, 1.4])
 def test_both_detectors_frame_a_face_alike(zoom):
     picture = np.asarray(PORTRAIT.resize((round(512 * zoom),) * 2))
-    assert faces._find_face(picture).is_near(faces._find_faint_face(picture, 0))
+    assert visual._find_face(picture).is_near(visual._find_faint_face(picture, 0))
 
 
 def test_a_face_that_the_cascade_finds_keeps_the_box_that_saved_models_learnt_from(monkeypatch):
     wall = data.brick()[:256, :256]
     film = [wall] * 16 + [shot(left=100 + 2 * k) for k in range(40)]
     found = crops(film)
-    monkeypatch.setattr(faces, "_find_faint_face", lambda *_: None)
+    monkeypatch.setattr(visual, "_find_faint_face", lambda *_: None)
     assert len(found) == 40
     np.testing.assert_array_equal(found, crops(film))
 
 
 def test_the_slow_search_is_not_repeated_on_a_faint_face(monkeypatch):
     searched = []
-    monkeypatch.setattr(faces, "_find_face", searched.append)
+    monkeypatch.setattr(visual, "_find_face", searched.append)
     assert len(crops([shot(32, left=140) // 4] * 64)) == 64
     assert len(searched) == 1
 

@@ -15,9 +15,14 @@ from torchcrowd.data.tables import read_table
 from torchcrowd.errors import InputError
 from torchcrowd.features import visual
 from torchcrowd.features.extract import extract_features
-from torchcrowd.features.faces import FaceRun, crop_faces
 from torchcrowd.features.options import FeatureOptions
-from torchcrowd.features.visual import describe_faces, lbp_codes, qlzm_histograms
+from torchcrowd.features.visual import (
+    FaceRun,
+    crop_faces,
+    describe_faces,
+    lbp_codes,
+    qlzm_histograms,
+)
 from torchcrowd.grading.extraction import Extraction
 
 SETS = ["lbp", "lbp_top", "qlzm"]

@@ -11,14 +11,14 @@ import pytest
 
 from torchcrowd.data.audio import Clip, write_wav
 from torchcrowd.parallel import no_progress
-from torchcrowd.report.listening import sounds
-from torchcrowd.report.listening.sounds import Excerpt
+from torchcrowd.report.listening import page as listening_page
+from torchcrowd.report.listening.page import Excerpt
 
 
 def on_page(excerpt):
     """What the page is told of it, and its MP3's samples."""
-    prepared, _ = sounds.prepare_sounds([excerpt], no_progress)
-    [data] = sounds.sound_data(prepared, no_progress)
+    prepared, _ = listening_page.prepare_sounds([excerpt], no_progress)
+    [data] = listening_page.sound_data(prepared, no_progress)
     with av.open(io.BytesIO(b64decode(data["mp3"]))) as container:
         frames = [frame.to_ndarray()[0] for frame in container.decode(audio=0)]
     return data, np.concatenate(frames)
@@ -81,7 +81,7 @@ def test_blocks_join_without_a_seam_and_share_one_gain(rate, tmp_path):
 
 
 def test_a_hit_that_is_too_long_to_draw_is_still_played(tmp_path, monkeypatch):
-    monkeypatch.setattr(sounds, "MAX_DRAWN_SAMPLES", 8000)
+    monkeypatch.setattr(listening_page, "MAX_DRAWN_SAMPLES", 8000)
     write_wav(tmp_path / "a.wav", tone(440, 2, 8000), 8000)
     data, samples = on_page(Excerpt(Clip("a", tmp_path / "a.wav"), 3.0, 480))
     assert "jpeg" not in data and len(samples) == pytest.approx(64_000, abs=10)
@@ -112,9 +112,11 @@ def test_an_oversized_page_is_refused_before_anything_is_encoded(
     sizes = [
         (command("listen", **flags, count=count) / "listen.html").stat().st_size for count in (1, 2)
     ]
-    monkeypatch.setattr(sounds, "MAX_BYTES", (fitting + 0.5) * (sizes[1] - sizes[0]))
-    monkeypatch.setattr(sounds, "encode_mp3", lambda *_: pytest.fail("encoded"))
+    monkeypatch.setattr(listening_page, "MAX_BYTES", (fitting + 0.5) * (sizes[1] - sizes[0]))
+    monkeypatch.setattr(listening_page, "encode_mp3", lambda *_: pytest.fail("encoded"))
     if hertz == 440:
-        monkeypatch.setattr(sounds, "seek_blocks", lambda *_: pytest.fail("read"), raising=False)
+        monkeypatch.setattr(
+            listening_page, "seek_blocks", lambda *_: pytest.fail("read"), raising=False
+        )
     error = " ".join(command("listen", **flags, refused=True).split())
     assert f"holds {fitting} of them. Lower --count" in error

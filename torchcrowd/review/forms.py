@@ -23,8 +23,7 @@ from torchcrowd.data.tables import write_table
 from torchcrowd.errors import InputError, listing
 from torchcrowd.evaluation.prediction import stack_traits
 from torchcrowd.options import changed_flags, subset
-from torchcrowd.report.listening.page import Card, Form, choice, slider
-from torchcrowd.report.listening.sounds import Excerpt
+from torchcrowd.report.listening.page import Card, Excerpt, Form, choice, slider
 from torchcrowd.review.answers import (
     EXAMPLE,
     FILE_SPAN,

@@ -1,25 +1,235 @@
-"""A form, which says what is asked about which sounds, as one HTML file that needs no network."""
+"""A form, which says what is asked about which sounds, as one HTML file that needs no network.
+
+The page holds each clip as an MP3 and a spectrogram, with how far to slow it.
+"""
 
 import base64
 import hashlib
+import io
 import json
 import math
 import secrets
-from collections.abc import Collection, Sequence
+from base64 import b64encode
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 from importlib.resources import files
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import jinja2
+import numpy as np
+from PIL import Image
 
+from torchcrowd.data.audio import Clip, probe, seek_blocks
 from torchcrowd.data.sheets.layouts import ONLY_TRAIT
-from torchcrowd.parallel import Progress
-from torchcrowd.report.listening.sounds import Excerpt, Sound, sound_data
+from torchcrowd.devices import CPU
+from torchcrowd.errors import InputError
+from torchcrowd.parallel import Progress, counter, side_by_side
+from torchcrowd.report.excerpts import (
+    HIGHEST_AUDIBLE_RATE,
+    PLAYBACK_RATE,
+    draw_samples,
+    encode_mp3,
+)
+
+MAX_BYTES = 300e6
+BYTES_A_SECOND, BYTES_A_COLUMN = 10_700, 25  # of an MP3 and of a picture, in base64
+MAX_SAMPLES = 600 * 48_000  # a browser holds a sound decoded, and a phone has little memory
+MAX_DRAWN_SAMPLES = 2**21  # drawing needs them all at once
+MAX_MARGIN = 1.0  # seconds
+JPEG_QUALITY = 50
+PITCH_BANDS = 256
+
+# Sounds above SHRILL Hz are slowed down to COMFORTABLE. Brief ones are slowed up to BRIEF seconds,
+# but not to a rumble.
+SHRILL, COMFORTABLE, RUMBLE = 10_000, 6_000, 500
+BRIEF, MAX_SLOWED_FOR_BREVITY = 0.15, 4
+MAX_SLOWED = 32
 
 SCRIPTS = "answers.js", "player.js", "questions.js", "cards.js", "main.js"
 LETTERS = "abcdefghijklmnopqrstuvwxyz"
 KEYS = "1234567890" + LETTERS
 MIN_SLIDER_STEPS = 40
+
+
+class Excerpt(NamedTuple):
+    """A clip to be heard.
+
+    Its `margin` on each side is a multiple of its length. Without a `width`, it has no picture.
+    """
+
+    clip: Clip
+    margin: float = 0.0
+    width: int = 0
+
+
+class Sound(NamedTuple):
+    """An excerpt, measured. `span` is its clip within the `seconds` that are `held`."""
+
+    held: Clip
+    rate: int
+    seconds: float
+    span: tuple[float, float]
+    pitch: float
+    peak: float
+
+    @property
+    def stretch(self) -> int:
+        """How many times longer its MP3 is, to hold ultrasound."""
+        return _power_of_two(self.rate / PLAYBACK_RATE) if self.pitch > SHRILL else 1
+
+
+def prepare_sounds(
+    excerpts: list[Excerpt], progress: Progress
+) -> tuple[dict[Excerpt, Sound], list[str]]:
+    """Those that can be played, and what is wrong with each of the others. Nothing is encoded."""
+    faults = {}
+
+    def attempt(stage: Callable[[Excerpt], Sound], excerpt: Excerpt) -> Sound | None:
+        try:
+            return stage(excerpt)
+        except InputError as error:
+            faults[excerpt] = str(error)
+            return None
+
+    # Headers refuse most oversized pages at once. Only samples show which sounds are stretched.
+    for stage, name in (_outline, "Finding sounds"), (_measure, "Measuring sounds"):
+        sounds, done = {}, counter(progress, name, len(excerpts))
+        results = side_by_side(partial(attempt, stage), excerpts, CPU)
+        for excerpt, sound in zip(excerpts, results, strict=True):
+            if sound:
+                sounds[excerpt] = sound
+            done()
+        _check_size(sounds)
+    return sounds, [faults[excerpt] for excerpt in excerpts if excerpt in faults]
+
+
+def _outline(excerpt: Excerpt) -> Sound:
+    """As the file's header has it, without a pitch or a peak."""
+    clip = excerpt.clip
+    info = probe(clip.path)
+    start, length = clip.start or 0.0, clip.seconds(info)
+    if length * info.rate > MAX_SAMPLES:
+        raise InputError(
+            f"{clip.path}: {length:,.0f} s is too long for one item; the limit at this rate is "
+            f"{MAX_SAMPLES / info.rate:,.0f} s. `features --clip_seconds` lists shorter clips in "
+            "clips.csv."
+        )
+    margin = min(excerpt.margin * length, MAX_MARGIN)
+    first, last = max(start - margin, 0.0), start + length + margin
+    held = replace(clip, start=first, end=last)
+    return Sound(held, info.rate, last - first, (start - first, start - first + length), 0.0, 0.0)
+
+
+def _measure(excerpt: Excerpt) -> Sound:
+    sound = _outline(excerpt)
+    first, last = (round(time * sound.rate) for time in sound.span)
+    count, peak, power = 0, 0.0, np.zeros(PITCH_BANDS + 1)
+    for block in _blocks(sound):
+        within = block[max(first - count, 0) : max(last - count, 0)]
+        if len(within):
+            power += _power(within)
+        peak = float(np.abs(block).max(initial=peak))
+        count += len(block)
+    if min(count, last) <= first:
+        raise InputError(f"{sound.held.path}: there is no sound at {excerpt.clip.start or 0:g} s.")
+    seconds = count / sound.rate
+    span = sound.span[0], min(sound.span[1], seconds)
+    pitch = _pitch(power, sound.rate, excerpt.clip)
+    return sound._replace(seconds=seconds, span=span, pitch=pitch, peak=peak)
+
+
+def _check_size(sounds: dict[Excerpt, Sound]) -> None:
+    sizes = np.cumsum(
+        [
+            BYTES_A_SECOND * sound.seconds * sound.stretch + BYTES_A_COLUMN * excerpt.width
+            for excerpt, sound in sounds.items()
+        ]
+    )
+    if (sizes > MAX_BYTES).any():
+        raise InputError(
+            f"These {len(sizes):,} sounds need {sizes[-1] / 1e6:,.0f} MB, and a page's limit of "
+            f"{MAX_BYTES / 1e6:.0f} MB holds {(sizes <= MAX_BYTES).sum():,} of them. Lower --count."
+        )
+
+
+def sound_data(sounds: dict[Excerpt, Sound], progress: Progress) -> Iterator[dict]:
+    """What player.js reads of each, encoded as it is asked for."""
+    done = counter(progress, "Writing the page", len(sounds))
+    encoded = side_by_side(lambda excerpt: _encode(sounds[excerpt], excerpt.width), sounds, CPU)
+    for data, slowdown in zip(encoded, slowdowns(sounds.values()), strict=True):
+        yield data | {"slowdown": slowdown}
+        done()
+
+
+def _encode(sound: Sound, width: int) -> dict:
+    """Times count from the excerpt's beginning, so nothing shows where it came from."""
+    data: dict = {"seconds": sound.seconds, "span": sound.span, "stretch": sound.stretch}
+    blocks: Iterable[np.ndarray] = _blocks(sound)
+    if width and sound.seconds * sound.rate <= MAX_DRAWN_SAMPLES:
+        blocks = list(blocks)
+        mark = replace(sound.held, item="", start=sound.span[0], end=sound.span[1])
+        drawing = draw_samples(np.concatenate(blocks), sound.rate, 0.0, {mark: 0}, width)
+        picture = io.BytesIO()
+        # A fifth the size of a PNG.
+        Image.fromarray(drawing.shades).save(picture, "JPEG", quality=JPEG_QUALITY)
+        data |= {
+            "jpeg": b64encode(picture.getvalue()).decode(),
+            "box": drawing.boxes[0]._asdict(),
+            "top": drawing.top,
+            "times": drawing.times,
+            "frequencies": drawing.frequencies,
+        }
+    mp3 = encode_mp3(blocks, round(sound.rate / sound.stretch), sound.peak)
+    return data | {"mp3": b64encode(mp3).decode()}
+
+
+def _blocks(sound: Sound) -> Iterator[np.ndarray]:
+    return map(np.nan_to_num, seek_blocks(sound.held, sound.rate))
+
+
+def slowdowns(sounds: Collection[Sound]) -> list[int]:
+    """How many times slower to play each.
+
+    They share a speed, to be compared, unless one would then be inaudible.
+    """
+    pitch = float(np.median([sound.pitch for sound in sounds]))
+    seconds = float(np.median([sound.span[1] - sound.span[0] for sound in sounds]))
+    shared = min(_power_of_two(BRIEF / seconds), MAX_SLOWED_FOR_BREVITY)
+    while shared > 1 and pitch / shared < RUMBLE:
+        shared //= 2
+    shared = max(shared, _slowdown_to_hear(pitch))
+    return [
+        shared if sound.pitch / shared <= SHRILL else _slowdown_to_hear(sound.pitch)
+        for sound in sounds
+    ]
+
+
+def _power(samples: np.ndarray) -> np.ndarray:
+    size = 2 * PITCH_BANDS
+    frames = np.pad(samples - samples.mean(), (0, -len(samples) % size)).reshape(-1, size)
+    return (np.abs(np.fft.rfft(frames * np.hanning(size).astype(np.float32))) ** 2).sum(0)
+
+
+def _pitch(power: np.ndarray, rate: int, clip: Clip) -> float:
+    """The middle of the clip's box, or else the peak of power per octave, which ignores rumble."""
+    if clip.high:
+        return ((clip.low or 0.0) + clip.high) / 2
+    frequencies = np.fft.rfftfreq(2 * PITCH_BANDS, 1 / rate)
+    # Hiss is loudest in the top octave, and must not slow a noisy voice.
+    above_hiss = np.maximum(power - 2 * np.quantile(power, 0.25), 0)
+    loudest = float(frequencies[np.argmax(above_hiss * frequencies)])
+    # Such a rate is chosen for ultrasound, which may well be fainter than the audible noise.
+    return max(loudest, rate / 8) if rate > HIGHEST_AUDIBLE_RATE else loudest
+
+
+def _slowdown_to_hear(pitch: float) -> int:
+    return min(_power_of_two(pitch / COMFORTABLE), MAX_SLOWED) if pitch > SHRILL else 1
+
+
+def _power_of_two(minimum: float) -> int:
+    return 2 ** math.ceil(math.log2(max(minimum, 1)))
 
 
 class Card(NamedTuple):
