@@ -1,6 +1,9 @@
 """The errors and warnings that users meet, and help for wording them."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+
+Say = Callable[[str], None]
+"""Takes a note or a warning for the user."""
 
 
 class InputError(ValueError):

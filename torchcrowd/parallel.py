@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 import torch
 
 from torchcrowd.devices import MAX_THREADS, Device, budget_divided, keep_freed_memory, own_device
+from torchcrowd.errors import Say
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
@@ -40,8 +41,8 @@ class Runtime:
     device: Device = "auto"
     executor: Executor | None = None
     progress: Progress = no_progress
-    say: Callable[[str], None] = lambda message: None
-    warn: Callable[[str], None] = warnings.warn
+    say: Say = lambda message: None
+    warn: Say = warnings.warn
 
     @property
     def for_tasks(self) -> dict[str, Any]:

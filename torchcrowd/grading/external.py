@@ -1,6 +1,5 @@
 """Scoring a trained model on an external test set, as `predict --labels` or `--gold` does."""
 
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -18,7 +17,7 @@ from torchcrowd.data.sheets.labels import Labels, read_answers, read_labels
 from torchcrowd.data.sheets.layouts import ONLY_TRAIT, RatingColumn
 from torchcrowd.data.sheets.spellings import TAG_CLASSES
 from torchcrowd.data.tables import open_table
-from torchcrowd.errors import InputError, listing
+from torchcrowd.errors import InputError, Say, listing
 from torchcrowd.grading.grader import Grader
 from torchcrowd.grading.leakage import TRAINED_ON, TrainedOn
 from torchcrowd.grading.scores import CONSTANT, Evaluation, constant_prediction
@@ -42,7 +41,7 @@ class ExternalTest:
         options: DatasetOptions,
         gold: Path | None,
         by: str | None,
-        say: Callable[[str], None],
+        say: Say,
     ) -> Self:
         """`run` is the folder that `grader` was loaded from."""
         options = grader.extraction.reading(options)
@@ -70,9 +69,7 @@ class ExternalTest:
             say(note)
         return cls(grader, rated, rated.read_answers(gold, options, say), trained_on, options)
 
-    def evaluate(
-        self, predicted: Dataset, table: pd.DataFrame, warn: Callable[[str], None]
-    ) -> dict[str, Evaluation]:
+    def evaluate(self, predicted: Dataset, table: pd.DataFrame, warn: Say) -> dict[str, Evaluation]:
         """By trait, on the items not trained on. `table` has the features of the `predicted`."""
         rated, options = self.rated, self.options
         # The two may spell their ids differently.

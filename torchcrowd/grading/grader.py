@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from itertools import chain
@@ -27,7 +27,7 @@ from torchcrowd.data.ratings import Scale
 from torchcrowd.data.spans import BOX_COLUMNS, as_manifest, span_table
 from torchcrowd.data.storage import check_tensors, digest_of, join_tensors, split_tensors
 from torchcrowd.devices import Device, resolve_device
-from torchcrowd.errors import InputError, listing
+from torchcrowd.errors import InputError, Say, listing
 from torchcrowd.evaluation.prediction import stack_traits
 from torchcrowd.events.detector import Detections, Segmentation, detect, event_table, load_detector
 from torchcrowd.grading.blend import Blend, Predictions
@@ -202,7 +202,7 @@ class Grader(nn.Module):
         options = self.extraction.reading(options, frame is not None)
         return load_dataset(options, labelled=False, frame=frame, columns=self.extraction.given)
 
-    def grade(self, dataset: Dataset, warn: Callable[[str], None] = warnings.warn) -> pd.DataFrame:
+    def grade(self, dataset: Dataset, warn: Say = warnings.warn) -> pd.DataFrame:
         table = self.extraction.measure(dataset, Runtime(device=self.device, warn=warn))
         return with_spans(self.grade_table(table, dataset, warn), dataset)
 
@@ -214,7 +214,7 @@ class Grader(nn.Module):
         self,
         table: pd.DataFrame,
         dataset: Dataset,
-        warn: Callable[[str], None],
+        warn: Say,
         *,
         explain: bool = True,
     ) -> pd.DataFrame:

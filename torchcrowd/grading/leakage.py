@@ -6,7 +6,7 @@ It may have seen an item as a copy, through its evolved formulas, or in an earli
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
@@ -28,7 +28,7 @@ from torchcrowd.data.ids import match_ids
 from torchcrowd.data.options import DatasetOptions
 from torchcrowd.data.storage import load_bundle, save_bundle
 from torchcrowd.data.tables import open_table, write_table
-from torchcrowd.errors import InputError, listing
+from torchcrowd.errors import InputError, Say, listing
 
 if TYPE_CHECKING:
     from torchcrowd.features.formulas.formula_set import FormulaSet
@@ -60,7 +60,7 @@ def group_copies(
     table: pd.DataFrame,
     sounds: Fingerprints,
     options: TrainOptions,
-    say: Callable[[str], None],
+    say: Say,
 ) -> np.ndarray | None:
     """The groups, joined where they hold copies. The user's own folds may not part any."""
     given = [] if dataset.features is None else dataset.features.columns
@@ -162,7 +162,7 @@ class TrainedOn:
         save_bundle(vars(self), run / TRAINED_ON)
 
     def unseen(
-        self, table: pd.DataFrame, dataset: Dataset, by_group: bool, warn: Callable[[str], None]
+        self, table: pd.DataFrame, dataset: Dataset, by_group: bool, warn: Say
     ) -> np.ndarray:
         """[items] bool: not a training item in any id or format, nor, `by_group`, akin to one."""
         values = table[self.columns].to_numpy()

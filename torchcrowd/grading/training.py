@@ -19,7 +19,7 @@ from torchcrowd.data.dataset import Dataset, load_dataset
 from torchcrowd.data.sheets.layouts import ONLY_TRAIT
 from torchcrowd.data.storage import Checkpoint
 from torchcrowd.devices import CPU
-from torchcrowd.errors import InputError, listing
+from torchcrowd.errors import InputError, Say, listing
 from torchcrowd.evaluation.folds import (
     NEVER_HELD_OUT,
     assign_folds,
@@ -100,8 +100,8 @@ def train(
     executor: Executor | None = None,
     checkpoints: Path | None = None,
     progress: Progress = no_progress,
-    say: Callable[[str], None] = _quiet,
-    warn: Callable[[str], None] = warnings.warn,
+    say: Say = _quiet,
+    warn: Say = warnings.warn,
 ) -> Training:
     """Do the work of the `train` command, and write nothing but `checkpoints`, if given.
 
@@ -207,8 +207,8 @@ def _split(
     options: TrainOptions,
     seed: int,
     groups: np.ndarray | None,
-    say: Callable[[str], None],
-    warn: Callable[[str], None],
+    say: Say,
+    warn: Say,
 ) -> np.ndarray:
     """[items]: each one's fold. Those `seen` by the formulas only train, as all do for None."""
     fold = np.full(len(dataset.items), NEVER_HELD_OUT)
@@ -244,7 +244,7 @@ def _split(
     return fold
 
 
-def _check_folds(dataset: Dataset, fold: np.ndarray, warn: Callable[[str], None]) -> None:
+def _check_folds(dataset: Dataset, fold: np.ndarray, warn: Say) -> None:
     """Refuse folds that leave nothing to train on, and name the classes that lie in one fold."""
     for trait, ratings in dataset.traits.items():
         of_trait = "" if trait == ONLY_TRAIT else f" of {trait}"

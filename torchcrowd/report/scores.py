@@ -1,6 +1,5 @@
 """The scores of `train` and `predict`, in tables, words and plots, and between a sweep's runs."""
 
-from collections.abc import Callable
 from dataclasses import asdict
 from itertools import combinations
 from pathlib import Path
@@ -15,6 +14,7 @@ from torchcrowd.data.ratings import Ratings
 from torchcrowd.data.sheets.layouts import ONLY_TRAIT
 from torchcrowd.data.storage import load_bundle, save_bundle
 from torchcrowd.data.tables import write_table
+from torchcrowd.errors import Say
 from torchcrowd.evaluation.metrics import Jackknife, Scores, format_score, reliability_table
 from torchcrowd.evaluation.prediction import of_trait, stack_traits
 from torchcrowd.grading.explain import Explanation
@@ -105,7 +105,7 @@ def save_jackknives(evaluations: dict[str, Evaluation], folder: Path) -> None:
         save_bundle(stored, folder / JACKKNIFE)
 
 
-def compare_runs(runs: list[str], folder: Path, say: Callable[[str], None]) -> list[Section]:
+def compare_runs(runs: list[str], folder: Path, say: Say) -> list[Section]:
     """Write the paired differences between the `runs` in `folder` that score the same thing."""
     comparable: dict[tuple[str, str], dict[str, Jackknife]] = {}
     for run in runs:

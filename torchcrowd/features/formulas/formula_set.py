@@ -5,7 +5,7 @@ import json
 import sys
 import warnings
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from itertools import groupby
 from pathlib import Path
@@ -21,7 +21,7 @@ from torchcrowd.data.audio import Clip, probe, read_clips
 from torchcrowd.data.cache import file_digest
 from torchcrowd.data.storage import write_atomically
 from torchcrowd.devices import Device, fixed_budget, memory_budget, resolve_device
-from torchcrowd.errors import InputError, listing
+from torchcrowd.errors import InputError, Say, listing
 from torchcrowd.features.formulas.curves import band_pass, high_pass
 from torchcrowd.features.formulas.language import Formula, analyse, check, parse
 from torchcrowd.features.formulas.series import FormulaError, Series, power_of_two
@@ -153,7 +153,7 @@ class FormulaSet:
         *,
         device: Device = "auto",
         progress: Progress = no_progress,
-        warn: Callable[[str], None] = warnings.warn,
+        warn: Say = warnings.warn,
     ) -> pd.DataFrame:
         """A row per clip, indexed by item, and a column per formula; NaN is undefined."""
         paths = sorted({clip.path for clip in clips})
