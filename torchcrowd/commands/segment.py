@@ -68,13 +68,10 @@ def run_detection(model: "Grader | Detector", config: PredictConfig, context: Co
             )
         metrics["threshold"] = model.threshold
     else:
-        from torchcrowd.features.settings import analysis_of  # 0.5 s that others can do without
-
         flags |= {"time_scale": config.time_scale, "reject": config.reject}
         for note in model.extraction.notes():
             context.say(note)
-        if settings := model.extraction.settings:
-            metrics["analysis"] = analysis_of(settings)
+        metrics |= model.extraction.analysis()
     if config.threshold is not None:
         metrics["threshold"] = config.threshold
 

@@ -66,6 +66,15 @@ class Prediction:
             return median_grade(probabilities)
         return probabilities.argmax(1)
 
+    def as_keywords(self) -> dict[str, Any]:
+        """As the rater audit takes a consensus."""
+        return {
+            "probabilities": self.probabilities,
+            "expected": self.expected,
+            "sd": self.sd,
+            "labels": None if self.probabilities is None else self.labels(),
+        }
+
     def to_frame(self, items: pd.Index, classes: pd.Index | None) -> pd.DataFrame:
         """The columns that consensus.csv, held_out.csv and predictions.csv share."""
         columns: dict[str, object] = {"item": items, "label": self.expected}

@@ -382,7 +382,7 @@ def _consensus(
     flags: dict[str, Any] = {"seed": seed, "higher_is_better": options.higher_is_better}
     raters = np.bincount(ratings.item.numpy()[find_retests(ratings).first])
     if ratings.anonymous or (raters == 1).sum() > (raters > 1).sum():
-        audit = audit_raters(ratings, anchors=belief.expected, **_as_keywords(belief), **flags)
+        audit = audit_raters(ratings, anchors=belief.expected, **belief.as_keywords(), **flags)
     else:
         model, of_ratings = fit_consensus(ratings, anchors=known)
         audit = model.audit(ratings, of_ratings, anchors=anchors, **flags)
@@ -393,7 +393,7 @@ def _consensus(
             prior[~is_scored] = blend.forecast(examples.table[~is_scored])[trait].probabilities
         belief = consensus_with_forecast(ratings, prior, options.rater_model or "auto", known)
     posterior = label_posterior(
-        ratings, **_as_keywords(belief), forecast=forecast if held_out else None, anchors=anchors
+        ratings, **belief.as_keywords(), forecast=forecast if held_out else None, anchors=anchors
     )
 
     against_gold = None
@@ -401,13 +401,3 @@ def _consensus(
         reference = Reference.of_gold(gold[trait], ratings, anchors)
         against_gold = score_prediction(belief, reference, groups=examples.groups, seed=seed)
     return AuditedConsensus(belief, replace(audit, posterior=posterior), against_gold)
-
-
-def _as_keywords(belief: Prediction) -> dict[str, Any]:
-    """A consensus as the rater audit takes it."""
-    return {
-        "probabilities": belief.probabilities,
-        "expected": belief.expected,
-        "sd": belief.sd,
-        "labels": None if belief.probabilities is None else belief.labels(),
-    }

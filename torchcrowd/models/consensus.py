@@ -136,17 +136,8 @@ class Consensus:
         known = None
         if anchors is not None and self.model != MAJORITY:
             ratings = ratings.to("cpu")
-            numbers = anchor_numbers(ratings, torch.tensor(anchors))
-            known = steering_anchors(ratings, numbers).numpy()
-        audit = audit_raters(
-            ratings,
-            probabilities=belief.probabilities,
-            expected=belief.expected,
-            sd=belief.sd,
-            anchors=known,
-            labels=None if belief.probabilities is None else belief.labels(),
-            **options,
-        )
+            known = steering_anchors(ratings, torch.tensor(anchors)).numpy()
+        audit = audit_raters(ratings, anchors=known, **belief.as_keywords(), **options)
         audit = replace(audit, posterior=replace(audit.posterior, anchors=anchors))
         if anchors is not None and not ratings.anonymous:
             audit = with_screening(audit, ratings, anchors)
@@ -426,7 +417,7 @@ class LatentNumber(nn.Module):
     def fit(self, ratings: Ratings, anchors: Tensor | None, fitting: Fitting) -> None:
         self.raters = GaussianRaters.for_ratings(ratings)
         if anchors is not None:
-            anchors = steering_anchors(ratings, anchor_numbers(ratings, anchors))
+            anchors = steering_anchors(ratings, anchors)
         mean, variance = estimate_raters(
             self.raters, ratings, anchors, max_iter=fitting.max_iter, tol=fitting.tol
         )

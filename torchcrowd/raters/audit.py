@@ -310,13 +310,13 @@ def _find_biases(skill: Skill, spread: float, higher_is_better: bool | None) -> 
 
 
 def steering_anchors(ratings: Ratings, anchors: Tensor) -> Tensor:
-    """`anchors` [items], less those at the ends of a continuous scale.
+    """`anchors` [items] as numbers, less those at the ends of a continuous scale.
 
     Raters can err only one way there, which would pass for a bias that they all share and shift
     every other item.
     """
     if ratings.classes is not None:
-        return anchors
+        return anchor_numbers(ratings, anchors)
     inside = (anchors > ratings.value.min()) & (anchors < ratings.value.max())
     return anchors.where(inside, torch.nan)
 

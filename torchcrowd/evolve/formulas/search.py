@@ -167,7 +167,7 @@ class FormulaSearch:
             self._charge(children)
             self.reserve += children.usable()
             if len(self.reserve) > 2 * RESERVE_SIZE:
-                self.reserve = self.reserve.fittest(RESERVE_SIZE)
+                self.reserve = self.reserve.fittest()
             # Any earlier, old winners would crowd out new ideas.
             if generation == options.generations * 2 // 3:
                 children += self.winners
@@ -184,7 +184,7 @@ class FormulaSearch:
     def _result(self, progress: Progress) -> SearchResult:
         count = self.options.count
         rng = np.random.default_rng([self.seed, self.options.rounds])
-        pool = (self.winners + self.reserve.fittest(RESERVE_SIZE)).usable()
+        pool = (self.winners + self.reserve.fittest()).usable()
         selector = self._selector(pool, rng)
         team = selector.extend(self._team_rows(pool), min(TEAM, count))
         chosen = selector.extend([], len(team), among=team)
@@ -297,9 +297,9 @@ class Pool:
         row_of = {self.formulas[row]: row for row in np.flatnonzero(is_usable).tolist()}
         return self[row_of.values()]
 
-    def fittest(self, count: int) -> Pool:
-        """The `count` that are best alone, no two of them alike."""
-        return self[self.survivors(self.alone - self.penalty, count)]
+    def fittest(self) -> Pool:
+        """The `RESERVE_SIZE` that are best alone, no two of them alike."""
+        return self[self.survivors(self.alone - self.penalty, RESERVE_SIZE)]
 
     def survivors(self, merits: np.ndarray, count: int) -> list[int]:
         """The `count` best rows, in order, but none that ranks the calls like a better one."""

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.errors import InputError
 from torchcrowd.models.inputs import anchor_tensor
+from torchcrowd.raters.base import anchor_numbers
 from torchcrowd.raters.dependence import discount_retests
 from torchcrowd.raters.gaussian import GaussianRaters, Normal, Pooled, estimate_raters
 
@@ -45,9 +46,7 @@ class Observations:
         anchors = []
         for ratings, answer in zip_longest(traits, answers):
             known = anchor_tensor(answer, ratings)
-            if known is not None and ratings.classes is not None:
-                known = known.where(known.isnan(), ratings.levels[known.nan_to_num().long()])
-            anchors.append(known)
+            anchors.append(None if known is None else anchor_numbers(ratings, known))
         return cls([discount_retests(ratings) for ratings in traits], anchors)
 
     def __getitem__(self, rows: Tensor) -> "Observations":
