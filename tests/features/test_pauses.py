@@ -17,6 +17,7 @@ from torchcrowd.features.pauses import find_segments
 from torchcrowd.features.sets import feature_set
 from torchcrowd.grading.extraction import Extraction
 from torchcrowd.models.ood import TrainingRange
+from torchcrowd.parallel import Runtime
 
 RATE = 16000
 SETTINGS = FeatureOptions(rate=RATE, sets=["mfcc"])
@@ -141,7 +142,7 @@ def test_a_lost_band_is_unfamiliar_and_padding_is_not(speech_like, saved_clip):
         load_dataset(DatasetOptions(audio=folder), labelled=False),
         Extraction(SETTINGS, None, []),
     )
-    table = measuring.measure(dataset, device="cpu")
+    table = measuring.measure(dataset, Runtime(device="cpu"))
     seconds, levels = measuring.extent(dataset, device="cpu")
     old = ~table.index.isin(new)
     reasons = TrainingRange.fit(table[old], seconds[old], levels[old]).reasons(

@@ -1,6 +1,7 @@
 """Training a detector from marks, and choosing its threshold on recordings that are held out."""
 
 import warnings
+from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -22,7 +23,7 @@ from torchcrowd.data.ratings import Ratings
 from torchcrowd.data.spans import overlaps, span_clips
 from torchcrowd.data.storage import Checkpoint
 from torchcrowd.devices import CPU, Device, resolve_device
-from torchcrowd.errors import InputError, Say, listing
+from torchcrowd.errors import InputError, listing
 from torchcrowd.evaluation.folds import assign_folds
 from torchcrowd.events.detector import Detector, Probe, embed, join_candidates, name_candidates
 from torchcrowd.events.fitting import UNKNOWN, Fit, Frames, fit_together, seeded
@@ -106,8 +107,8 @@ def train_detector(
     seed: int = 0,
     checkpoints: Path | None = None,
     progress: Progress = no_progress,
-    say: Say = lambda _: None,
-    warn: Say = warnings.warn,
+    say: Callable[[str], None] = lambda _: None,
+    warn: Callable[[str], None] = warnings.warn,
     **flags: Any,
 ) -> DetectorTraining:
     """Do the work of `train --detect true`. `flags` say how to read `audio`, such as `tier`.
@@ -197,8 +198,8 @@ def _read(
     options: AudioOptions,
     group: str | None,
     verdicts: pd.DataFrame | None,
-    say: Say,
-    warn: Say,
+    say: Callable[[str], None],
+    warn: Callable[[str], None],
 ) -> pd.DataFrame:
     """A row for each mark, verdict and empty recording. `item` numbers the recordings."""
     assert options.audio
@@ -244,7 +245,9 @@ def _read(
     return rows.assign(kind=pd.factorize(rows.label.where(is_call), sort=True)[0] + 1)
 
 
-def _known_stretches(rows: pd.DataFrame, typical: float, say: Say) -> pd.DataFrame:
+def _known_stretches(
+    rows: pd.DataFrame, typical: float, say: Callable[[str], None]
+) -> pd.DataFrame:
     """Where all calls are marked: a verdict's own span, and a recording but for long unmarked ends.
 
     An end is long if it outlasts `pause`, and twice every gap between the recording's marks.
@@ -275,7 +278,7 @@ def _known_stretches(rows: pd.DataFrame, typical: float, say: Say) -> pd.DataFra
 
 
 def _with_folds(
-    known: pd.DataFrame, calls: pd.DataFrame, folds: int, seed: int, say: Say
+    known: pd.DataFrame, calls: pd.DataFrame, folds: int, seed: int, say: Callable[[str], None]
 ) -> pd.DataFrame:
     """With each stretch's `fold`, and the `half` of the held-out groups that it is in."""
     if calls.group.nunique() < 2:

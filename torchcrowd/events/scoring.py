@@ -5,7 +5,7 @@ one event right.
 """
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,7 +17,7 @@ from torchcrowd.data.locating import Recordings
 from torchcrowd.data.manifest import read_marks
 from torchcrowd.data.options import AudioOptions
 from torchcrowd.data.spans import overlaps, span_table
-from torchcrowd.errors import InputError, Say, listing
+from torchcrowd.errors import InputError, listing
 from torchcrowd.options import subset
 
 MIN_IOU = 0.5
@@ -42,8 +42,8 @@ class Gold:
         options: AudioOptions | None = None,
         *,
         background: Sequence[str] | None = None,
-        say: Say = lambda _: None,
-        warn: Say = warnings.warn,
+        say: Callable[[str], None] = lambda _: None,
+        warn: Callable[[str], None] = warnings.warn,
     ) -> None:
         self.say, self.warn = say, warn
         names = BACKGROUND if background is None else background
