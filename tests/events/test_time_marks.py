@@ -230,6 +230,7 @@ def test_the_command_scores_draws_and_exports_instants(study, command):
         ("a.wav,2,1,x,ben", {}, "row 3: the span from 2 to 1"),
         ("a.wav,2,,x,ben", {}, "row 3: the mark has no end"),
         ("a.wav,1,2,x,", {}, "row 3, column annotator"),
+        ("a.wav,3,4,x,Ann", {}, "Ann, ann differ only in case"),
         ("a.wav,1,2,x,ben", {"by": "system"}, "--by"),
     ],
 )

@@ -16,12 +16,13 @@ from torch import Tensor
 from torchcrowd.data.manifest import are_clips, read_annotators
 from torchcrowd.data.options import DatasetOptions
 from torchcrowd.data.ratings import Ratings
+from torchcrowd.data.sheets.spellings import twins_among
 from torchcrowd.data.spans import BOX_COLUMNS, as_manifest, overlaps
 from torchcrowd.data.tables import write_table
 from torchcrowd.errors import InputError, listing
 from torchcrowd.events.scoring import MIN_IOU, best_pairs, middles, score_events
 from torchcrowd.raters.agreement import measure_agreement, ratio_score
-from torchcrowd.raters.base import confusion_counts, softmax_, to_shares_, vote_shares
+from torchcrowd.raters.base import confusion_counts, softmax_, tally, to_shares_, vote_shares
 from torchcrowd.raters.confusion import PLACE_SHARES, MarkRaters, ShrunkConfusion
 
 Flags = TypeVar("Flags", bound=DatasetOptions)
@@ -30,7 +31,7 @@ EDGES = ["start", "end"]
 SAME_LABEL_BONUS = 0.2  # to the intersection over union of two marks
 MAX_INSTANT_WIDTH = 1.0  # seconds
 ROUNDS, MARK_ROUNDS = 15, 6  # of EM on the labels, and on the marks within each of those
-MAX_CELLS = 60_000_000
+MAX_CELLS, BLOCK = 100_000_000, 10_000
 MAX_LUCK = 1e-6  # of missing every event at one end of a recording
 ANCHOR = -1  # the true marks are matched as one more rater's
 UNHEARD = "unheard"
@@ -73,6 +74,14 @@ class TimeMarks:
 
     def fit_rows(self, rows: pd.DataFrame, anchors: Any = None) -> Self:
         """`rows` are as `read_annotators` gives them."""
+        for column in "annotator", "label":
+            twins = twins_among(rows[column].unique())
+            if twins and not self.options.ignore_case:
+                raise InputError(
+                    f"The {column}s {listing(twins.popitem())} differ only in case or typing. Join "
+                    "them with --ignore_case true, or rename one."
+                )
+            rows = rows.replace({column: twins})
         rater, names = pd.factorize(rows.annotator, sort=True)
         recording, self.paths_ = pd.factorize(rows.path)
         rows = rows.assign(rater=rater, item=recording)
@@ -315,12 +324,14 @@ def _fit(
     for _ in range(ROUNDS):
         belief *= real[:, None]
         namers.update(labels, belief[None], adapt=classes > 1)
-        totals = belief.new_zeros(int(recording.max()) + 1, classes).index_add_(
-            0, recording, belief
-        )
-        overall = strength * to_shares_(totals.sum(0) + 1)
-        prior = totals[recording].sub_(belief).add_(overall)
-        borrowed = (belief.div_(prior) @ overall).sum()
+        totals = belief.new_zeros(int(recording.max()) + 1, classes)
+        overall = strength * to_shares_(totals.index_add_(0, recording, belief).sum(0) + 1)
+        best = belief.argmax(1)
+        # Each step is in place, so that there is only one array of events by classes.
+        for rows, homes in zip(belief.split(BLOCK), recording.split(BLOCK), strict=True):
+            rows.neg_().add_(totals[homes]).add_(overall)
+        prior = belief
+        borrowed = real @ (overall[best] / prior[torch.arange(len(best)), best])
         strength = 1 + (borrowed + 1) / ((real / prior.sum(1)).sum() + 0.1)
 
         likely = local * to_shares_(prior)[labels.item, labels.value]
@@ -328,9 +339,8 @@ def _fit(
         false = 1 - real[labels.item]
         local = (false @ (likely / if_false) + 1) / (false.sum() + 2)
 
-        del belief  # two arrays of this size are enough
-        belief = namers(labels)[0].add_(prior.log_())
-        del prior
+        by_answer = namers.log_confusion()[0].mT.flatten(0, 1)
+        belief = prior.log_().addmm_(tally(labels, "item", "rater x class"), by_answer)
         top = belief.amax(1)
         if_event = top - softmax_(belief).amax(1).log()
         if_nothing = torch.zeros_like(real).index_add_(0, labels.item, if_false.log())

@@ -77,7 +77,9 @@ def marks_sections(fit: TimeMarks) -> list[Section]:
         "others measure agreement on its label. The intervals are 95%.",
         Tabular(pd.DataFrame(scores.items(), columns=["statistic", "value"])),
     ]
-    mistakes = fit.confusions_.query("truth != label and count >= 1").nlargest(MAX_CARDS, "count")
+    mistakes = fit.confusions_.query("truth != label and count >= 1").nlargest(
+        MAX_REVIEWED, "count"
+    )
     annotators: list[Block] = [
         "Recall allows for the events that everyone missed. Offsets are in seconds, and positive "
         "is late.",
