@@ -3,7 +3,6 @@
 import os
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
 from itertools import count, pairwise
 from pathlib import Path, PureWindowsPath
 from urllib.parse import unquote, urlsplit
@@ -32,24 +31,21 @@ def read(path: Path, options: AudioOptions, *, linked: bool = True) -> Annotatio
     Without `linked`, only the times matter, so recordings that start together need not be told
     apart.
     """
-    with _parsing(path) as document:
-        tiers, times, origins = _tiers(document), _annotation_times(document), _links(document)
+    origins, tiers = load(path)
     names = [name for name in tiers if not marks.DETAIL_TIER.fullmatch(name)]
-    used = [name for name in names if len(tiers[name])]
+    used = [name for name in names if tiers[name]]
     chosen = marks.choose_tiers(path, used if options.tier is None else names, options.tier)
     notes = marks.tier_note(chosen, used)
     link = next(iter(origins))
     matters = linked or len(set(origins.values())) > 1
     if len(origins) > 1 and matters and set(chosen) & set(used):
         link = _choose_link(path, list(origins), options.media)
-        notes.append(f"Of {len(origins)} linked recordings, --media chose {_file_name(link)}.")
+        notes.append(f"Of {len(origins)} linked recordings, --media chose {file_name(link)}.")
     spans = []
     for name in chosen:
         channel = marks.tier_channel(name)
-        for entry in tiers[name].iterfind("ANNOTATION/*"):
-            key = entry.attrib["ANNOTATION_ID"]
-            start, end = ((time + origins[link]) / 1000 for time in times[key])
-            label = entry.findtext("ANNOTATION_VALUE", "").strip()
+        for *times, label in tiers[name]:
+            start, end = ((time + origins[link]) / 1000 for time in times)
             spans.append(
                 {"start": start, "end": end, "label": label, "link": link, "channel": channel}
             )
@@ -58,16 +54,22 @@ def read(path: Path, options: AudioOptions, *, linked: bool = True) -> Annotatio
     return Annotation(spans, notes, [link], marks.tier_choices(names), guess)
 
 
-def load(path: Path) -> tuple[dict[Link, float], list[tuple[str, float]]]:
-    """Each linked recording's millisecond at time 0, and each annotation's text and start in s."""
-    with _parsing(path) as document:
+def load(path: Path) -> tuple[dict[Link, float], dict[str, list[tuple]]]:
+    """Each linked recording's time at the document's 0; and by tier, (start, end, text).
+
+    Times are in milliseconds.
+    """
+    try:
+        document = _parse(path)
         if document.find("TIME_ORDER") is None or document.find("HEADER") is None:
             raise ValueError("it has no header or no time order")
-        times = _annotation_times(document)
-        return _links(document), [
-            (entry.findtext("ANNOTATION_VALUE", ""), times[entry.attrib["ANNOTATION_ID"]][0] / 1000)
-            for entry in document.iterfind("TIER/ANNOTATION/*")
-        ]
+        return _links(document), _annotations(document)
+    except InputError:
+        raise
+    except (ElementTree.ParseError, LookupError, ValueError, TypeError, RecursionError) as error:
+        raise UnusableError(
+            f"{path}: not a complete ELAN document ({error}). Open it in ELAN and save it again."
+        ) from error
 
 
 def write(export: Export) -> list[Path]:
@@ -191,19 +193,6 @@ def _parse(path: Path) -> Element:
     return ElementTree.fromstring(read_bytes(path).lstrip())
 
 
-@contextmanager
-def _parsing(path: Path) -> Iterator[Element]:
-    """The document. What goes wrong in reading its parts is reported as damage."""
-    try:
-        yield _parse(path)
-    except InputError:
-        raise
-    except (ElementTree.ParseError, LookupError, ValueError, TypeError, RecursionError) as error:
-        raise UnusableError(
-            f"{path}: not a complete ELAN document ({error}). Open it in ELAN and save it again."
-        ) from error
-
-
 def _links(document: Element) -> dict[Link, float]:
     """A project with a film and its sound links both; the sound is what we analyse."""
     media, sounds = {}, {}
@@ -230,14 +219,14 @@ def _choose_link(path: Path, links: list[Link], wanted: str | None) -> Link:
         ):
             if len(matches) == 1:
                 return matches[0]
-    choices = listing(f"{number}: {_file_name(link)}" for number, link in enumerate(links, 1))
+    choices = listing(f"{number}: {file_name(link)}" for number, link in enumerate(links, 1))
     raise InputError(
         f"{path}: several recordings are linked ({choices}). Choose the tier's own with --media, "
         "by its number or a part of its name that the others lack."
     )
 
 
-def _file_name(link: Link) -> str:
+def file_name(link: Link) -> str:
     return PureWindowsPath(link[-1]).name
 
 
@@ -257,8 +246,8 @@ def _tiers(document: Element) -> dict[str, Element]:
     return {tier.attrib["TIER_ID"]: tier for tier in document.iter("TIER")}
 
 
-def _annotation_times(document: Element) -> dict[str, tuple[float, float]]:
-    """Milliseconds, by annotation id. The schema wants whole numbers, but scripts write 50.0."""
+def _annotations(document: Element) -> dict[str, list[tuple]]:
+    """By tier, as `load` gives them. The schema wants whole times, but scripts write 50.0."""
     slots = {
         slot.attrib["TIME_SLOT_ID"]: float(slot.get("TIME_VALUE") or "nan")
         for slot in document.iter("TIME_SLOT")
@@ -289,7 +278,13 @@ def _annotation_times(document: Element) -> dict[str, tuple[float, float]]:
                 times[key] = part
     if len(times) < len(document.findall("TIER/ANNOTATION/*")):
         raise ValueError("an annotation hangs from no parent")
-    return times
+    return {
+        name: [
+            (*times[entry.attrib["ANNOTATION_ID"]], entry.findtext("ANNOTATION_VALUE", "").strip())
+            for entry in tier.iterfind("ANNOTATION/*")
+        ]
+        for name, tier in tiers.items()
+    }
 
 
 def _tier_depth(tiers: dict[str, Element], tier: Element) -> int:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 
 from torchcrowd.data import paths
 from torchcrowd.data.annotations import elan, praat
@@ -58,9 +58,10 @@ def _pair(path: Path, known: Recordings, options: AudioOptions) -> OwnFile | Non
     Of several linked recordings, it is the first that was analysed.
     """
     is_elan = path.suffix.lower() == ".eaf"
-    links, marks = elan.load(path) if is_elan else ({(): 0.0}, [])
+    links, elan_tiers = elan.load(path) if is_elan else ({(): 0.0}, {})
+    marks = [(label, start / 1000) for tier in elan_tiers.values() for start, _, label in tier]
     for link, milliseconds in links.items():
-        name = PureWindowsPath(link[-1]).name if link else f"{path.stem}.wav"
+        name = elan.file_name(link) if link else f"{path.stem}.wav"
         listed = find_recording(path, link, options.audio) or path.parent / name
         if recording := known.match([listed]).get(listed):
             origin = -milliseconds / 1000
