@@ -22,8 +22,7 @@ from torchcrowd.errors import DeviceWarning
 from torchcrowd.features.formulas.formula_set import Evaluator
 from torchcrowd.features.frontend import matching_install
 from torchcrowd.grading.blend import Blend
-from torchcrowd.parallel import side_by_side
-from torchcrowd.runs.executors import worker_per_device
+from torchcrowd.parallel import side_by_side, worker_per_device
 
 pytestmark = pytest.mark.skipif(
     torch.cuda.is_available(), reason="the stand-in would hide the real GPU"

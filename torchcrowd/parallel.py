@@ -1,20 +1,33 @@
-"""Work in parallel: tasks on an executor, threads that keep every core busy, and progress."""
+"""Work in parallel: threads that keep every core busy, tasks on an executor, and progress.
 
+An executor is a worker for each GPU, or a Dask cluster.
+"""
+
+import multiprocessing
+import pickle
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
-from contextlib import nullcontext
+from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import copy_context
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
+from multiprocessing.queues import SimpleQueue
 from typing import Any, TypeVar
 
 import torch
 
-from torchcrowd.devices import MAX_THREADS, Device, budget_divided, keep_freed_memory, own_device
-from torchcrowd.errors import Say
+from torchcrowd.devices import (
+    MAX_THREADS,
+    Device,
+    budget_divided,
+    keep_freed_memory,
+    own_device,
+    within_memory,
+)
+from torchcrowd.errors import InputError, Say
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
@@ -22,6 +35,8 @@ Result = TypeVar("Result")
 Progress = Callable[[str, int, int], None]
 """Called with the name of a stage, the steps done and the steps in all."""
 
+ALL_GPUS = "cuda:all"
+CONNECT_SECONDS = 15
 TASKS_IN_FLIGHT = 256
 # Less work than this, in multiplications, is not worth waking a thread for.
 WORK_PER_THREAD = 2e7
@@ -158,3 +173,81 @@ def share_out(fill: Callable[[int, int], None], count: int, work: int) -> None:
         others = pool.map(fill, bounds[1:], bounds[2:])
         fill(0, bounds[1])
         list(others)  # raises what they raised
+
+
+def open_executor(device: str, cluster: str | None) -> AbstractContextManager[Executor | None]:
+    """None stands for this process."""
+    if cluster:
+        return _dask_executor(cluster)
+    if device == ALL_GPUS and torch.cuda.device_count() > 1:
+        return worker_per_device([f"cuda:{index}" for index in range(torch.cuda.device_count())])
+    return nullcontext()
+
+
+def worker_per_device(devices: list[str]) -> ProcessPoolExecutor:
+    spawn = multiprocessing.get_context("spawn")  # CUDA does not survive a fork
+    unclaimed = spawn.SimpleQueue()
+    for device in devices:
+        unclaimed.put(device)
+    threads = max(1, torch.get_num_threads() // len(devices))
+    return _Workers(len(devices), spawn, _claim_device, (unclaimed, threads))
+
+
+class _Workers(ProcessPoolExecutor):
+    """Tasks and results travel as pickles. torch would use /dev/shm, which Docker keeps small."""
+
+    def submit(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Future:
+        task = partial(within_memory, function, *arguments, **keywords)
+        return super().submit(_run_pickled, _Pickled(task))
+
+
+class _Pickled:
+    """Crosses to another process as plain bytes, and arrives as the `value` itself."""
+
+    def __init__(self, value: Any) -> None:
+        self.content = pickle.dumps(value)
+
+    def __reduce__(self) -> tuple:
+        return pickle.loads, (self.content,)
+
+
+def _run_pickled(task: Any) -> _Pickled:
+    return _Pickled(task())
+
+
+def _claim_device(unclaimed: SimpleQueue, threads: int) -> None:
+    torch.set_num_threads(threads)
+    device = torch.device(unclaimed.get())
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+
+
+@contextmanager
+def _dask_executor(address: str) -> Iterator[Executor]:
+    try:
+        from distributed import Client  # the extra `cluster`
+    except ImportError as error:
+        raise InputError(
+            '--cluster needs Dask. In the checkout, run: pip install ".[cluster]"'
+        ) from error
+    try:
+        client = Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"--cluster {address}: no Dask scheduler answers there. Check the address."
+        ) from error
+    # The client closes first, which releases the threads that still wait for it.
+    with _DaskExecutor(client) as executor, client:
+        yield executor
+
+
+class _DaskExecutor(ThreadPoolExecutor):
+    """Dask's own executor waits for ever if a task fails when rerun after its worker died."""
+
+    def __init__(self, client: Any) -> None:
+        super().__init__(TASKS_IN_FLIGHT)
+        self.client = client
+
+    def submit(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Future:
+        task = self.client.submit(within_memory, function, *arguments, pure=False, **keywords)
+        return super().submit(task.result)

@@ -9,9 +9,8 @@ import pandas as pd
 import pytest
 import torch
 
-from torchcrowd.parallel import map_tasks
+from torchcrowd.parallel import map_tasks, worker_per_device
 from torchcrowd.runs import runner
-from torchcrowd.runs.executors import worker_per_device
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import json
 import os
 from collections.abc import Container, Iterable
 from dataclasses import asdict, dataclass, field, replace
-from functools import reduce
+from functools import cached_property, reduce
 from itertools import product
 from math import prod
 from operator import or_
@@ -45,6 +45,11 @@ class Request:
     flags: Flags
     sweep: dict[str, list[Flags]] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
+
+    @cached_property
+    def config(self) -> RunOptions:
+        """Checked, and without the sweep."""
+        return build_config(self.command, self.flags)
 
     def overridden(self, flags: Flags) -> "Request":
         """A flag given on the command line also wins over a sweep of that flag."""
@@ -167,8 +172,7 @@ def settings_of(config: RunOptions, *besides: str) -> Flags:
 
 def config_text(request: Request) -> str:
     """The YAML that reruns a request: every default spelt out, and every path absolute."""
-    config = build_config(request.command, request.flags)
-    values = {"job": request.command, "format": FORMAT} | settings_of(config)
+    values = {"job": request.command, "format": FORMAT} | settings_of(request.config)
     if request.sweep:
         values["sweep"] = {
             name: [choice.get(name, choice) for choice in choices]

@@ -7,9 +7,9 @@ import shutil
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from itertools import chain, count
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
 import yaml
 from filelock import BaseFileLock, FileLock, Timeout
@@ -25,8 +25,7 @@ FORMAT_VERSION = 3
 NEVER_EDITED = (".safetensors", ".html", ".json")
 
 
-@dataclass(frozen=True)
-class Workspace:
+class Workspace(NamedTuple):
     output: Path
     scratch: Path
 
@@ -63,7 +62,12 @@ def writing_run(
     """
     place, out = out.absolute(), out.resolve()
     partial = out.parent / f"{out.name}.partial"
-    _check_inputs_survive(out, inputs)
+    for path in inputs:
+        if path.resolve().is_relative_to(out):
+            raise InputError(
+                f"The input {path} is inside --out, which the run would replace. Choose another "
+                "--out."
+            )
     _check_destination(out, overwrite)
     with _claimed(partial) as lock:
         replaced = partial / "replaced"
@@ -107,15 +111,6 @@ def _check_destination(out: Path, overwrite: bool) -> None:
             f"{out} already holds a run. Choose another --out, or pass --overwrite true to "
             "replace it."
         )
-
-
-def _check_inputs_survive(out: Path, inputs: Iterable[Path]) -> None:
-    for path in inputs:
-        if path.resolve().is_relative_to(out):
-            raise InputError(
-                f"The input {path} is inside --out, which the run would replace. Choose another "
-                "--out."
-            )
 
 
 @contextmanager
@@ -183,7 +178,11 @@ def _digest(path: Path) -> str:
 
 def _carry_over_users_files(old: Path, new: Path) -> dict[str, str]:
     """Copy what the user added or edited. Returns the new names of the files that made way."""
-    users = _users_files(old, new)
+    written = _written(old)
+    if not _lines(old / VERDICTS) <= _lines(new / VERDICTS):
+        written.pop(VERDICTS, None)
+    names = [name for name in _files(old) if name != RECEIPT]
+    users = [name for name in names if written.get(name) != _digest(old / name)]
     taken = {*_files(new), *users}
     renamed = {}
     for name in users:
@@ -204,14 +203,6 @@ def _written(run: Path) -> dict[str, str]:
     if isinstance(written, list):
         return {name: _digest(run / name) for name in written if name.endswith(NEVER_EDITED)}
     return written
-
-
-def _users_files(old: Path, new: Path) -> list[str]:
-    written = _written(old)
-    if not _lines(old / VERDICTS) <= _lines(new / VERDICTS):
-        written.pop(VERDICTS, None)
-    names = [name for name in _files(old) if name != RECEIPT]
-    return [name for name in names if written.get(name) != _digest(old / name)]
 
 
 def _lines(path: Path) -> set[bytes]:

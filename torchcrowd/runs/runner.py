@@ -26,24 +26,22 @@ from torchcrowd.data.options import AudioOptions
 from torchcrowd.data.paths import with_suffixes
 from torchcrowd.data.sheets.answers import as_paths
 from torchcrowd.data.tables import TABLE_SUFFIXES, write_table
-from torchcrowd.devices import gpu_allocations, within_memory
+from torchcrowd.devices import gpu_allocations, resolve_device, within_memory
 from torchcrowd.dtw.options import DiscoveryOptions, PreprocessOptions
 from torchcrowd.errors import DeviceWarning, InputError, listing
 from torchcrowd.features.options import FrameOptions, SegmentOptions
 from torchcrowd.options import changed_flags, refuse_unused, subset, unused_flags
-from torchcrowd.parallel import Progress, Runtime, map_tasks
+from torchcrowd.parallel import ALL_GPUS, Progress, Runtime, map_tasks, open_executor
 from torchcrowd.report.methods import describe_run
 from torchcrowd.report.page import Section, Tabular, render_page
 from torchcrowd.runs.config import (
     Flags,
     Request,
-    build_config,
     config_text,
     read_request,
     settings_of,
 )
 from torchcrowd.runs.context import Context, Outcome
-from torchcrowd.runs.executors import ALL_GPUS, open_executor, task_device
 from torchcrowd.runs.folder import command_of, is_run, writing_run
 from torchcrowd.runs.schema import COMMANDS, RunOptions
 
@@ -82,24 +80,24 @@ def launch(request: Request, runtime: Runtime) -> tuple[Path, Outcome]:
     return run_job(request, runtime)
 
 
-def _earlier_runs(command: str, config: RunOptions) -> dict[Path, Path]:
+def _earlier_runs(request: Request) -> dict[Path, Path]:
     """The run of this command that each of --queries or --names is, or is a table of."""
-    sources = as_paths(vars(config).get("queries") or vars(config).get("names"))
+    flags = vars(request.config)
+    sources = as_paths(flags.get("queries") or flags.get("names"))
     tables = with_suffixes(sources, TABLE_SUFFIXES)
     runs = {path: path.parent if path in tables else path for path in sources}
-    return {path: run.resolve() for path, run in runs.items() if command_of(run) == command}
+    return {path: run.resolve() for path, run in runs.items() if command_of(run) == request.command}
 
 
 def _with_earlier_settings(request: Request, runtime: Runtime) -> Request:
     """A round hears the sound as the last run in --queries or --names did, unless flags differ."""
-    config = build_config(request.command, request.flags)
-    runs = list(_earlier_runs(request.command, config).values())
+    runs = list(_earlier_runs(request).values())
     if not runs:
         return request
-    (earlier,) = read_request(runs[-1] / "config.yaml").configs()
+    earlier = read_request(runs[-1] / "config.yaml").config
     unset = KEPT_IN_ROUNDS - request.flags.keys()
     kept = {flag: getattr(earlier, flag) for flag in changed_flags(earlier) if flag in unset}
-    for flag in unused_flags(replace(config, **kept)):
+    for flag in unused_flags(replace(request.config, **kept)):
         kept.pop(flag, None)
     if kept:
         runtime.say(f"Settings kept from {runs[-1]}: {_spelt(kept)}. Pass a flag to change one.")
@@ -108,7 +106,7 @@ def _with_earlier_settings(request: Request, runtime: Runtime) -> Request:
 
 def run_job(request: Request, runtime: Runtime) -> tuple[Path, Outcome]:
     """Give a command or a sweep its context, and add the files that every run folder holds."""
-    config = build_config(request.command, request.flags)
+    config = request.config
     out = config.out or Path("runs", request.command).absolute()
     job: Callable[[Any, Context], Outcome]
     if request.sweep:
@@ -120,15 +118,17 @@ def run_job(request: Request, runtime: Runtime) -> tuple[Path, Outcome]:
     else:
         job = import_module(f"torchcrowd.{COMMANDS[request.command].module}").run
         key = run_key(request.command, config)
-        continued = _earlier_runs(request.command, config)
+        continued = _earlier_runs(request)
         inputs = [path for path in _input_paths(config) if continued.get(path) != out.resolve()]
-    device = task_device(config.device)
+    device = "cuda" if config.device == ALL_GPUS else config.device  # each worker's own GPU
+    if device != "auto":
+        resolve_device(device)  # refuses one that is absent
     notes: list[str] = []
     cautions: list[str] = []
     writing = writing_run(out, key, overwrite=config.overwrite, inputs=inputs, warn=runtime.warn)
     with writing as workspace, open_executor(config.device, config.cluster) as executor:
-        request = _with_pinned_encoder(request, config, runtime.progress)
-        config = build_config(request.command, request.flags | {"out": out})
+        request = _with_pinned_encoder(request, runtime.progress)
+        config = replace(request.config, out=out)
         context = Context(
             folder=workspace.output,
             scratch=workspace.scratch,
@@ -145,9 +145,9 @@ def run_job(request: Request, runtime: Runtime) -> tuple[Path, Outcome]:
     return out, outcome
 
 
-def _with_pinned_encoder(request: Request, config: RunOptions, progress: Progress) -> Request:
+def _with_pinned_encoder(request: Request, progress: Progress) -> Request:
     """The saved config must find the same weights when `auto` or the Hub has moved on."""
-    flags = vars(config)
+    flags = vars(request.config)
     by_default = "encoder" in (flags.get("sets") or []) and not request.sweep
     if not flags.get("encoder") and not by_default:
         return request
@@ -333,7 +333,7 @@ def _run_one(task: tuple[Request, Flags]) -> None:
     if is_run(request.flags["out"]):  # a cluster repeats the finished tasks of a worker that dies
         return
     # What only the sweep's other runs use would be refused here, and when this run is repeated.
-    while unused := unused_flags(*request.configs()):
+    while unused := unused_flags(request.config):
         flags = {name: value for name, value in request.flags.items() if name not in unused}
         request = Request(request.command, flags)
     try:
