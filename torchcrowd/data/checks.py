@@ -14,7 +14,7 @@ from torchcrowd.data.audio import AudioInfo, Clip, read_clips, stream_audio
 from torchcrowd.data.cache import FeatureCache
 from torchcrowd.data.frames import is_frame_file
 from torchcrowd.data.options import AudioOptions
-from torchcrowd.errors import InputError
+from torchcrowd.errors import InputError, Say
 
 # Of full scale: under one step of 24-bit audio, and above what lossy codecs make of zeros.
 SILENCE = 1e-7
@@ -27,7 +27,7 @@ _MAX_LISTED = 1000
 def usable_clips(
     clips: Sequence[Clip],
     options: AudioOptions,
-    warn: Callable[[str], None],
+    warn: Say,
     inspect: Callable[[Path], AudioInfo],
 ) -> dict[int, AudioInfo]:
     """Each usable clip's header, by position and in order.

@@ -3,7 +3,6 @@
 Each search gives [items] positions: the first item of which each is a copy, or else its own.
 """
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -17,7 +16,7 @@ from scipy.sparse.csgraph import connected_components
 from torchcrowd.data.audio import Clip, read_audio, read_clips
 from torchcrowd.data.dataset import Dataset
 from torchcrowd.devices import CPU
-from torchcrowd.errors import listing
+from torchcrowd.errors import Say, listing
 from torchcrowd.parallel import side_by_side
 
 # Whole numbers of Hz, spaced as mels are. Stored runs hold fingerprints at these frequencies.
@@ -119,9 +118,7 @@ def same_rows(features: pd.DataFrame) -> np.ndarray:
     return np.where(by_chance[position], rows, first)
 
 
-def groups_with_copies(
-    dataset: Dataset, searches: list[np.ndarray], say: Callable[[str], None]
-) -> np.ndarray | None:
+def groups_with_copies(dataset: Dataset, searches: list[np.ndarray], say: Say) -> np.ndarray | None:
     """The data set's groups, joined wherever one of the `searches` found copies in two."""
     items = dataset.items
     rows = np.arange(len(items))

@@ -6,7 +6,7 @@ corpus, without labels.
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -28,7 +28,7 @@ from torchcrowd.dtw.tracks import (
     speech_mask,
     speech_segments,
 )
-from torchcrowd.errors import InputError
+from torchcrowd.errors import InputError, Say
 from torchcrowd.options import POSITIVE, check_choice, check_range
 from torchcrowd.parallel import Progress, no_progress
 from torchcrowd.pca import principal_axes
@@ -75,7 +75,7 @@ def prepare(
     seed: int = 0,
     device: Device = "auto",
     progress: Progress = no_progress,
-    say: Callable[[str], None] = lambda message: None,
+    say: Say = lambda message: None,
     **options: Any,
 ) -> list[Track]:
     """A track for each recording and then each query, from [frames, dims] arrays.

@@ -9,7 +9,7 @@ no, `label` may say what it is instead. A run keeps what it was given in example
 verdicts.csv. review/clusters.py has the answers about clusters.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -27,7 +27,7 @@ from torchcrowd.data.options import AudioOptions
 from torchcrowd.data.sheets.answers import NO, SPELLINGS, UNSURE, YES, as_paths
 from torchcrowd.data.spans import SPAN_COLUMNS, as_manifest, overlaps, span_table
 from torchcrowd.data.tables import TABLE_SUFFIXES, open_table, write_table
-from torchcrowd.errors import InputError, listing
+from torchcrowd.errors import InputError, Say, listing
 from torchcrowd.review.study import read_config
 from torchcrowd.runs.context import Context
 from torchcrowd.runs.folder import VERDICTS, command_of, is_edited
@@ -135,9 +135,7 @@ def is_found(rows: pd.DataFrame) -> pd.Series:
     return (rows.digest != "") & (rows.digest == with_digests(rows).digest)
 
 
-def only_found(
-    rows: pd.DataFrame, remedy: str, skip: bool, warn: Callable[[str], None]
-) -> pd.DataFrame:
+def only_found(rows: pd.DataFrame, remedy: str, skip: bool, warn: Say) -> pd.DataFrame:
     """Stop if a row's recording is gone or has changed; or else `skip` that row."""
     found = is_found(rows)
     if len(lost := rows.path[~found].unique()):
@@ -263,7 +261,7 @@ def _keep(verdicts: pd.DataFrame, clips: Sequence[Clip], context: Context) -> pd
     return copies.assign(path=copies.path.fillna(copies.path_judged), verdict=copies.answer)
 
 
-def _read_queries(config: SearchConfig, say: Callable[[str], None]) -> pd.DataFrame:
+def _read_queries(config: SearchConfig, say: Say) -> pd.DataFrame:
     """A table of verdicts that lies in a run brings that run with it."""
     options = replace(config, tier=config.query_tier or config.tier)
     parts, runs = [answer_table()], set()

@@ -5,7 +5,7 @@ import json
 import os
 import shutil
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import chain, count
 from pathlib import Path, PurePosixPath
@@ -15,7 +15,7 @@ import yaml
 from filelock import BaseFileLock, FileLock, Timeout
 
 from torchcrowd.data.paths import RECEIPT
-from torchcrowd.errors import InputError
+from torchcrowd.errors import InputError, Say
 
 LOCK = ".torchcrowd.lock"  # marks work in progress
 HELD = "held.lock"  # is open, and locked, while a run works
@@ -54,7 +54,7 @@ def writing_run(
     *,
     overwrite: bool,
     inputs: Iterable[Path] = (),
-    warn: Callable[[str], None] = warnings.warn,
+    warn: Say = warnings.warn,
 ) -> Iterator[Workspace]:
     """Work in `<out>.partial`; on success its output becomes `out`.
 

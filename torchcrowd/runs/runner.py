@@ -28,7 +28,7 @@ from torchcrowd.data.sheets.answers import as_paths
 from torchcrowd.data.tables import TABLE_SUFFIXES, write_table
 from torchcrowd.devices import gpu_allocations, resolve_device, within_memory
 from torchcrowd.dtw.options import DiscoveryOptions, PreprocessOptions
-from torchcrowd.errors import DeviceWarning, InputError, listing
+from torchcrowd.errors import DeviceWarning, InputError, Say, listing
 from torchcrowd.features.options import FrameOptions, SegmentOptions
 from torchcrowd.options import changed_flags, refuse_unused, subset, unused_flags
 from torchcrowd.parallel import ALL_GPUS, Progress, Runtime, map_tasks, open_executor
@@ -253,7 +253,7 @@ def _run_on_device(
 
 
 @contextmanager
-def _device_warnings_to(warn: Callable[[str], None]) -> Iterator[None]:
+def _device_warnings_to(warn: Say) -> Iterator[None]:
     with warnings.catch_warnings(action="always", category=DeviceWarning):
         show_others = warnings.showwarning
 
@@ -267,7 +267,7 @@ def _device_warnings_to(warn: Callable[[str], None]) -> Iterator[None]:
         yield
 
 
-def _once(listen: Callable[[str], None], heard: list[str]) -> Callable[[str], None]:
+def _once(listen: Say, heard: list[str]) -> Say:
     """`listen`, for each text that is not yet among those `heard`."""
 
     def record(text: str) -> None:

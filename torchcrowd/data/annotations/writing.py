@@ -4,7 +4,7 @@ import os
 import posixpath
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
 import numpy as np
@@ -18,7 +18,7 @@ from torchcrowd.data.locating import with_digests
 from torchcrowd.data.options import AnnotationFormat, ExportOptions
 from torchcrowd.data.paths import with_suffixes
 from torchcrowd.data.spans import BOX_COLUMNS, SPAN_COLUMNS, as_manifest
-from torchcrowd.errors import InputError, listing
+from torchcrowd.errors import InputError, Say, listing
 
 _WRITERS = {
     "textgrid": (praat.write, ".TextGrid"),
@@ -31,9 +31,7 @@ _WRITERS = {
 class Exporter:
     """`--export` and `--add_to`. Make it before the work, to refuse a wrong file at once."""
 
-    def __init__(
-        self, options: ExportOptions, clips: Sequence[Clip], warn: Callable[[str], None]
-    ) -> None:
+    def __init__(self, options: ExportOptions, clips: Sequence[Clip], warn: Say) -> None:
         self.formats = options.export
         self.add_to: list[OwnFile] = []
         if options.add_to:
