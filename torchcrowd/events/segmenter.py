@@ -13,13 +13,14 @@ from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
-from numpy.lib.stride_tricks import sliding_window_view
+import torch
 from scipy.ndimage import maximum_filter1d, uniform_filter1d
 
 from torchcrowd.data.audio import Clip, probe, stream_clip
 from torchcrowd.data.dataset import Dataset
 from torchcrowd.data.options import AudioOptions
 from torchcrowd.data.spans import BOX_COLUMNS, span_table
+from torchcrowd.devices import keep_freed_memory
 from torchcrowd.errors import InputError, listing
 from torchcrowd.parallel import Progress, counter, map_tasks, read_ahead
 
@@ -100,16 +101,18 @@ class FilterBank:
         first = min(max(round(low * self.size / rate), 1), self.size // 2)
         count = max(int(high * self.size / rate) + 1 - first, 1)
         edges = first + np.unique(np.geomspace(3, count + 3, bands + 1).round().astype(int) - 3)
-        # For frames so short, one product with the band's own sinusoids is quicker than a window
-        # and an FFT.
-        kept = np.arange(first, first + count)
-        phases = 2 * np.pi * np.outer(np.arange(self.size), kept) / self.size
-        waves = np.hstack([np.cos(phases), np.sin(phases)]) * np.hanning(self.size + 2)[1:-1, None]
-        # An offset would leak into the lowest band.
-        self.transform = (waves - waves.mean(0)).astype(np.float32)
-        bins = np.tile(kept, 2)[:, None]
-        in_band = (bins >= edges[:-1]) & (bins < edges[1:])
-        self.pooling = (in_band / np.diff(edges)).astype(np.float32)
+        # For frames so short, products with the band's own sinusoids are as quick as an FFT, at any
+        # size. Cosines about the frame's centre are even and sines odd, so half of each will do.
+        bins = np.arange(first, first + count)[:, None]
+        times = np.arange(self.size) - (self.size - 1) / 2
+        waves = np.exp(2j * np.pi * bins * times / self.size) * np.hanning(self.size + 2)[1:-1]
+        waves -= waves.mean(1, keepdims=True)  # an offset would leak into the lowest band
+        waves[:, times == 0] /= 2  # the centre is in both halves
+        halves = waves[:, times <= 0].T
+        pooling = ((bins >= edges[:-1]) & (bins < edges[1:])) / np.diff(edges)
+        self.cosines, self.sines, self.pooling = (
+            torch.from_numpy(matrix).float() for matrix in (halves.real, halves.imag, pooling)
+        )
         self.edges = np.r_[low, (edges[1:-1] - 0.5) * rate / self.size, high].clip(low, high)
         self.samples = 0
 
@@ -133,10 +136,12 @@ class FilterBank:
             yield self._amplitudes(np.pad(rest, (0, self.size - lead - 1), "reflect"))
 
     def _amplitudes(self, samples: np.ndarray) -> np.ndarray:
-        frames = sliding_window_view(samples, self.size)[:: self.hop]
-        parts = np.ascontiguousarray(frames) @ self.transform
-        parts *= parts
-        return np.sqrt(parts @ self.pooling)
+        frames = torch.from_numpy(samples).unfold(0, self.size, self.hop)
+        half = len(self.cosines)
+        early, late = frames[:, :half], frames[:, -half:].flip(1)
+        real, imaginary = (early + late) @ self.cosines, (early - late) @ self.sines
+        power = real.square_().addcmul_(imaginary, imaginary)
+        return (power @ self.pooling).sqrt_().numpy()
 
 
 def audible_clips(dataset: Dataset) -> list[Clip]:
@@ -196,8 +201,8 @@ def find_by_band(clip: Clip, time_scale: float | None = None, band: Band | None 
 
     def find(amplitudes: np.ndarray, done: int, end: int) -> Iterator[Found]:
         levels, residue = _band_levels(amplitudes)
-        strongest = levels.max(1)
-        audible = amplitudes.max(1) > SILENT
+        strongest = _strongest(levels)
+        audible = _strongest(amplitudes) > SILENT
         spans, heights, _ = guess.in_level(strongest, audible, FIRST_FLOOR_SECONDS)
         peaks = guess.adapted(spans, heights)
         spans, _, floor = peaks.in_level(strongest, audible, FLOOR_SECONDS)
@@ -295,9 +300,10 @@ class Peaks:
         heights = self.smoothed(raw)
         profile = heights.max(0)
         ranges = _runs(profile > max(EDGE_SHARE * profile.max(), EDGE_HEIGHTS[0]))
-        tops = _highest(profile, ranges)
-        is_clear = tops > max(VOICE_SHARE * profile.max(), self.min_height)
-        ranges = ranges[is_clear][np.argsort(-tops[is_clear])]
+        if len(ranges) > 1:
+            tops = _highest(profile, ranges)
+            is_clear = tops > max(VOICE_SHARE * profile.max(), self.min_height)
+            ranges = ranges[is_clear][np.argsort(-tops[is_clear])]
         leaders = np.zeros(len(ranges), int)
         if len(ranges) > 1:
             levels = np.array([heights[:, low:high].max(1) for low, high in ranges])
@@ -318,12 +324,13 @@ class Peaks:
 
 def _gather(bank: FilterBank, find: Callable[..., Iterator[Found]], context: int) -> Sounds:
     """The clip's sounds, by their start. Only a few minutes of its frames are held at a time."""
+    keep_freed_memory()
     frames, boxes, spectra = [], [], []
     done = 0
     for offset, end, amplitudes in _pieces(bank, context):
         found = sorted(find(amplitudes, done - offset, end), key=lambda sound: sound[0][0])
         for span, box, parts in found:
-            if span.mean() + offset > done:  # one of overlapping sounds may be the last piece's
+            if span.sum() / 2 + offset > done:  # one of overlapping sounds may be the last piece's
                 frames.append((span + offset).clip(done))
                 boxes.append(box)
                 spectra.append(parts)
@@ -377,7 +384,13 @@ def _band_levels(amplitudes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     excess = (noise - np.median(noise)).clip(0)
     padded = np.pad(_decibels(amplitudes), [(1, 1), (0, 0)], "edge")
     levels = (padded[:-2] + padded[1:-1] + padded[2:]) / BAND_FRAMES
-    return levels - WHITENING * excess, (1 - WHITENING) * excess
+    levels -= WHITENING * excess
+    return levels, (1 - WHITENING) * excess
+
+
+def _strongest(values: np.ndarray) -> np.ndarray:
+    """[frames] from [frames, bands]. NumPy takes six times as long over rows so short."""
+    return torch.from_numpy(values).amax(1).numpy()
 
 
 def _floor_frames(bank: FilterBank, time_scale: float, seconds: float) -> int:
@@ -427,7 +440,8 @@ def _spans(loud: np.ndarray, scale: float, shortest: float) -> np.ndarray:
 
 def _runs(mask: np.ndarray) -> np.ndarray:
     """[runs, 2]: the first position and the end of each."""
-    return np.flatnonzero(np.diff(mask, prepend=False, append=False)).reshape(-1, 2)
+    padded = np.concatenate([[False], mask, [False]])
+    return np.flatnonzero(padded[1:] != padded[:-1]).reshape(-1, 2)
 
 
 def _extent(mask: np.ndarray) -> np.ndarray:
@@ -441,10 +455,11 @@ def _highest(values: np.ndarray, runs: np.ndarray) -> np.ndarray:
 
 def _spectra(amplitudes: np.ndarray, span: np.ndarray) -> np.ndarray:
     """[PARTS, bands]: mean amplitudes. Of a sound with too few frames, some serve twice."""
-    cuts = np.linspace(span[0], span[1], PARTS + 1, dtype=int).clip(max=len(amplitudes) - 1)
+    first, end = span
+    cuts = np.minimum(first + (end - first) * np.arange(PARTS + 1) // PARTS, len(amplitudes) - 1)
     sums = np.add.reduceat(amplitudes[: cuts[-1] + 1], cuts)[:PARTS]
-    return sums / np.diff(cuts).clip(1)[:, None]
+    return sums / np.maximum(cuts[1:] - cuts[:-1], 1)[:, None]
 
 
 def _decibels(amplitudes: np.ndarray) -> np.ndarray:
-    return 20 * np.log10(amplitudes.clip(SILENT))
+    return 20 * np.log10(np.maximum(amplitudes, SILENT))
