@@ -401,14 +401,6 @@ class MultiTaskGP(GaussianEstimator):
             for name, belief in self.belief_.items()
         }
 
-    @property
-    def correlation_(self) -> pd.DataFrame:
-        """Traits x traits: the correlation of the parts of the truths that the features explain."""
-        check_is_fitted(self, "prior_")
-        covariance = self.prior_.signal().detach().cpu().numpy()
-        sd = np.sqrt(covariance.diagonal())
-        return pd.DataFrame(covariance / np.outer(sd, sd), self.traits_, self.traits_)
-
     def export_state(self) -> dict[str, Any]:
         return super().export_state() | {"traits": self.traits_}
 
