@@ -98,6 +98,7 @@ def test_a_full_disk_leaves_the_earlier_run_and_the_cache_intact(study, tmp_path
         return {
             path.relative_to(tmp_path / name): path.read_bytes()
             for path in (tmp_path / name).rglob("*.*")
+            if path.name != ".torchcrowd.json"  # which holds the run's own place
         }
 
     assert contents("earlier") == contents("twin")

@@ -59,7 +59,7 @@ def test_the_needs_name_real_flags(name):
     # These leave unmet the needs that the defaults meet.
     opposite = {"sets": [], "encoder": "a", "normalise": False, "scale": "nominal", "detect": True}
     opposite |= {"fitted": "a", "run": "a", "threshold": 1, "holdout": 0, "folds": 0}
-    opposite |= {"model": "majority"}
+    opposite |= {"model": "majority", "audio": "a"}
     for flags in ({}, {flag: opposite[flag] for flag in known & opposite.keys()}):
         for needing, _ in build_config(name, flags).unmet_needs():
             assert set(needing.split()) <= known

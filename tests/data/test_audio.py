@@ -203,7 +203,8 @@ def test_an_excerpt_plays_its_span_and_slows_ultrasound(tmp_path, rate, hertz, h
         0.1 * np.sin(2 * np.pi * hertz * time * np.where(time < 1, 0.5, 1)),
         rate,
     )
-    with av.open(io.BytesIO(encode_excerpt(Clip("a", tmp_path / "a.flac", 1.0, 1.3)))) as played:
+    mp3, _ = encode_excerpt(Clip("a", tmp_path / "a.flac", 1.0, 1.3))
+    with av.open(io.BytesIO(mp3)) as played:
         samples = np.concatenate([frame.to_ndarray()[0] for frame in played.decode(audio=0)])
     assert len(samples) / 32000 == pytest.approx(seconds, abs=0.05)
     assert np.abs(np.fft.rfft(samples)).argmax() * 32000 / len(samples) == pytest.approx(

@@ -74,7 +74,7 @@ def test_a_hidden_reference_screens_and_shifts_nothing(mushra, tmp_path, command
         for out in (plain, run)
     )
     np.testing.assert_allclose(after.label, before.label)
-    assert len(list((run / "figures").glob("*.svg"))) == 2
+    assert len(list((run / "figures").glob("*.svg"))) == 3  # means, noise and bias
 
 
 def test_shares_of_several_traits_under_an_awkward_heading(mushra, tmp_path, command):
