@@ -201,6 +201,7 @@ def test_groups_and_copies_are_held_out_whole(tmp_path):
 def test_bad_input_is_refused(change, flags, cause, command, tmp_path):
     audio = saved(tmp_path, change(record(tmp_path / "a.wav", 0, count=6)))
     assert cause in command("train", audio=audio, detect=True, refused=True, **flags)
+    assert "--audio" in command("train", detect=True, refused=True)
 
 
 @pytest.mark.parametrize("seed", range(20))

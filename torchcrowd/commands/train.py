@@ -13,6 +13,7 @@ from torchcrowd.data.manifest import read_listing
 from torchcrowd.data.options import AudioOptions
 from torchcrowd.data.spans import as_manifest
 from torchcrowd.data.tables import write_table
+from torchcrowd.errors import InputError
 from torchcrowd.evaluation.prediction import of_trait
 from torchcrowd.events.learning import train_detector
 from torchcrowd.events.marks import with_matched_marks
@@ -224,7 +225,8 @@ def _add_consensus(results: TraitResults, training: Training, trait: str) -> Non
 
 
 def _run_detector(config: TrainConfig, context: Context) -> Outcome:
-    assert config.audio and isinstance(config.folds, int)  # as `TrainConfig` checks
+    if config.audio is None or isinstance(config.folds, str):
+        raise InputError("--detect needs marks as --audio, and a number as --folds.")
     reading, verdicts = subset(config, AudioOptions), None
     if config.labels:
         verdicts = recall_verdicts(

@@ -124,11 +124,6 @@ class TrainConfig(TrainOptions, RunOptions):
 
     DETECTOR_FLAGS = ("folds", "group", "band", "encoder", "steps")
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.detect and (self.audio is None or isinstance(self.folds, str)):
-            raise InputError("--detect needs marks as --audio, and a number as --folds.")
-
     def unmet_needs(self) -> Needs:
         yield from super().unmet_needs()
         if self.detect:
