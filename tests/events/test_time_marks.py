@@ -198,16 +198,17 @@ def test_a_folder_for_each_annotator_gives_what_the_table_does(tool, study, comm
     assert "plan.csv" in command("aggregate", labels="students", refused=True)
 
 
-def test_label_studios_spans_need_no_audio(command, tmp_path):
+@pytest.mark.parametrize("second", [1.0, 1.2])
+def test_label_studios_spans_need_no_audio(second, command, tmp_path):
     def annotation(author, *starts):
         values = [{"start": start, "end": start + 1, "labels": ["x"]} for start in starts]
         return {"completed_by": author, "result": [{"from_name": "l", "value": v} for v in values]}
 
-    annotations = [annotation(1, 1.0), annotation(2, 1.2), annotation(3)]
+    annotations = [annotation(1, 1.0), annotation(2, second), annotation(3)]
     task = {"id": 1, "data": {"audio": "/data/upload/1/a.wav"}, "annotations": annotations}
     (tmp_path / "export.json").write_text(json.dumps([task]))
     found = pd.read_csv(command("aggregate", labels=tmp_path / "export.json") / "consensus.csv")
-    assert found[["start", "marks", "annotators"]].values.tolist() == [[1.1, 2, 3]]
+    assert found[["start", "marks", "annotators"]].values.tolist() == [[(1 + second) / 2, 2, 3]]
 
 
 def test_the_command_scores_draws_and_exports_instants(study, command):

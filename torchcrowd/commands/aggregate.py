@@ -89,7 +89,7 @@ def run(config: AggregateConfig, context: Context) -> Outcome:
     reading, notes = subset(config, DatasetOptions), list[str]()
     marks = None if config.scale in AGGREGATORS else read_annotators(config.labels, reading, notes)
     if marks is not None and not ("item" in marks and are_clips(marks)):
-        _refuse(config, f"{RATINGS_FLAGS} {SHEET_FLAGS}", "time marks")
+        _refuse(config, f"{RATINGS_FLAGS} {SHEET_FLAGS}", "time marks, unless --layout is long")
         for note in notes:
             context.say(note)
         return _run_marks(marks, reading, config, context)

@@ -217,7 +217,9 @@ def _table_marks(
     notes += [*table.notes, table.describe_roles("time marks", named)]
     unused = names.without(table.distinct_columns, ["", *named.values()])
     others = {name: table.text(name) for name in unused}
-    if item := _id_column(table, list(named.values())):
+    if "annotation_id" in others:  # Label Studio's spans have no ids but those that we gave them
+        others.pop("item", None)
+    elif item := _id_column(table, list(named.values())):
         others["item"] = table.text(item)
     labels = table.text(label).replace(NO_LABEL, "") if label else ""
     raters = table.filled(rater) if rater else author
