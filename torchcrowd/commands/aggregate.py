@@ -213,6 +213,7 @@ def _run_marks(
         scores = "event F is {event_f:.3f}, and {labelled_event_f:.3f} with the labels"
         context.say(f"Against --gold, {scores.format(**headline)}.")
     metrics = {
+        "scale": "nominal",
         "marks": len(fit.marks_),
         "raters": len(fit.annotators_),
         "agreement": fit.agreement_,
