@@ -14,6 +14,7 @@ from torchcrowd.errors import InputError
 from torchcrowd.features.frames import frames_of_files, log_mel_spectra
 from torchcrowd.features.options import FrameOptions
 from torchcrowd.features.spectral import MfccFrames
+from torchcrowd.parallel import Runtime
 from torchcrowd.retrieval.corpus import choose_frames
 from torchcrowd.retrieval.search import share_bands
 
@@ -131,7 +132,7 @@ def test_an_encoder_hears_every_recording_at_one_volume(device, monkeypatch, tmp
     spoken = word(np.random.default_rng(0), 0)
     paths = [save(tmp_path / f"{gain}.wav", gain * spoken) for gain in (1, 0.001)]
     loud, quiet = frames_of_files(
-        paths, FrameOptions(rate=RATE, encoder=str(tmp_path / "tiny")), device=device
+        paths, FrameOptions(rate=RATE, encoder=str(tmp_path / "tiny")), Runtime(device=device)
     )
     np.testing.assert_allclose(loud.values, quiet.values, atol=1e-3)
     # Kept in half precision.

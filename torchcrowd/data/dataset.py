@@ -1,6 +1,6 @@
 """Labels, recordings and features, joined by id and checked."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from itertools import compress, groupby
 from pathlib import Path
@@ -27,14 +27,14 @@ from torchcrowd.data.ratings import Ratings, ratings_by_trait, refuse_one_class
 from torchcrowd.data.sheets.labels import (
     Coding,
     Labels,
-    labels_from_table,
+    labels_in,
     read_answers,
     read_labels,
 )
-from torchcrowd.data.sheets.layouts import RatingColumn, Reserved
-from torchcrowd.data.sheets.long_table import refuse_unknown_columns, tables_of
+from torchcrowd.data.sheets.layouts import RatingColumn, Reserved, find_rating_columns
+from torchcrowd.data.sheets.long_table import refuse_unknown_columns, tables_of, to_long_table
 from torchcrowd.data.tables import open_table
-from torchcrowd.errors import InputError, listing
+from torchcrowd.errors import InputError, Say, listing
 
 MAX_CUT_CLIPS = 10_000_000
 MIN_NAMED_BY_CLUSTER = 0.9  # of the rows; a listener corrects some
@@ -68,7 +68,7 @@ class Dataset:
         return np.array(list(map(Clip.seconds, self.clips, self.infos or [])))
 
     def read_answers(
-        self, path: Path | None, options: DatasetOptions, say: Callable[[str], None]
+        self, path: Path | None, options: DatasetOptions, say: Say
     ) -> dict[str, np.ndarray]:
         """By trait, the known answers in a file, if one is given."""
         items = self.items
@@ -196,7 +196,8 @@ def _read_labels(
     for table in (manifest.source if manifest else None, sheet):
         if table is not None and (column := table.find(wanted)) is not None:
             named = options if options.traits else replace(options, label_column=column)
-            return labels_from_table(table, named, reserved)
+            columns = find_rating_columns([table], table.path, named, reserved)
+            return labels_in(to_long_table(columns, table.path, named), named)
     raise InputError(
         f"{options.audio or options.features}: no column is called {wanted[0]}, so there are no "
         "labels. Pass --labels, or name a column of the manifest with --label_column."

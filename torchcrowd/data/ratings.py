@@ -30,7 +30,7 @@ ANONYMOUS = "label"
 MAX_CLASSES = 10_000
 MAX_INFERRED_CLASSES = 20
 
-_VECTORS = ("item", "annotator", "value", "count")
+VECTORS = ("item", "annotator", "value", "count")
 _FORMS = "one label per item, an items x raters array, a long or wide DataFrame, or Ratings"
 # With fewer rows, a real rater may well share no label with the others.
 _MIN_TELLING_ROWS = 10
@@ -242,7 +242,7 @@ class Ratings:
 
     def to_frame(self) -> pd.DataFrame:
         """A row per rating: `item`, `annotator` and `label`, or if anonymous `count` too."""
-        item, annotator, value, count = (getattr(self, name).cpu().numpy() for name in _VECTORS)
+        item, annotator, value, count = (getattr(self, name).cpu().numpy() for name in VECTORS)
         label = value if self.classes is None else self.classes[value]
         if self.anonymous:
             columns = {"label": label, "count": count}
@@ -251,7 +251,7 @@ class Ratings:
         return pd.DataFrame({"item": self.items[item], **columns})
 
     def _map(self, change: Callable[[Tensor], Tensor]) -> Ratings:
-        changed: dict[str, Any] = {name: change(getattr(self, name)) for name in _VECTORS}
+        changed: dict[str, Any] = {name: change(getattr(self, name)) for name in VECTORS}
         return replace(self, **changed)
 
     def _gather(self, positions: np.ndarray, items: pd.Index) -> Ratings:

@@ -17,10 +17,10 @@ from torchcrowd.data.audio import Clip
 from torchcrowd.data.options import AudioOptions
 from torchcrowd.data.paths import compose
 from torchcrowd.data.ratings import Ratings
-from torchcrowd.errors import InputError, listing
+from torchcrowd.errors import InputError, Say, listing
 from torchcrowd.options import check_range
 from torchcrowd.raters.panels import find_panels
-from torchcrowd.review.study import Say, Study, read_study
+from torchcrowd.review.study import Study, read_study
 
 # A fifth of a page's items link its rater to the others, and up to two fifths until 30 do.
 # With fewer, the audit takes each rater for a panel apart, and cannot tell their bias.

@@ -2,7 +2,6 @@
 
 import json
 import shlex
-from collections.abc import Callable
 from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -18,14 +17,14 @@ from torchcrowd.data.ids import match_ids, near_matches
 from torchcrowd.data.manifest import Manifest, read_manifest
 from torchcrowd.data.options import AudioOptions, DatasetOptions, TableOptions
 from torchcrowd.data.paths import moved_with_run
-from torchcrowd.data.ratings import Ratings
+from torchcrowd.data.ratings import VECTORS, Ratings
 from torchcrowd.data.sheets.answers import what_pages_say
 from torchcrowd.data.sheets.labels import read_answers, read_labels
 from torchcrowd.data.sheets.layouts import ONLY_TRAIT
 from torchcrowd.data.sheets.spellings import TAG_CLASSES
 from torchcrowd.data.storage import load_bundle, save_bundle
 from torchcrowd.data.tables import open_table
-from torchcrowd.errors import InputError, listing
+from torchcrowd.errors import InputError, Say, listing
 from torchcrowd.evaluation.prediction import of_trait
 from torchcrowd.events.marks import MATCHED_FILE
 from torchcrowd.options import changed_flags, subset
@@ -39,8 +38,6 @@ STUDY_FILE = "study.safetensors"
 FORMAT = 1
 NO_FORECASTS = pd.DataFrame(columns=["item", "trait"], dtype="str")
 NO_SYSTEMS = pd.Series(dtype="str")
-
-Say = Callable[[str], None]
 
 
 @dataclass(frozen=True)
@@ -195,10 +192,7 @@ def _pack(traits: dict[str, Ratings], config: Any, clips: dict[str, Clip]) -> di
     packed = {}
     for trait, ratings in traits.items():
         packed[trait] = {
-            "item": _narrowest(ratings.item),
-            "annotator": _narrowest(ratings.annotator),
-            "value": _narrowest(ratings.value),
-            "count": _narrowest(ratings.count),
+            **{name: _narrowest(getattr(ratings, name)) for name in VECTORS},
             "classes": None if ratings.classes is None else ratings.classes.tolist(),
             "scale": ratings.scale,
             "anonymous": ratings.anonymous,

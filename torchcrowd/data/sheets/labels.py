@@ -15,10 +15,10 @@ from torchcrowd.data.ids import match_ids, near_matches
 from torchcrowd.data.options import LabelOptions
 from torchcrowd.data.ratings import Ratings, ratings_by_trait
 from torchcrowd.data.sheets import long_table, spellings
-from torchcrowd.data.sheets.layouts import ONLY_TRAIT, RatingColumn, Reserved, find_rating_columns
+from torchcrowd.data.sheets.layouts import ONLY_TRAIT, RatingColumn, Reserved
 from torchcrowd.data.sheets.spellings import TAG_CLASSES, missing_markers
 from torchcrowd.data.tables import open_table
-from torchcrowd.errors import InputError, listing
+from torchcrowd.errors import InputError, Say, listing
 
 Coding = Callable[[long_table.LongTable], dict[str, Ratings]]
 
@@ -59,17 +59,12 @@ def read_labels(
     return labels
 
 
-def labels_from_table(table: Table, options: LabelOptions, reserved: Reserved) -> Labels:
-    columns = find_rating_columns([table], table.path, options, reserved)
-    return labels_in(long_table.to_long_table(columns, table.path, options), options)
-
-
 def read_answers(
     path: Path,
     ratings: Ratings,
     trait: str,
     options: LabelOptions,
-    say: Callable[[str], None] = lambda _: None,
+    say: Say = lambda _: None,
 ) -> torch.Tensor:
     """[items] float64: each item's known answer as a class position or a value, or NaN."""
     table, column, ids = _open_answers(path, trait, ratings.classes, options, say)
@@ -106,9 +101,7 @@ def read_answers(
     return torch.from_numpy(np.append(answers, np.nan)[rows])
 
 
-def read_known(
-    path: Path, trait: str, options: LabelOptions, say: Callable[[str], None]
-) -> pd.Series:
+def read_known(path: Path, trait: str, options: LabelOptions, say: Say) -> pd.Series:
     """By item: the known transcripts, or the known scores of items that were compared."""
     if options.scale == "pairs":  # --item_column names the two sides
         options = replace(options, item_column=None)
@@ -148,7 +141,7 @@ def _open_answers(
     trait: str,
     classes: pd.Index | None,
     options: LabelOptions,
-    say: Callable[[str], None],
+    say: Say,
 ) -> tuple[Table, str, pd.Index]:
     """The trait's rows, the column named after it or else the label column, and the items."""
     table = open_table(path, options)
