@@ -177,3 +177,8 @@ def test_train_learns_from_preferences_and_no_fold_sees_a_held_out_comparison(
     )
     assert len(items) < 30
     assert fold.mean().numpy() == pytest.approx(within[items], abs=1e-6)
+
+
+def test_a_table_without_any_choice_is_refused(tmp_path):
+    with pytest.raises(InputError, match="no answers"):
+        aggregate(tmp_path, crowd([1])[0].assign(label=""))

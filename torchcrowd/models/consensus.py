@@ -501,15 +501,14 @@ def _new_latent(
 class Aggregator(ABC):
     """The consensus of answers that are no ratings. After `fit`, `consensus_` is consensus.csv.
 
-    A subclass names its `model` and `scale`, and the usual names of the `columns` that it reads,
-    of which it may lack the `optional` ones. Its `legends` explain review.csv and the raters'
-    table in the report, and name the columns of the latter to chart.
+    A subclass names its `model` and `scale`, and the usual names of the `columns` that it reads.
+    Its `legends` explain review.csv and the raters' table in the report, and name the columns of
+    the latter to chart.
     """
 
     model: ClassVar[str]
     scale: ClassVar[str]
     columns: ClassVar[dict[str, tuple[str, ...]]]
-    optional: ClassVar[tuple[str, ...]] = ()
     legends: ClassVar[tuple[str, str, list[str]]]
     consensus_: pd.DataFrame
     audit_: AnswerAudit
@@ -521,15 +520,13 @@ class Aggregator(ABC):
         for role, usual in (self.columns | {"annotator": names.ANNOTATOR}).items():
             if column := names.find(list(map(str, answers)), usual):
                 columns[role] = answers[column]
-            elif role not in ("annotator", *self.optional):
-                raise InputError(
-                    f"No column is called {role}. The columns needed are {listing(self.columns)}."
-                )
+            elif role not in ("annotator", "tie"):
+                raise InputError(f"No column is called {role}. Give one that name.")
         answers = pd.DataFrame(columns)
         answers = answers[answers.label.notna() & (answers.label != "")]
         if answers.empty:
             raise InputError("There are no answers: every label is missing.")
-        blanks = answers.drop(columns=list(self.optional), errors="ignore").isna().any(axis=1)
+        blanks = answers.drop(columns="tie", errors="ignore").isna().any(axis=1)
         refuse_rows(answers, blanks, "an id is missing. Fill it in, or delete the row.")
         self.anchors_ = anchors
         self._fit(answers.assign(annotator=answers.get("annotator", ANONYMOUS)))
@@ -548,9 +545,8 @@ class Aggregator(ABC):
     def score(self, gold: Mapping | pd.Series) -> dict[str, Any]:
         """The `scores` of the consensus and of a `plain` rule, on the `items` not anchored."""
         items = pd.Index(self.consensus_["item"])
-        known = (
-            known_answers(gold, items).mask(known_answers(self.anchors_, items).notna()).dropna()
-        )
+        is_open = known_answers(self.anchors_, items).isna()
+        known = known_answers(gold, items)[is_open].dropna()
         if known.empty:
             raise InputError("Nothing can be scored: --gold answers only the items of --anchors.")
         scores, plain = (
@@ -574,7 +570,7 @@ def known_answers(answers: Mapping | pd.Series | None, items: pd.Index) -> pd.Se
     rows = match_ids(items, known.index)
     if answers is not None:
         refuse_no_overlap(rows, items, known.index, "Check the ids of the known answers.")
-    return known.reset_index(drop=True).reindex(rows).reset_index(drop=True)
+    return pd.Series(known.array.take(rows, allow_fill=True))
 
 
 def refuse_rows(answers: pd.DataFrame, wrong: Any, fault: str) -> None:
@@ -586,13 +582,13 @@ def refuse_rows(answers: pd.DataFrame, wrong: Any, fault: str) -> None:
 
 def nominal_agreement(unit: np.ndarray, answer: np.ndarray) -> dict[str, dict[str, Any]]:
     """Krippendorff's alpha, for any number of distinct answers. Both arguments count from 0."""
-    shape = np.max(unit, initial=0) + 1, np.max(answer, initial=0) + 1
+    shape = unit.max(initial=0) + 1, answer.max(initial=0) + 1
     counts = csr_array((np.ones(len(unit)), (unit, answer)), shape)
     counts = counts[counts.sum(1) > 1]
     sizes, totals = counts.sum(1), counts.sum(0)
     observed = ((sizes**2 - counts.power(2).sum(1)) / (sizes - 1)).sum()
     by_chance = (sizes.sum() ** 2 - totals @ totals) / (sizes.sum() - 1)
-    alpha = {"value": None, "reason": "no two raters answer the same thing in several ways"}
+    alpha = {"value": None, "reason": "no two raters overlap, or all their answers are the same"}
     if by_chance:
         alpha = {"value": 1 - observed / by_chance, "low": np.nan, "high": np.nan}
     return {"krippendorff_alpha": alpha}

@@ -96,7 +96,6 @@ class BradleyTerry(Aggregator):
         "label": names.CHOICE,
         "tie": names.TIE,
     }
-    optional = ("tie",)
     legends = (
         "More comparisons would help these most. `expected` is the score, and `sd` its error.",
         "Keenness is 1 for a typical rater, 0 for one who guesses, and negative for one who "
@@ -143,7 +142,7 @@ class BradleyTerry(Aggregator):
 
         signal, error = self.raters_.keenness.numpy(force=True), keenness.variance**0.5 / typical
         columns = interval("keenness", signal, Z * error)
-        if side.variance.any():
+        if side.variance.any():  # as it has if there are sides
             columns |= interval("side", side.mean, Z * side.variance**0.5)
         given = np.bincount(annotator)
         one_sided = (abs(side.mean) > ONE_SIDED) & (signal < Z * error)

@@ -408,13 +408,13 @@ def _as_typed(stacked: dict[RatingColumn, pa.Table], options: LabelOptions) -> p
     """One trait's preferences or transcripts, indexed by their rows in the files."""
     parts = []
     for rated, cells in stacked.items():
-        table, rows = rated.table, cells.to_pandas().set_index("row")
+        table, rows = rated.table, cells.to_pandas()
         if options.scale == "pairs":
             for role, side in zip(["left", "right"], options.item_columns, strict=False):
-                rows[role] = table.text(table.require(side, "--item_column"))
+                rows[role] = table.text(table.require(side, "--item_column")).array[rows.row]
             if tie := table.find(names.TIE):
-                rows["tie"] = table.text(tie)
-        parts.append(rows.set_axis(table.rows[rows.index]))
+                rows["tie"] = table.text(tie).array[rows.row]
+        parts.append(rows.set_axis(table.rows[rows.pop("row")]))
     rows = pd.concat(parts)
     return rows[~rows.label.isin(spellings.missing_markers(options))]
 
