@@ -8,7 +8,6 @@ from scipy.special import expit
 
 import torchcrowd
 from torchcrowd import InputError, WordVote
-from torchcrowd.models.consensus import nominal_agreement
 from torchcrowd.models.transcripts import CROWD_WORDS
 from torchcrowd.nn import TranscriptRaters
 
@@ -116,14 +115,13 @@ def test_agreement_is_krippendorffs():
     import krippendorff
 
     rng = np.random.default_rng(0)
-    wide = np.where(
-        rng.random((4, 50)) < 0.5, rng.integers(5, size=50), rng.integers(5, size=(4, 50))
-    )
-    given = rng.random(wide.shape) < 0.7
-    found = nominal_agreement(given.nonzero()[1], wide[given])["krippendorff_alpha"]["value"]
-    assert found == pytest.approx(
-        krippendorff.alpha(np.where(given, wide, np.nan), level_of_measurement="nominal")
-    )
+    truth, noise = rng.integers(5, size=400), rng.integers(5, size=(3, 400))
+    wide = np.where(rng.random((3, 400)) < 0.5, truth, noise)
+    answers = pd.DataFrame(wide).rename_axis("annotator").melt(var_name="item", ignore_index=False)
+    found = WordVote().fit(answers.reset_index()).audit().agreement["krippendorff_alpha"]
+    expected = krippendorff.alpha(wide, level_of_measurement="nominal")
+    assert found["value"] == pytest.approx(expected, abs=0.002)
+    assert found["low"] < expected < found["high"]
 
 
 def test_the_command_reads_any_layout_scores_gold_and_keeps_anchors(tmp_path):

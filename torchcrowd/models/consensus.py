@@ -11,7 +11,6 @@ from typing import Any, ClassVar, Self
 import numpy as np
 import pandas as pd
 import torch
-from scipy.sparse import csr_array
 from torch import Tensor, nn
 
 from torchcrowd.data import names
@@ -578,17 +577,3 @@ def refuse_rows(answers: pd.DataFrame, wrong: Any, fault: str) -> None:
     for row, cells in answers[wrong][:1].iterrows():
         rater = f" (rater {cells.annotator})" if "annotator" in cells else ""
         raise InputError(f"In row {row}{rater}, {fault.format_map(cells)}")
-
-
-def nominal_agreement(unit: np.ndarray, answer: np.ndarray) -> dict[str, dict[str, Any]]:
-    """Krippendorff's alpha, for any number of distinct answers. Both arguments count from 0."""
-    shape = unit.max(initial=0) + 1, answer.max(initial=0) + 1
-    counts = csr_array((np.ones(len(unit)), (unit, answer)), shape)
-    counts = counts[counts.sum(1) > 1]
-    sizes, totals = counts.sum(1), counts.sum(0)
-    observed = ((sizes**2 - counts.power(2).sum(1)) / (sizes - 1)).sum()
-    by_chance = (sizes.sum() ** 2 - totals @ totals) / (sizes.sum() - 1)
-    alpha = {"value": None, "reason": "no two raters overlap, or all their answers are the same"}
-    if by_chance:
-        alpha = {"value": 1 - observed / by_chance, "low": np.nan, "high": np.nan}
-    return {"krippendorff_alpha": alpha}

@@ -24,12 +24,13 @@ from torchcrowd.data.sheets.long_table import LongTable
 from torchcrowd.errors import InputError, listing
 from torchcrowd.evaluation.metrics import Reference, Scores, score_prediction
 from torchcrowd.evaluation.prediction import Prediction
-from torchcrowd.models.consensus import Aggregator, known_answers, nominal_agreement, refuse_rows
+from torchcrowd.models.consensus import Aggregator, known_answers, refuse_rows
+from torchcrowd.raters.agreement import measure_agreement
 from torchcrowd.raters.audit import UNINFORMATIVE, AnswerAudit, give_verdicts
 from torchcrowd.raters.base import filled
 from torchcrowd.raters.skill import Skill, Z, interval
 
-MAX_ROUNDS, TOLERANCE = 300, 1e-3
+MAX_ROUNDS, TOLERANCE = 300, 1e-4
 DAMPING = 0.7  # all values step at once, so two items that meet would each close the same gap
 MAX_DENSE_ITEMS = 2000
 ONE_SIDED = 2  # log odds
@@ -148,11 +149,10 @@ class BradleyTerry(Aggregator):
         one_sided = (abs(side.mean) > ONE_SIDED) & (signal < Z * error)
         habits = [(one_sided, UNINFORMATIVE, "nearly always chooses one side")]
         raters = give_verdicts(annotators, given, Skill(columns, given, signal, error), habits)
-        # Two raters may meet a pair in either order, and only the first answer of each counts.
-        pair, _ = pd.factorize(np.minimum(left, right) * len(items) + np.maximum(left, right))
-        outcome = 2 * np.where(left < right, won, 1 - won)
-        first = ~pd.Index(pair * len(annotators) + annotator).duplicated()
-        agreement = nominal_agreement(pair[first], outcome[first].astype(int))
+        # Two raters may meet a pair in either order.
+        pair = np.minimum(left, right) * len(items) + np.maximum(left, right)
+        outcomes = answers.assign(item=pair, label=np.where(left < right, won, 1 - won))
+        agreement = measure_agreement(Ratings.from_frame(outcomes, scale="nominal"))
         review = table.drop(columns="label").sort_values("sd", ascending=False)
         self.audit_ = AnswerAudit(raters, review, agreement, notes)
 
@@ -173,10 +173,8 @@ def _outcomes(
     code, labels = answers.label.factorize()
     chosen = match_ids(labels, items)[code]
     worded = labels.astype("str").str.lower().map(WORDS).to_numpy(float)[code]
-    sign = (chosen == left).astype(float) - (chosen == right)
-    won = np.select(
-        [chosen < 0, (chosen == left) | (chosen == right)], [worded, (1 + sign) / 2], np.nan
-    )
+    won = np.select([chosen < 0, chosen == left, chosen == right], [worded, 1, 0], np.nan)
+    won[(left == right) & (chosen == left)] = 0.5  # an item against itself shows no side
     refuse_rows(
         answers,
         np.isnan(won),
@@ -204,7 +202,7 @@ def _solve(
     # Where the winner is always written first, the order says nothing of where it was shown.
     has_sides = won.min() < 0.5 < won.max()
     for _ in range(MAX_ROUNDS):
-        before = np.r_[score.mean, keenness.mean]
+        before = score.mean.copy()
         offset = raters @ side.mean
         score.step(keenness.moments(), offset, won, 0, 1)
         # The likelihood ignores a group's level and the scores' unit, so steps would creep there.
@@ -219,7 +217,7 @@ def _solve(
         log_odds = gap[0] * (raters @ keenness.mean)
         if has_sides:
             side.step((1, 0), log_odds, won, 0, side.spread(0))
-        if abs(np.r_[score.mean, keenness.mean] - before).max() < TOLERANCE:
+        if abs(score.mean - before).max() < TOLERANCE:
             break
     chance = expit(log_odds + offset)
     return score, keenness, side, chance * (1 - chance) * (raters @ keenness.mean) ** 2
@@ -235,7 +233,6 @@ def _anchor(table: pd.DataFrame, known: pd.Series) -> float:
     Each group is shifted to its own anchors, which links the groups that have any.
     """
     anchored = known.notna()
-    known = known.astype(float)
     ours, theirs = (_centred(scores[anchored], table.group) for scores in (table.expected, known))
     if not ours @ theirs:
         raise InputError("--anchors need two different scores, of items that comparisons link.")
@@ -268,17 +265,17 @@ def with_scores(table: LongTable) -> dict[str, Ratings]:
     """As `ratings_by_trait`, but preferences become a score for each item."""
     if table.scale != "pairs":
         return ratings_by_trait(table)
-    answers = {trait: table.answers(trait) for trait in table.traits}
-    fits = {trait: BradleyTerry().fit(rows) for trait, rows in answers.items()}
     table.notes.append(
         "The labels are Bradley-Terry scores, which each fold fits again without its held-out "
         "items. aggregate audits the raters of these preferences."
     )
-    table.notes.extend(note for fit in fits.values() for note in fit.audit_.notes)
-    scores = pd.DataFrame(
-        {trait: fit.consensus_.set_index("item").label for trait, fit in fits.items()}
-    )
+    scores, model = {}, BradleyTerry()
+    for trait in table.traits:
+        scores[trait] = model.fit_predict(table.answers(trait))
+        table.notes.extend(model.audit_.notes)
     return {
-        trait: _Scores(**vars(Ratings.coerce(scores[trait], scale="continuous")), comparisons=rows)
-        for trait, rows in answers.items()
+        trait: _Scores(
+            **vars(Ratings.coerce(labels, scale="continuous")), comparisons=table.answers(trait)
+        )
+        for trait, labels in pd.DataFrame(scores).items()
     }

@@ -20,7 +20,8 @@ from torch import Tensor, nn
 from torchcrowd.data import names
 from torchcrowd.errors import InputError
 from torchcrowd.evaluation.metrics import Scores
-from torchcrowd.models.consensus import Aggregator, known_answers, nominal_agreement, refuse_rows
+from torchcrowd.models.consensus import Aggregator, known_answers, refuse_rows
+from torchcrowd.raters.agreement import ratio_score
 from torchcrowd.raters.audit import AnswerAudit, give_verdicts
 from torchcrowd.raters.base import filled
 from torchcrowd.raters.skill import Skill, Z, proportion
@@ -33,6 +34,7 @@ MIN_VOTE = 0.05
 # In words: how much the crowd's rate counts for a transcriber, and theirs for one transcript.
 CROWD_WORDS, TRANSCRIBER_WORDS = 20, 100
 CORRELATION = 0.2  # of errors on one word; it lowers the confidence, and changes no vote
+WORDS_PER_TRIAL = 4  # errors come in runs, so this many words test a transcriber once
 IN_DOUBT, MIN_RIVAL = 0.7, 0.1  # chances under which a word is marked, and over which a rival is
 
 # A word is a character of a script that has no spaces, or a run of any others. It keeps its marks
@@ -139,18 +141,16 @@ class WordVote(Aggregator):
         self.consensus_ = table
         self.plain_ = texts[~texts.index.duplicated()]
 
-        tests = np.bincount(annotator, tested)
+        trials = np.bincount(annotator, seen) / WORDS_PER_TRIAL
         with np.errstate(invalid="ignore", divide="ignore"):
             accuracy = 1 - np.bincount(annotator, wrong) / np.bincount(annotator, seen)
-            error = pd.Series(wrong / seen).std() / tests**0.5
-            columns = proportion("accuracy", accuracy, accuracy * (1 - accuracy) / error**2 + tests)
-        skill = Skill(columns, tests, accuracy, error)
+            columns = proportion("accuracy", accuracy, trials)
+        skill = Skill(columns, trials, accuracy, (columns["accuracy_high"] - accuracy) / Z)
         raters = give_verdicts(annotators, np.bincount(annotator), skill)
-        once = votes[votes.text.isin(np.flatnonzero(share == 1))]
         review = table.drop(columns="label").sort_values("confidence")
-        self.audit_ = AnswerAudit(
-            raters, review, nominal_agreement(once.slot.values, once.key.values)
-        )
+        is_first = ~answers.duplicated(["item", "annotator"]) | (share == 1)
+        agreement = _alpha(votes[votes.text.isin(np.flatnonzero(is_first))])
+        self.audit_ = AnswerAudit(raters, review, {"krippendorff_alpha": agreement})
 
     def _score(self, labels: pd.Series, gold: pd.Series) -> Scores:
         """The mean over items, without case or punctuation."""
@@ -158,10 +158,14 @@ class WordVote(Aggregator):
         keys = words.key.groupby(words.text).agg(list).reindex(range(2 * len(gold)), fill_value="")
         ours, known = keys[: len(gold)], keys[len(gold) :]
         rate = cpdist(list(ours), list(known), scorer=Levenshtein.distance) / known.map(len).clip(1)
-        value, margin = rate.mean(), Z * rate.sem()
-        return {
-            "word_error": {"value": value, "low": max(value - margin, 0), "high": value + margin}
-        }
+        return {"word_error": ratio_score(rate, None, gold.index)}
+
+
+def _alpha(votes: pd.DataFrame) -> dict[str, Any]:
+    """Krippendorff's alpha of the words in a slot, with an interval that resamples the items."""
+    size, alike = (votes.groupby(unit).key.transform("size") for unit in ("slot", "option"))
+    by_chance = (size > 1) * (1 - (votes.key.value_counts(normalize=True) ** 2).sum())
+    return ratio_score(by_chance - (size - alike) / (size - 1).clip(1), by_chance, votes["item"])
 
 
 def _shares(weight: pd.Series, slot: pd.Series, rest: Any = 0) -> np.ndarray:
@@ -176,15 +180,16 @@ def _spell_out(options: pd.DataFrame) -> pd.DataFrame:
     is_shown = (options.chance > MIN_RIVAL) | ~options.slot.duplicated()
     doubts = options[is_shown & options.slot.map(best.chance < IN_DOUBT)]
     rivals = ("|" + doubts.typed.str.strip()).groupby(doubts.slot).sum().str[1:]
-    columns = {
-        "label": best.typed,
-        "confidence": best.chance * (best.key > 0),
-        "marked": ("{" + rivals + "} ").reindex(best.index).fillna(best.typed),
-        "words": 1 - best.chance * (best.key == 0),
-    }
-    table = pd.DataFrame(columns).groupby(best["item"]).sum()
-    table["confidence"] /= table.pop("words")
-    return table.assign(label=table.label.str.strip(), marked=table.marked.str.strip())
+    best["marked"] = ("{" + rivals + "} ").reindex(best.index).fillna(best.typed)
+    best["chance"] = best.chance.where(best.key > 0)
+    by_item = best.groupby("item")
+    return pd.DataFrame(
+        {
+            "label": by_item.typed.sum().str.strip(),
+            "confidence": by_item.chance.mean(),
+            "marked": by_item.marked.sum().str.strip(),
+        }
+    )
 
 
 def _split_words(texts: pd.Series) -> pd.DataFrame:
@@ -270,7 +275,7 @@ def _add_text(grid: np.ndarray, words: np.ndarray, local: np.ndarray, cost: np.n
         move = moves[i, j]
         if move != 2:
             i -= 1
-            for text in range(texts):
+            for text in range(texts):  # a slice would take seconds longer to compile
                 wider[row, text] = grid[i, text]
         if move != 1:
             wider[row, texts] = words[j]

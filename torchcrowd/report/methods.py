@@ -85,7 +85,6 @@ RATER_MODELS = {
         "weights learnt for each transcriber and transcript"
     ),
 }
-CALIBRATED = {"shrunk", "dawid_skene", "one_coin", "ordinal", "mace"}
 BASELINES = {
     "control": "a linear model that learns from the plain vote or mean",
     "circumstances": "a model of metadata alone (duration, sample rate, folder)",
@@ -268,7 +267,7 @@ def _aggregate(config: Any, metrics: Metrics) -> Sentences:
     models = {trait["model"] for trait in _traits(metrics).values()}
     if config.fitted is not None:
         yield "The raters' parameters are those of an earlier fit, and are not refitted."
-    elif config.calibrate and models & CALIBRATED:
+    elif config.calibrate and models & {"shrunk", "dawid_skene", "one_coin", "ordinal", "mace"}:
         yield (
             "Confidence in a class is lowered where ratings are few, and as far as the raters err "
             "together."
@@ -460,10 +459,7 @@ def _has_raters(trait: Metrics) -> bool:
 def _agreement(trait: Metrics) -> Sentences:
     values = {name: statistic["value"] for name, statistic in trait.get("agreement", {}).items()}
     if used := [words for name, words in AGREEMENT.items() if values.get(name) is not None]:
-        intervals = ", with 95% bootstrap intervals over items"
-        if trait["scale"] in OTHER_ANSWERS:
-            intervals = ""
-        yield f"Agreement is measured by {_and(used)}{intervals}."
+        yield f"Agreement is measured by {_and(used)}, with 95% bootstrap intervals over items."
 
 
 def _features(metrics: Metrics) -> str:
