@@ -182,3 +182,10 @@ def test_train_learns_from_preferences_and_no_fold_sees_a_held_out_comparison(
 def test_a_table_without_any_choice_is_refused(tmp_path):
     with pytest.raises(InputError, match="no answers"):
         aggregate(tmp_path, crowd([1])[0].assign(label=""))
+
+
+def test_a_tournament_of_near_neighbours_is_ranked_from_end_to_end():
+    answers, worth = crowd([1.5] * 20, each=300)
+    rank = worth.argsort().argsort()
+    near = answers[abs(rank[answers.left] - rank[answers.right]) <= 4]
+    assert BradleyTerry().fit_predict(near).corr(pd.Series(worth), method="spearman") > 0.85

@@ -33,6 +33,9 @@ from torchcrowd.raters.skill import Skill, Z, interval
 MAX_ROUNDS, TOLERANCE = 300, 1e-4
 DAMPING = 0.7  # all values step at once, so two items that meet would each close the same gap
 MAX_DENSE_ITEMS = 2000
+# The least variance of the scores' prior, in log odds. Where only near neighbours are compared, as
+# in a tournament, their small gaps would pass for a small spread.
+MIN_SPREAD = 9.0
 ONE_SIDED = 2  # log odds
 # The left item's share of the win, for a label that names no item.
 WORDS = {"left": 1, "a": 1, "right": 0, "b": 0} | dict.fromkeys(
@@ -120,9 +123,12 @@ class BradleyTerry(Aggregator):
         self.raters_.side.data = torch.tensor(side.mean)
 
         if len(items) <= MAX_DENSE_ITEMS:  # exact, where long chains of comparisons add up doubt
-            precision = (pairs.T * weight @ pairs).toarray() + np.eye(len(items))
+            spread = max(1, MIN_SPREAD / typical**2)
+            precision = (pairs.T * weight @ pairs).toarray() + np.eye(len(items)) / spread
+            covariance = np.linalg.inv(precision)
+            score.mean += (1 - 1 / spread) * covariance @ score.mean  # a Newton step to that prior
             # Less the doubt about a group's level, which is 0 by definition.
-            score.variance = np.linalg.inv(precision).diagonal() - 1 / np.bincount(group)[group]
+            score.variance = covariance.diagonal() - spread / np.bincount(group)[group]
         table = pd.DataFrame({"item": items, "group": group + 1})
         table["expected"] = typical * score.mean
         table["sd"] = typical * np.sqrt(score.variance.clip(0))
