@@ -165,17 +165,17 @@ def test_train_learns_from_preferences_and_no_fold_sees_a_held_out_comparison(
 
     monkeypatch.setattr(Learner, "fit", spy)
     options = TrainOptions(
-        features=tmp_path / "x.csv", labels=tmp_path / "y.csv", folds=2, model="gp"
+        features=tmp_path / "x.csv", labels=tmp_path / "y.csv", folds=5, model="gp"
     )
     held_out = torchcrowd.train(options)
     items = held_out.dataset.items.astype(int)
-    assert np.corrcoef(held_out.evaluations["label"].prediction.expected, worth[items])[0, 1] > 0.85
+    assert np.corrcoef(held_out.evaluations["label"].prediction.expected, worth[items])[0, 1] > 0.9
     fold = min(seen, key=len)
     items = fold.items.astype(int)
     within = BradleyTerry().fit_predict(
         answers[answers.left.isin(items) & answers.right.isin(items)]
     )
-    assert len(items) < 30
+    assert len(items) < 35
     assert fold.mean().numpy() == pytest.approx(within[items], abs=1e-6)
 
 
