@@ -45,13 +45,12 @@ TINY = 1e-300
 
 @dataclass(frozen=True)
 class Explanation:
-    """Of one trait: the `table` of importance.csv, and its values `by_fold` (clusters x folds).
+    """Of one trait: the `table` of importance.csv.
 
     `drivers` is [held-out items], and `curves` are those of `Explainer.effect_curves`.
     """
 
     table: pd.DataFrame
-    by_fold: pd.DataFrame
     drivers: np.ndarray
     curves: list[pd.DataFrame]
 
@@ -202,7 +201,6 @@ class Explainer:
         helpful = table.index[table.importance > 0]
         return Explanation(
             table.reset_index(names="feature"),
-            by_fold.loc[table.index],
             np.concatenate(drivers)[np.concatenate(rows).argsort()],
             self.effect_curves(examples.table, trait, helpful, seed),
         )

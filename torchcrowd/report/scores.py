@@ -50,7 +50,7 @@ MAX_RUNS_PAIRED = 20  # with more, each is compared with the first only
 MAX_PLOTTED_CLASSES = 20
 MAX_POINTS = 5000
 MAX_BINS, MIN_PER_BIN = 10, 15
-MAX_BARS, MAX_DOTTED_FOLDS = 12, 10
+MAX_BARS = 12
 MAX_LINES = 3  # classes in an effect curve
 
 
@@ -321,15 +321,11 @@ def _bars(explanation: Explanation) -> Picture:
     top = explanation.table.head(MAX_BARS)
     rows = np.arange(len(top))
     figure, axes = new_figure(height=1 + 0.18 * len(top))
-    axes.barh(rows, top.importance, color="#9dbfe3")
+    axes.barh(rows, top.importance, xerr=top.sd, color="#9dbfe3")
     caption = (
         "Held-out R² lost when a feature cluster is taken from another item. A bracket counts its "
-        "columns."
+        "columns, and a line spans one SD over the folds."
     )
-    by_fold = explanation.by_fold.head(MAX_BARS).to_numpy()
-    if by_fold.shape[1] <= MAX_DOTTED_FOLDS:
-        axes.plot(by_fold, rows, ".", color="#1d2733", markersize=3)
-        caption += " Dots are folds."
     counts = [f" ({count})" if count > 1 else "" for count in top["columns"]]
     axes.set_yticks(rows, top.feature.map(short_label) + counts)
     axes.set(xlabel="importance", ylim=(len(top) - 0.5, -0.5))
