@@ -49,7 +49,6 @@ CLUSTER_CAVEAT = (
 MAX_RUNS_PAIRED = 20  # with more, each is compared with the first only
 MAX_PLOTTED_CLASSES = 20
 MAX_POINTS = 5000
-MAX_BINS, MIN_PER_BIN = 10, 15
 MAX_BARS = 12
 MAX_LINES = 3  # classes in an effect curve
 
@@ -338,14 +337,8 @@ def _scatter(truth: np.ndarray, expected: np.ndarray) -> Picture:
     step = -(-len(truth) // MAX_POINTS)
     axes.plot(expected[::step], truth[::step], ".", alpha=0.35, markersize=6, markeredgewidth=0)
     axes.axline((truth.mean(), truth.mean()), slope=1, color="grey", linewidth=0.8)
-    bins = np.array_split(np.argsort(expected), np.clip(len(truth) // MIN_PER_BIN, 1, MAX_BINS))
-    means = [(expected[rows].mean(), truth[rows].mean()) for rows in bins]
-    axes.plot(*np.transpose(means), "o-", markersize=4)
     axes.set(xlabel="expected", ylabel="reference")
-    return Picture(
-        figure,
-        "Each dot is an item. The line joins their means, and follows the diagonal if calibrated.",
-    )
+    return Picture(figure, "Each dot is an item. On the diagonal, its prediction is exact.")
 
 
 def _roc(

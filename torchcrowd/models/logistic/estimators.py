@@ -182,8 +182,8 @@ class CrowdSoftmax(LogisticEstimator):
     or None for a grid that suits the data. The choice is by `cv` inner folds, on the held-out
     probability of the ratings. `raters` names a rater model; by default it follows the labels, and
     plain labels give plain logistic regression.
-    `class_weight` (`balanced`, or a weight by class) reweighs the forecasts. `scale` overrides that
-    of `y`. EM stops when a round gains under `tol` of the loss.
+    `class_weight="balanced"` reweighs the forecasts. `scale` overrides that of `y`. EM stops when a
+    round gains under `tol` of the loss.
 
     After `fit`: `predictor_`, the torch module, with its `coef_` and `intercept_`; `penalty_`, and
     `cv_results_` and `best_params_` if there was a choice; `raters_` with its `confusion_`; and
