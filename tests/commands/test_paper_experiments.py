@@ -51,7 +51,7 @@ def test_the_learning_curve_shows_what_kernels_add(tmp_path, rings):
     assert len(curve) == 7 * 2
     assert curve["klr", "rbf", 30] > 0.9 > 0.75 > curve["logistic", "linear", 30]
     assert curve["svm", "polynomial", 30] > 0.9 > curve["svm", "polynomial", 3]
-    assert len(list((tmp_path / "out/figures").glob("*.svg"))) == 1
+    assert (tmp_path / "out/curve.png").read_bytes().startswith(b"\x89PNG")
     assert "sizes 500 are left out" in (tmp_path / "out/report.html").read_text()
 
 

@@ -69,12 +69,12 @@ def test_a_rater_hears_nothing_twice_but_retests(command, sheet, tmp_path):
     assert (
         list(queue.item.isin(heard)) == list(queue.reason == "retest") == [False] * 17 + [True] * 3
     )
+    assert queue.item[0] not in set(next_items(run, "a", 20, exclude=[queue.item[0]]).table.item)
     notes = []
     assert set(next_items(run, "a", 500, say=notes.append).table.item) == set(sheet.item) - heard
     assert "are left" in notes[0]
-    all_heard = save(sheet[sheet.item.isin(heard)], tmp_path / "heard.csv")
     with pytest.raises(InputError, match="no item left"):
-        next_items(command("aggregate", labels=all_heard), "a", 5)
+        next_items(run, "a", 5, exclude=set(sheet.item))
 
 
 def test_a_panel_shares_out_the_work(command, sheet, tmp_path):

@@ -56,6 +56,7 @@ FORMATS = {
     },
     "lists.json": json.dumps(FRAME.to_dict("list")),
     "wrapped.json": json.dumps({"version": 2, "data": FRAME.to_dict("records")}, indent=2),
+    "nested.json": json.dumps(NESTED),
     "lines.jsonl": FRAME.to_json(orient="records", lines=True)
     .replace("\n", "\r\n\r\n")
     .encode("utf-8-sig"),
@@ -75,11 +76,6 @@ FORMATS = {
 @pytest.mark.parametrize("name", FORMATS)
 def test_every_format_gives_the_same_ratings(name, save, rows_in):
     assert rows_in(save(FORMATS[name], name)) == RATED
-
-
-def test_a_list_of_records_in_a_record_is_not_taken_for_a_label(save, rows_in):
-    with pytest.raises(InputError, match="seems to hold a list"):
-        rows_in(save(json.dumps(NESTED), "nested.json"))
 
 
 def test_a_zip_must_hold_one_table(tmp_path, rows_in):

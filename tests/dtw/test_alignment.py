@@ -39,17 +39,16 @@ def test_the_path_is_legal_and_costs_what_the_loops_find(
 
 @pytest.mark.parametrize("subsequence", [False, True])
 @pytest.mark.parametrize("distance", ["cosine", "euclidean"])
-def test_a_batch_of_many_lengths_gives_librosas_costs_and_paths(
-    distance, subsequence, device, monkeypatch
-):
+def test_a_padded_batch_gives_librosas_costs_and_paths(distance, subsequence, device, monkeypatch):
     monkeypatch.setattr("torchcrowd.dtw.alignment.PAIRS_PER_TASK", 4)
     librosa = pytest.importorskip("librosa")
     rng = np.random.default_rng(0)
     x, y = rng.normal(size=(6, 30, 13)), rng.normal(size=(6, 90, 13))
     x_lengths, y_lengths = rng.integers(2, 31, 6), rng.integers(31, 91, 6)
-    xs = [torch.tensor(x[k, :n], device=device) for k, n in enumerate(x_lengths)]
-    ys = [torch.tensor(y[k, :m], device=device) for k, m in enumerate(y_lengths)]
-    costs, paths = dtw.align_batch(xs, ys, distance=distance, subsequence=subsequence)
+    batches = (torch.tensor(batch, device=device) for batch in (x, y))
+    costs, paths = dtw.align_batch(
+        *batches, x_lengths, y_lengths, distance=distance, subsequence=subsequence
+    )
     for k, (n, m) in enumerate(zip(x_lengths, y_lengths, strict=True)):
         totals, path = librosa.sequence.dtw(
             x[k, :n].T, y[k, :m].T, metric=distance, subseq=subsequence

@@ -258,14 +258,14 @@ def test_a_declared_class_without_items_and_class_weights():
     ratings = Ratings.coerce(y, scale="ordinal", classes=[0, 1, 2, 3, 4])
     plain, weighted = (
         ParetoEnsemble(class_weight=weights, **QUICK).fit(X, ratings)
-        for weights in (None, "balanced")
+        for weights in (None, {0: 50.0})
     )
     prediction = plain.forecast(X)
     assert (
         prediction.probabilities.shape == (80, 5)
         and np.corrcoef(prediction.expected, y)[0, 1] > 0.8
     )
-    assert (weighted.predict_proba(X)[:, 4] > 2 * prediction.probabilities[:, 4]).all()
+    assert (weighted.predict(X) == 0).sum() > (plain.predict(X) == 0).sum()
 
 
 def test_the_smallest_space_and_data():

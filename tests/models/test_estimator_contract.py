@@ -202,18 +202,17 @@ def test_class_weights_favour_the_rare_grade_and_spare_the_consensus(fitted):
     x = rng.normal(size=(150, 2))
     truth = (x[:, 0] + rng.normal(0, 0.8, 150)).clip(0, 2).round()
     ratings = simulate_ratings(truth, noise=[0.3] * 3, classes=[0, 1, 2])
-    plain, balanced = (
+    plain, balanced, listed = (
         clone(fitted).set_params(class_weight=weight).fit(x, ratings)
-        for weight in (None, "balanced")
+        for weight in (None, "balanced", {2: 5.0})
     )
     recall = [
         (model.predict_proba(x).argmax(1) == 2)[truth == 2].mean() for model in (plain, balanced)
     ]
     assert recall[1] > recall[0]
     assert_same(plain.belief_, balanced.belief_)
-    weighted = plain.predict_proba(x) / plain.predict_proba(x).sum(0).clip(1)
-    weighted /= weighted.sum(1, keepdims=True)
-    np.testing.assert_allclose(balanced.predict_proba(x), weighted, atol=1e-6)
+    weighted = plain.predict_proba(x) * [1, 1, 5]
+    np.testing.assert_allclose(listed.predict_proba(x), weighted / weighted.sum(1, keepdims=True))
 
 
 def test_bad_input_is_refused(fitted):

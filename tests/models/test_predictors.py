@@ -32,7 +32,9 @@ def rated_blobs(items, classes):
     return x, simulate_ratings(truth, accuracy=[0.9, 0.8, 0.7], missing=0.1)
 
 
-@pytest.mark.parametrize("class_weight", [None, "balanced"])
+@pytest.mark.parametrize(
+    "class_weight", [None, "balanced", {1: 5.0}], ids=["equal", "balanced", "listed"]
+)
 @pytest.mark.parametrize("name", ESTIMATORS)
 def test_the_predictor_gives_the_forecast_also_after_loading(name, class_weight, device):
     x, ratings = rated_blobs(40, 4)

@@ -239,6 +239,8 @@ def _read_json(path: Path, options: TableOptions, ask_layout: bool) -> Table:
             records = label_studio.annotation_records(records)
         elif ratings := _beaqle_ratings(records):
             records = ratings
+        elif records and not label_studio.is_export(list(records[0])):
+            records = _with_inner_records(records)
         frame = pd.DataFrame(map(_flattened, records), dtype=object).fillna("")
         columns = [pa.chunked_array([cells.tolist()], pa.string()) for _, cells in frame.items()]
     except (RecursionError, UnicodeEncodeError) as error:
@@ -329,6 +331,21 @@ def _beaqle_ratings(records: list[Record]) -> list[Record]:
         if "TestID" in trial and isinstance(trial.get("rating"), dict)
         for system, score in trial["rating"].items()
     ]
+
+
+def _with_inner_records(records: list[Record]) -> list[Record]:
+    """Where one key holds a list of records, such as an item's ratings, a row for each of those."""
+    nested = {key for record in records for key, value in record.items() if _are_records(value)}
+    if len(nested) != 1:
+        return records
+    key = nested.pop()
+    rows = []
+    for record in records:
+        inner_records = record.pop(key, None)
+        for inner in inner_records if _are_records(inner_records) else [{}]:
+            renamed = {f"{key}.{name}" if name in record else name: inner[name] for name in inner}
+            rows.append(record | renamed)
+    return rows
 
 
 def _flattened(record: Record, prefix: str = "") -> dict[str, str]:

@@ -58,14 +58,19 @@ def align(
 def align_batch(
     x: Iterable[Any],
     y: Iterable[Any],
+    x_lengths: Iterable[int] | None = None,
+    y_lengths: Iterable[int] | None = None,
     *,
     distance: Distance = "euclidean",
     steps: Steps = "classic",
     subsequence: bool = False,
 ) -> Alignment:
-    """Align x[k] with y[k] for every k. The sequences may differ in length."""
-    first, down, device = _distinct(x, "x")
-    second, across, _ = _distinct(y, "y")
+    """Align x[k] with y[k] for every k.
+
+    Each is a list of sequences, or a padded batch with its lengths.
+    """
+    first, down, device = _distinct(x, x_lengths, "x")
+    second, across, _ = _distinct(y, y_lengths, "y")
     if len(down) != len(across):
         raise InputError(
             f"x has {len(down)} sequences and y has {len(across)}. Pass one of each for every pair."
@@ -95,7 +100,7 @@ def align_batch(
 
 def cost_matrix(sequences: Iterable[Any], *, distance: Distance = "euclidean") -> Tensor:
     """The cost [sequences, sequences] of aligning every pair in full, with classic steps."""
-    frames, which, device = _distinct(sequences, "sequence")
+    frames, which, device = _distinct(sequences, None, "sequence")
     common_width(frames)
     rules = Rules(distance, "classic")
     first, second = np.triu_indices(len(which), 0 if distance == "log_dot" else 1)
@@ -114,12 +119,23 @@ def _join(batches: Iterable[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
     return torch.cat(costs), torch.cat(padded)
 
 
-def _distinct(batch: Iterable[Any], role: str) -> tuple[list[Tensor], np.ndarray, torch.device]:
-    """The sequences on the CPU, which is at each position, and their former device.
+def _distinct(
+    batch: Iterable[Any], lengths: Iterable[int] | None, role: str
+) -> tuple[list[Tensor], np.ndarray, torch.device]:
+    """The unpadded sequences on the CPU, which is at each position, and their former device.
 
     Pairs often share a sequence, which is kept once.
     """
     batch = list(batch)
+    if lengths is not None:
+        lengths = list(lengths)
+        if len(lengths) != len(batch) or any(
+            not 0 <= n <= len(x) for x, n in zip(batch, lengths, strict=True)
+        ):
+            raise InputError(
+                f"{role}_lengths must give one length for each sequence, within its padded length."
+            )
+        batch = [padded[:length] for padded, length in zip(batch, lengths, strict=True)]
     _, firsts, which = np.unique(
         [id(array) for array in batch], return_index=True, return_inverse=True
     )

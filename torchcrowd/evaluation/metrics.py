@@ -368,6 +368,8 @@ def _metrics(
         predicted = prediction.labels()[item]
 
         def of_answers(metric: Callable, forecast: np.ndarray) -> Metric:
+            if len(item) == len(reference.known):
+                return lambda weights: metric(weights, truth, forecast)
             return lambda weights: metric(weights[:, item] * credit, truth, forecast)
 
         metrics["accuracy"] = of_answers(accuracy, predicted)

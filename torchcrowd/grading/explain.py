@@ -45,12 +45,13 @@ TINY = 1e-300
 
 @dataclass(frozen=True)
 class Explanation:
-    """Of one trait: the `table` of importance.csv.
+    """Of one trait: the `table` of importance.csv, and its values `by_fold` (clusters x folds).
 
     `drivers` is [held-out items], and `curves` are those of `Explainer.effect_curves`.
     """
 
     table: pd.DataFrame
+    by_fold: pd.DataFrame
     drivers: np.ndarray
     curves: list[pd.DataFrame]
 
@@ -128,6 +129,7 @@ class Explainer:
         totals = [values.abs().sum(0).numpy() for values in attributions.values()]
         return pd.Series(sum(total / (total.sum() or 1) for total in totals), self.names)
 
+    @torch.enable_grad()
     def explain_fold(
         self, examples: Examples, held: np.ndarray, predictions: Predictions, seed: int
     ) -> dict[str, tuple[dict[str, float], list[str]]]:
@@ -154,10 +156,19 @@ class Explainer:
         ]
 
         results = {}
-        for trait, output in self(x).items():
+        for trait, output in self(x.requires_grad_()).items():
             target = plain_target(scored.traits[trait])
+            loss = _loss(output, target)
             outputs = torch.cat([batch[trait] for batch in exchanged]).unflatten(0, (-1, trials))
-            rise = (_loss(outputs, target[items]) - _loss(output, target)[items]).mean(1)
+            rises = _loss(outputs, target[items]) - loss[items]
+            # Most of the trials' scatter is in the rise's first-order term, whose mean over all
+            # pairs takes just one gradient. As a control variate it about halves the noise.
+            slope = _gradient(loss, x)
+            linear = self._by_cluster(slope[items] * (lent - kept)).T[chosen]
+            linear_mean = self._by_cluster(slope * (donors.mean(0) - x)).mean(0)[chosen]
+            centred = linear - linear.mean(1, keepdim=True)
+            coefficient = ((rises * centred).sum() / centred.square().sum()).nan_to_num(0)
+            rise = rises.mean(1) - coefficient.clamp(0, 1) * (linear.mean(1) - linear_mean)
             rated_share = target[:, 0].isfinite().double().mean() or 1
             by_cluster = dict(zip(permuted, (rise / rated_share).tolist(), strict=True))
             results[trait] = by_cluster, self.drivers(attributions[trait])
@@ -191,6 +202,7 @@ class Explainer:
         helpful = table.index[table.importance > 0]
         return Explanation(
             table.reset_index(names="feature"),
+            by_fold.loc[table.index],
             np.concatenate(drivers)[np.concatenate(rows).argsort()],
             self.effect_curves(examples.table, trait, helpful, seed),
         )

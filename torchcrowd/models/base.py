@@ -18,6 +18,7 @@ from torchcrowd.errors import InputError, listing
 from torchcrowd.evaluation.prediction import Prediction
 from torchcrowd.models.inputs import align_ratings, feature_tensor, fold_tensor, per_item, shape_of
 
+ClassWeight = str | dict[Any, float] | None
 Model = TypeVar("Model")
 
 
@@ -45,13 +46,18 @@ class Target:
     annotators: pd.Index | None = None
 
     @classmethod
-    def of(cls, ratings: Ratings, class_weight: str | None) -> Self:
+    def of(cls, ratings: Ratings, class_weight: ClassWeight) -> Self:
         """`balanced` weights depend on the fit, and wait for `balance`."""
-        if class_weight not in (None, "balanced"):
-            raise InputError(f"class_weight is {class_weight!r}. Give `balanced`, or None.")
-        if class_weight and ratings.classes is None:
-            raise InputError("Class weights need classes. Drop them, or pass --scale ordinal.")
-        return cls(ratings.scale, ratings.classes, None, ratings.annotators)
+        weights = None
+        if class_weight is not None:
+            if ratings.classes is None:
+                raise InputError(
+                    f"class_weight is {class_weight!r}, but class weights need classes. Drop it, "
+                    "or pass --scale ordinal."
+                )
+            if class_weight != "balanced":
+                weights = _listed_weights(class_weight, ratings.classes)
+        return cls(ratings.scale, ratings.classes, weights, ratings.annotators)
 
     @property
     def sorted_classes(self) -> np.ndarray | None:
@@ -166,7 +172,7 @@ class CrowdEstimator(FeatureEstimator):
     All else follows `declared_classes_`, the ratings' order. Both are None on a continuous scale.
     """
 
-    class_weight: str | None = None
+    class_weight: ClassWeight = None
 
     _is_clone = False
     _may_be_misread = False
@@ -342,3 +348,22 @@ def _column_names(X: Any) -> list[str]:
         and all(isinstance(name, str) for name in X.columns)
     )
     return [name for name in X.columns if name != "item"] if is_named else []
+
+
+def _listed_weights(class_weight: ClassWeight, classes: pd.Index) -> np.ndarray:
+    if not isinstance(class_weight, dict):
+        raise InputError(
+            f"class_weight is {class_weight!r}. Give `balanced`, or a weight for each class by "
+            "name."
+        )
+    weights = np.ones(len(classes))
+    for name, weight in class_weight.items():
+        # JSON keys are text.
+        matches = [name == label or str(name) == str(label) for label in classes]
+        if not any(matches) or not 0 < weight < np.inf:
+            raise InputError(
+                f"class_weight has {name}: {weight}. Give weights above 0 for any of "
+                f"{listing(classes)}."
+            )
+        weights[matches] = weight
+    return weights

@@ -46,7 +46,9 @@ def run(config: LearningCurveConfig, context: Context) -> Outcome:
     by_point = scores.groupby(["model", "kernel", "size"])["accuracy"]
     curve = pd.DataFrame({"accuracy": by_point.mean(), "sd": by_point.std(ddof=0)}).reset_index()
     grid = by_point.mean().unstack().rename(columns=str).reset_index()
+    picture = _plot(curve)
     write_table(curve, context.folder / "curve.csv")
+    picture.figure.savefig(context.folder / "curve.png", dpi=150)
     caption = (
         "Mean test accuracy against the labels, or the raters' plain vote, by items per class. "
     )
@@ -57,7 +59,7 @@ def run(config: LearningCurveConfig, context: Context) -> Outcome:
     best = grid.groupby("model")[str(sizes[-1])].max()
     section = Section(
         "Accuracy by training size",
-        [_plot(curve), Tabular(grid, caption)],
+        [picture, Tabular(grid, caption)],
         finding=f"With {sizes[-1]:,} training items a class, {NAMES[best.idxmax()]} is the most "
         f"accurate, at {best.max():.2f}.",
         advice="Where a curve still rises, more labelled items would help.",

@@ -72,6 +72,9 @@ def feature_frequency(
 
 def ensemble_sections(ensemble: ParetoEnsemble) -> list[Section]:
     front = ensemble.front_
+    figure, axes = new_figure()
+    axes.step(front["neurons"], front["accuracy"], "o-", where="post", markersize=4)
+    axes.set(xlabel="hidden neurons", ylabel="inner accuracy")
     outcome = "kept the most accurate"
     if len(front) > 1:
         outcome = (
@@ -79,7 +82,8 @@ def ensemble_sections(ensemble: ParetoEnsemble) -> list[Section]:
             f"{FUSIONS[ensemble.fusion]}"
         )
     summary = f"{ensemble.optimizer} compared {ensemble.evaluations_:,} networks and {outcome}."
-    return [Section("Network ensemble", [summary, OPTIMISM, Tabular(front)])]
+    picture = Picture(figure, "The Pareto front")
+    return [Section("Network ensemble", [summary, OPTIMISM, picture, Tabular(front)])]
 
 
 def _selection_picture(front: pd.DataFrame, score: str) -> Picture:

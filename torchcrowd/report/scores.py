@@ -49,7 +49,8 @@ CLUSTER_CAVEAT = (
 MAX_RUNS_PAIRED = 20  # with more, each is compared with the first only
 MAX_PLOTTED_CLASSES = 20
 MAX_POINTS = 5000
-MAX_BARS = 12
+MAX_BINS, MIN_PER_BIN = 10, 15
+MAX_BARS, MAX_DOTTED_FOLDS = 12, 10
 MAX_LINES = 3  # classes in an effect curve
 
 
@@ -320,11 +321,15 @@ def _bars(explanation: Explanation) -> Picture:
     top = explanation.table.head(MAX_BARS)
     rows = np.arange(len(top))
     figure, axes = new_figure(height=1 + 0.18 * len(top))
-    axes.barh(rows, top.importance, xerr=top.sd, color="#9dbfe3")
+    axes.barh(rows, top.importance, color="#9dbfe3")
     caption = (
         "Held-out R² lost when a feature cluster is taken from another item. A bracket counts its "
-        "columns, and a line spans one SD over the folds."
+        "columns."
     )
+    by_fold = explanation.by_fold.head(MAX_BARS).to_numpy()
+    if by_fold.shape[1] <= MAX_DOTTED_FOLDS:
+        axes.plot(by_fold, rows, ".", color="#1d2733", markersize=3)
+        caption += " Dots are folds."
     counts = [f" ({count})" if count > 1 else "" for count in top["columns"]]
     axes.set_yticks(rows, top.feature.map(short_label) + counts)
     axes.set(xlabel="importance", ylim=(len(top) - 0.5, -0.5))
@@ -337,8 +342,14 @@ def _scatter(truth: np.ndarray, expected: np.ndarray) -> Picture:
     step = -(-len(truth) // MAX_POINTS)
     axes.plot(expected[::step], truth[::step], ".", alpha=0.35, markersize=6, markeredgewidth=0)
     axes.axline((truth.mean(), truth.mean()), slope=1, color="grey", linewidth=0.8)
+    bins = np.array_split(np.argsort(expected), np.clip(len(truth) // MIN_PER_BIN, 1, MAX_BINS))
+    means = [(expected[rows].mean(), truth[rows].mean()) for rows in bins]
+    axes.plot(*np.transpose(means), "o-", markersize=4)
     axes.set(xlabel="expected", ylabel="reference")
-    return Picture(figure, "Each dot is an item. On the diagonal, its prediction is exact.")
+    return Picture(
+        figure,
+        "Each dot is an item. The line joins their means, and follows the diagonal if calibrated.",
+    )
 
 
 def _roc(

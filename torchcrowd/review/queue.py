@@ -6,7 +6,7 @@ the others, so that no file need be shared.
 
 import math
 import zlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -52,6 +52,7 @@ def next_items(
     audio: str | Path | AudioOptions | None = None,
     retests: int = 0,
     panel: Sequence[str] | None = None,
+    exclude: Collection[str] = (),
     seed: int = 0,
     device: str = "auto",
     say: Say = lambda _: None,
@@ -60,8 +61,8 @@ def next_items(
 
     `annotator` may be new, or None for anyone new. Of the items, `retests` are drawn from those
     that they have rated, and some of the rest have other raters. `panel` names all who rate in
-    this round, so that they get different items. `audio` replaces the run's recordings. Items to
-    which this rater answered "cannot tell" are never offered.
+    this round, so that they get different items. `audio` replaces the run's recordings. The ids in
+    `exclude` are never offered, nor those to which this rater answered "cannot tell".
     """
     check_range("count", count, 1)
     check_range("retests", retests, 0, count)
@@ -85,7 +86,7 @@ def next_items(
         beside = "" if ratings.anonymous else f", beside {listing(ratings.annotators)}"
         say(f"{annotator} is a new rater{beside}.")
     undecided = [item for item, rater in study.undecided if rater == name]
-    offered = playable & ~study.items.isin(undecided)
+    offered = playable & ~study.items.isin([*exclude, *undecided])
     repeats = np.random.default_rng(seed).permutation(np.flatnonzero(offered & heard))[:retests]
     if len(repeats) < retests:
         say(f"There are only {len(repeats):,} rated items to retest, not {retests:,}.")

@@ -206,7 +206,7 @@ def _links(document: Element) -> dict[Link, float]:
 
 
 def _choose_link(path: Path, links: list[Link], wanted: str | None) -> Link:
-    """By its number, its name, or a part of its name that only one has."""
+    """By its number, its name, or a part of its name or path that only one has."""
     if wanted is not None:
         if wanted.isdecimal() and 1 <= int(wanted) <= len(links):
             return links[int(wanted) - 1]
@@ -215,6 +215,7 @@ def _choose_link(path: Path, links: list[Link], wanted: str | None) -> Link:
         for matches in (
             [link for link, file in files.items() if key in (file.name, file.stem)],
             [link for link, file in files.items() if key in file.name],
+            [link for link in links if key in compose(link[-1]).casefold()],
         ):
             if len(matches) == 1:
                 return matches[0]

@@ -5,6 +5,7 @@ form.
 """
 
 import json
+from collections.abc import Sequence
 from dataclasses import replace
 from operator import itemgetter
 from pathlib import PurePosixPath
@@ -29,6 +30,10 @@ def are_tasks(records: list[dict[str, Any]]) -> bool:
         isinstance(task.get("data"), dict) and isinstance(task.get("annotations"), list)
         for task in records
     )
+
+
+def is_export(headings: Sequence[str]) -> bool:
+    return {"id", "annotator"} <= set(map(names.name_key, headings))
 
 
 def annotation_records(tasks: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -67,8 +72,7 @@ def unpacked(table: Table) -> Table:
 
     Any other table is left as it is.
     """
-    is_export = table.find(["id"]) and table.find(["annotator"])
-    if not is_export or table.distinct_columns != table.columns:
+    if not is_export(table.columns) or len(set(table.columns)) < len(table.columns):
         return table
     frame = table.frame(table.columns)
     packed = [column for column in frame if frame[column].str.startswith(("[{", '{"')).any()]

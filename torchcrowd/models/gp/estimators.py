@@ -346,8 +346,8 @@ class CrowdGP(RegressorMixin, GaussianEstimator):
     `kernel` is `rbf`, `matern` (5/2) or any GPyTorch kernel, of which a copy is fitted. `ard` gives
     a named kernel a length scale per feature. `bias` switches the biases and slopes, and `residual`
     the residual. `input_noise` lets each rater's noise depend on the item. `scale` is that of a `y`
-    that is not `Ratings`: `ordinal` adds class probabilities, which `class_weight="balanced"`
-    reweighs. Above `max_points` rated items, that many become inducing points.
+    that is not `Ratings`: `ordinal` adds class probabilities, which `class_weight` (`balanced`, or
+    a weight by class) reweighs. Above `max_points` rated items, that many become inducing points.
     With `search_points`, the evidence is maximised on at most that many of them, which is quicker.
     `robust` limits the pull of outlying items on the forecasts. `max_iter` caps L-BFGS.
 
@@ -400,6 +400,14 @@ class MultiTaskGP(GaussianEstimator):
             name: belief.to_frame(self.items_, self.declared_classes_[name])
             for name, belief in self.belief_.items()
         }
+
+    @property
+    def correlation_(self) -> pd.DataFrame:
+        """Traits x traits: the correlation of the parts of the truths that the features explain."""
+        check_is_fitted(self, "prior_")
+        covariance = self.prior_.signal().detach().cpu().numpy()
+        sd = np.sqrt(covariance.diagonal())
+        return pd.DataFrame(covariance / np.outer(sd, sd), self.traits_, self.traits_)
 
     def export_state(self) -> dict[str, Any]:
         return super().export_state() | {"traits": self.traits_}
