@@ -9,9 +9,7 @@ from typing import Literal
 
 from torchcrowd.options import Needs, Options, option
 
-Scale = Literal["nominal", "ordinal", "continuous", "pairs", "text"]
-# The scales of answers that are no ratings, and what those answers are called.
-OTHER_ANSWERS = {"pairs": "preferences", "text": "transcripts"}
+Scale = Literal["nominal", "ordinal", "continuous"]
 AnnotationFormat = Literal["textgrid", "elan", "audacity", "raven", "zerospeech"]
 RECORDING_FLAGS = "tier media rename skip_bad min_samples clip_seconds"
 
@@ -69,9 +67,7 @@ class LabelOptions(TableOptions):
         "A row per rating (long), a label per item (plain), a column per rater (wide) or per "
         "class (counts), or a row per rater (by_rater).",
     )
-    scale: Scale | None = option(
-        None, "Kind of label; pairs are preferences, and text is transcripts. Default: inferred."
-    )
+    scale: Scale | None = option(None, "Kind of label. Default: inferred.")
     classes: list[str] | None = option(
         None,
         "Every class, in order, such as [mild,moderate,severe]. It chooses the columns of counts.",

@@ -1,6 +1,5 @@
 """The audit of ratings, given any consensus: a verdict on each rater, and the items to review."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -91,16 +90,6 @@ class Audit:
     @cached_property
     def review(self) -> pd.DataFrame:
         return self.posterior.review()
-
-
-@dataclass(frozen=True)
-class AnswerAudit:
-    """As `Audit`, for answers that are no ratings. `notes` are warnings."""
-
-    annotators: pd.DataFrame
-    review: pd.DataFrame
-    agreement: dict[str, dict[str, Any]]
-    notes: Sequence[str] = ()
 
 
 def audit_raters(
@@ -215,35 +204,16 @@ def _panel_notes(ratings: Ratings, panel: np.ndarray) -> list[str]:
 def _judge_raters(
     ratings: Ratings, skills: list[Skill], counts: np.ndarray | None, biases: list[Finding]
 ) -> pd.DataFrame:
-    """`counts` is [annotators, truth, observed]."""
-    given = np.bincount(ratings.annotator.numpy(), minlength=len(ratings.annotators))
-    # Grades are judged as numbers.
-    skill = replace(skills[-1], columns=skills[0].columns | skills[-1].columns)
-    constant = _is_constant(ratings, skills[0])
-    nominal_counts = counts if ratings.scale == "nominal" else None
-    return give_verdicts(
-        ratings.annotators, given, skill, biases, constant, nominal_counts, ratings.classes
-    )
+    """The table of raters. A verdict comes from the first finding that fits.
 
-
-def give_verdicts(
-    annotators: pd.Index,
-    given: np.ndarray,
-    skill: Skill,
-    biases: Sequence[Finding] = (),
-    constant: Any = False,
-    counts: np.ndarray | None = None,
-    classes: pd.Index | None = None,
-) -> pd.DataFrame:
-    """The table of raters, for answers of any kind. A verdict is the first finding that fits.
-
-    `given` counts each rater's answers, and `constant` marks those who never change theirs.
-    `counts` [annotators, truth, observed] shows swaps among the `classes`.
+    `counts` is [annotators, truth, observed].
     """
-    table = pd.DataFrame({"annotator": annotators, "ratings": given})
+    given = np.bincount(ratings.annotator.numpy(), minlength=len(ratings.annotators))
+    table = pd.DataFrame({"annotator": ratings.annotators, "ratings": given})
     if np.count_nonzero(given) < 2:
         return table.assign(verdict=TOO_FEW, detail="there is no other rater to compare with")
 
+    skill = skills[-1]  # grades are judged as numbers
     signal = np.nan_to_num(skill.signal)
     error = np.nan_to_num(skill.error, nan=np.inf, posinf=np.inf)
     judged = skill.evidence >= MIN_EVIDENCE
@@ -253,15 +223,15 @@ def give_verdicts(
     like_chance = weak & (signal < CLEAR * error) & (best_case < typical)
     like_chance |= best_case < NEGLIGIBLE_SIGNAL
     findings: list[Finding] = [
-        (constant, UNINFORMATIVE, "always gives the same answer"),
+        (_is_constant(ratings, skills[0]), UNINFORMATIVE, "always gives the same answer"),
         (~judged, TOO_FEW, ""),
     ]
-    if counts is not None:
+    if counts is not None and ratings.scale == "nominal":
         swap_scores = _swap_scores(counts)
-        swaps = swap_scores.max((1, 2)) > -ndtri(SWAP_FALSE_ALARMS / counts[0].size)
+        swaps = swap_scores.max((1, 2)) > -ndtri(SWAP_FALSE_ALARMS / ratings.class_count**2)
         misnames = weak & _sorts_but_misnames(counts, skill.evidence)
-        findings.append((swaps, SWAPPED, _worst_mistake(swap_scores, classes)))
-        findings.append((misnames, SWAPPED, _worst_mistake(counts, classes)))
+        findings.append((swaps, SWAPPED, _worst_mistake(swap_scores, ratings.classes)))
+        findings.append((misnames, SWAPPED, _worst_mistake(counts, ratings.classes)))
     flat = like_chance & skill.barely_moves
     findings += [
         (signal < -CLEAR * error, SWAPPED, "answers run against the consensus"),
@@ -273,7 +243,9 @@ def give_verdicts(
     fits, verdicts, details = zip(*findings, strict=True)
     table["verdict"] = np.select(fits, verdicts, INFORMATIVE)
     table["detail"] = np.select(fits, details, "")
-    return table.assign(**skill.columns)
+    for skill in skills:
+        table = table.assign(**skill.columns)
+    return table
 
 
 def _is_constant(ratings: Ratings, skill: Skill) -> np.ndarray:

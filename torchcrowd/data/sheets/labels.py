@@ -1,6 +1,5 @@
 """The ratings of every trait in a file, and known answers, coded as those ratings are."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -19,8 +18,6 @@ from torchcrowd.data.sheets.layouts import ONLY_TRAIT, RatingColumn, Reserved
 from torchcrowd.data.sheets.spellings import TAG_CLASSES, missing_markers
 from torchcrowd.data.tables import open_table
 from torchcrowd.errors import InputError, Say, listing
-
-Coding = Callable[[long_table.LongTable], dict[str, Ratings]]
 
 
 @dataclass(frozen=True)
@@ -46,12 +43,9 @@ def read_labels(
     *,
     keep_columns: bool = False,
     other_inputs: bool = False,
-    code: Coding = ratings_by_trait,
 ) -> Labels:
     """Read ratings from files. See `read_long_table`."""
-    table = long_table.read_long_table(path, options, reserved, other_inputs)
-    labels = labels_in(table, options, code)
-    del table
+    labels = labels_in(long_table.read_long_table(path, options, reserved, other_inputs), options)
     if not keep_columns:
         labels.columns.clear()
         # Arrow would keep the table's memory, which a large fit needs.
@@ -67,7 +61,9 @@ def read_answers(
     say: Say = lambda _: None,
 ) -> torch.Tensor:
     """[items] float64: each item's known answer as a class position or a value, or NaN."""
-    table, column, ids = _open_answers(path, trait, ratings.classes, options, say)
+    table, column = _answer_column(open_table(path, options), trait, ratings, options)
+    ids = table.unique_ids(table.item_column())
+    say(table.describe_roles("known answers", {"item": table.item_column(), trait: column}))
     rows = match_ids(ratings.items, ids, options, table)
     if (rows < 0).all():
         hint = near_matches(ratings.items.unique(), ids)
@@ -101,20 +97,8 @@ def read_answers(
     return torch.from_numpy(np.append(answers, np.nan)[rows])
 
 
-def read_known(path: Path, trait: str, options: LabelOptions, say: Say) -> pd.Series:
-    """By item: the known transcripts, or the known scores of items that were compared."""
-    if options.scale == "pairs":  # --item_column names the two sides
-        options = replace(options, item_column=None)
-    table, column, ids = _open_answers(path, trait, None, options, say)
-    if options.scale == "text":
-        return table.text(column).set_axis(ids).replace("", None)
-    return pd.Series(table.numbers_or_nan(column), ids)
-
-
-def labels_in(
-    table: long_table.LongTable, options: LabelOptions, code: Coding = ratings_by_trait
-) -> Labels:
-    traits = code(table)
+def labels_in(table: long_table.LongTable, options: LabelOptions) -> Labels:
+    traits = ratings_by_trait(table)
     descriptions = [_describe(trait, ratings, options) for trait, ratings in traits.items()]
     return Labels(traits, table.notes + descriptions, table.columns)
 
@@ -136,21 +120,16 @@ def _describe(trait: str, ratings: Ratings, options: LabelOptions) -> str:
     return note
 
 
-def _open_answers(
-    path: Path,
-    trait: str,
-    classes: pd.Index | None,
-    options: LabelOptions,
-    say: Say,
-) -> tuple[Table, str, pd.Index]:
-    """The trait's rows, the column named after it or else the label column, and the items."""
-    table = open_table(path, options)
+def _answer_column(
+    table: Table, trait: str, ratings: Ratings, options: LabelOptions
+) -> tuple[Table, str]:
+    """The trait's rows of the table, and the column named after it or else the label column."""
     item = table.item_column()
     trait_column = table.find([options.trait_column or "trait", *names.TRAIT], [trait])
     is_named = trait != ONLY_TRAIT
     if trait_column and is_named:
         table = table.keep((table.text(trait_column) == trait).to_numpy())
-    is_yes_or_no = is_named and pd.Index(TAG_CLASSES).equals(classes)
+    is_yes_or_no = is_named and pd.Index(TAG_CLASSES).equals(ratings.classes)
     is_tag = is_yes_or_no and not (trait_column or options.traits or table.find([trait]))
     usual = [trait]
     if trait_column or is_tag or not is_named or len(options.traits or []) == 1:
@@ -169,8 +148,7 @@ def _open_answers(
         )
     if is_tag:
         table = _tag_answers(table, column, trait, options)
-    say(table.describe_roles("known answers", {"item": item, trait: column}))
-    return table, column, table.unique_ids(item)
+    return table, column
 
 
 def _tag_answers(table: Table, column: str, tag: str, options: LabelOptions) -> Table:
