@@ -61,12 +61,13 @@ class PitchTracker(nn.Module):
         The period is in samples, and NaN if the frame is unvoiced.
         """
         rows = front.map_frames(self._measure, starts, self.width).values
-        peaks = rows[:, 0].contiguous()
+        peaks = rows[:, 0].clone()
         by_clip = front.by_clip(starts.like(peaks))
         level = peaks / by_clip.spread(by_clip.max()).clamp_min(1e-30)
-        inputs = rows.cpu().numpy(), level.cpu().numpy(), np.array(starts.counts)
-        periods = _track(*inputs, self.shortest, self.costs_scale)
-        return rows.new_tensor(periods), peaks, level
+        rows[:, 0] = level
+        contours = starts.like(rows.cpu()).split()
+        periods = [_track(contour.numpy(), self.shortest, self.costs_scale) for contour in contours]
+        return rows.new_tensor(np.concatenate(periods)), peaks, level
 
     def _measure(self, frames: Tensor) -> Tensor:
         """The peak of each frame's middle period, then its correlations from lag 0."""
@@ -89,23 +90,19 @@ def _parabola_peak(before: float, middle: float, after: float) -> tuple[float, f
 
 
 @_compiled
-def _track(
-    rows: np.ndarray, level: np.ndarray, counts: np.ndarray, shortest: float, scale: float
-) -> np.ndarray:
-    """Each frame's period on its clip's best path."""
-    periods = np.empty(len(rows), np.float32)
-    first = 0
-    for count in counts:
-        # Candidate 0 of every frame is "unvoiced". The others are placed by their octaves below the
-        # ceiling.
-        scores, octaves = np.full((count, CANDIDATES), -np.inf), np.zeros((count, CANDIDATES))
-        for frame in range(count):
-            quietness = 2 - level[first + frame] * (1 + VOICING_THRESHOLD) / SILENCE_THRESHOLD
-            scores[frame, 0] = VOICING_THRESHOLD + max(quietness, 0)
-            _find_candidates(rows[first + frame, 1:], shortest, scores[frame], octaves[frame])
-        for frame, choice in enumerate(_best_path(scores, octaves, scale)):
-            periods[first + frame] = shortest * 2 ** octaves[frame, choice] if choice else np.nan
-        first += count
+def _track(rows: np.ndarray, shortest: float, scale: float) -> np.ndarray:
+    """Each frame's period on a clip's best path. A row has its level, then its correlations."""
+    # Candidate 0 of every frame is "unvoiced". The others are placed by their octaves below the
+    # ceiling.
+    scores = np.full((len(rows), CANDIDATES), -np.inf)
+    octaves = np.zeros_like(scores)
+    for frame, row in enumerate(rows):
+        quietness = 2 - row[0] * (1 + VOICING_THRESHOLD) / SILENCE_THRESHOLD
+        scores[frame, 0] = VOICING_THRESHOLD + max(quietness, 0)
+        _find_candidates(row[1:], shortest, scores[frame], octaves[frame])
+    periods = np.empty(len(rows))
+    for frame, choice in enumerate(_best_path(scores, octaves, scale)):
+        periods[frame] = shortest * 2 ** octaves[frame, choice] if choice else np.nan
     return periods
 
 
@@ -203,37 +200,28 @@ def hnr_decibels(correlation: Tensor) -> Tensor:
 
 @_compiled
 def find_pulses(
-    signal: np.ndarray,
-    ends: np.ndarray,
-    bias: np.ndarray,
-    centres: np.ndarray,
-    periods: np.ndarray,
-    counts: np.ndarray,
-    hop: int,
+    wave: np.ndarray, periods: np.ndarray, top: int, centre: int, hop: int
 ) -> np.ndarray:
     """[pulses, 3]: each pulse's frame, the samples since the one before, and its amplitude.
 
-    Clip k is `signal[ends[k, 0] : ends[k, 1]] - bias[k]` and has `counts[k]` frames. A frame has
-    its centre in its own clip and its period (NaN if unvoiced). Periods and amplitudes are NaN
-    where a voiced run begins or ends.
+    `periods` has each frame's, or NaN if it is unvoiced. The wave's first frame is number `top`,
+    and is centred on sample `centre`. Periods and amplitudes are NaN where a voiced run begins or
+    ends.
     """
     rows = []
-    first = 0
-    for clip, count in enumerate(counts):
-        wave = signal[ends[clip, 0] : ends[clip, 1]] - bias[clip]
-        end = first + count
-        while first < end:
-            stop = first
-            while stop < end and not math.isnan(periods[stop]):
-                stop += 1
-            if stop > first:
-                times = _run_pulses(wave, centres[first], periods[first:stop], hop)
-                for k, time in enumerate(times):
-                    frame = min(max(first + round((time - centres[first]) / hop), first), stop - 1)
-                    before = time - times[k - 1] if k else np.nan
-                    after = times[k + 1] - time if k + 1 < len(times) else np.nan
-                    rows.append((float(frame), before, _amplitude(wave, time, before, after)))
-            first = max(stop, first + 1)
+    first = 0  # of the run
+    for stop in range(len(periods) + 1):
+        if stop < len(periods) and not math.isnan(periods[stop]):
+            continue
+        if stop > first:
+            origin = centre + first * hop
+            times = _run_pulses(wave, origin, periods[first:stop], hop)
+            for k, time in enumerate(times):
+                frame = min(max(first + round((time - origin) / hop), first), stop - 1)
+                before = time - times[k - 1] if k else np.nan
+                after = times[k + 1] - time if k + 1 < len(times) else np.nan
+                rows.append((float(top + frame), before, _amplitude(wave, time, before, after)))
+        first = stop + 1
     return np.array(rows).reshape(-1, 3) if rows else np.empty((0, 3))
 
 

@@ -5,13 +5,15 @@ balance of the bands from the spectrum of a long Gaussian window.
 """
 
 import math
+from collections.abc import Iterable
+from statistics import median
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from torchcrowd.errors import InputError
-from torchcrowd.features.analysis import FeatureSet
+from torchcrowd.features.analysis import FeatureSet, to_host
 from torchcrowd.features.frontend import Framing, FrontEnd, block_samples, by_blocks, power_spectrum
 from torchcrowd.features.options import SAMPLES_PER_LONGEST_PERIOD, FeatureOptions
 from torchcrowd.features.periodicity import (
@@ -79,7 +81,6 @@ class Voice(FeatureSet):
         """For each frame: CONTOURS, then the perturbation sums of the cycles in it."""
         starts = front.starts(self.framing)
         periods, peaks, level = self.pitch(front, starts)
-        centres = starts.positions() * self.framing.hop + self.framing.size // 2
         f0 = self.rate / periods
         contours = [
             f0,
@@ -88,12 +89,11 @@ class Voice(FeatureSet):
             20 * peaks.log10(),
             self._hnr(front, starts, level),
         ]
-        signal = front.signal.cpu()
-        ends = np.column_stack([front.origins, front.origins + front.sizes])
-        bias = torch.stack([_bias(signal[first:end]) for first, end in ends.tolist()])
-        frame_bias = starts.spread(bias.to(peaks.device)) * (peaks > 0)
-        spectral = self._spectral(front, starts, centres, periods, frame_bias)
-        cycles = self._cycles(signal, ends, starts, centres, periods, bias)
+        waves = to_host(front.waves())
+        biases = list(map(_bias, waves))
+        frame_bias = starts.spread(peaks.new_tensor(biases)) * (peaks > 0)
+        spectral = self._spectral(front, starts, periods, frame_bias)
+        cycles = self._cycles(map(np.subtract, waves, biases), starts.like(periods))
         return starts.like(torch.column_stack([*contours, spectral, cycles]))
 
     def summarise(self, rows: Ragged) -> Tensor:
@@ -117,11 +117,10 @@ class Voice(FeatureSet):
         quietness = (2 - level / HNR_SILENCE).clamp_min(0)
         return hnr_decibels(correlation).where(correlation > quietness, torch.nan)
 
-    def _spectral(
-        self, front: FrontEnd, starts: Ragged, centres: Tensor, periods: Tensor, bias: Tensor
-    ) -> Tensor:
+    def _spectral(self, front: FrontEnd, starts: Ragged, periods: Tensor, bias: Tensor) -> Tensor:
         """NaN for the frames that are skipped, and where the window does not fit in the clip."""
         width, shift = self.spectrum.width, self.spectrum.width // 40
+        centres = starts.positions() * self.framing.hop + self.framing.size // 2
         sizes = starts.spread(centres.new_tensor(front.sizes))
         room_before = centres - width // 2 - shift
         fits = (room_before >= 0) & (centres + width // 2 + shift <= sizes)
@@ -138,35 +137,27 @@ class Voice(FeatureSet):
             result[chosen] = by_blocks(measure, Ragged(chosen, [len(chosen)]), 2 * width).values
         return result
 
-    def _cycles(
-        self,
-        signal: Tensor,
-        ends: np.ndarray,
-        starts: Ragged,
-        centres: Tensor,
-        periods: Tensor,
-        bias: Tensor,
-    ) -> Tensor:
+    def _cycles(self, waves: Iterable[np.ndarray], periods: Ragged) -> Tensor:
         """Walking from cycle to cycle is sequential, so it runs on the CPU."""
-        contours = (values.cpu().numpy() for values in (bias, centres, periods))
-        counts = np.array(starts.counts)
-        pulses = find_pulses(signal.numpy(), ends, *contours, counts, self.framing.hop)
-        frame, lengths, amplitudes = torch.from_numpy(pulses).to(periods.device).T
+        clips = zip(waves, to_host(periods.split()), periods.firsts.tolist(), strict=True)
+        pulses = [find_pulses(*clip, self.framing.size // 2, self.framing.hop) for clip in clips]
+        frame, lengths, amplitudes = torch.from_numpy(np.vstack(pulses)).to(periods.values.device).T
         is_cycle = lengths <= LONGEST_CYCLE * self.pitch.longest
         sums = perturbation_sums(lengths.where(is_cycle, torch.nan), amplitudes)
-        return sums.new_zeros(len(periods), sums.shape[1]).index_add_(0, frame.long(), sums).float()
+        by_frame = sums.new_zeros(len(periods.values), sums.shape[1])
+        return by_frame.index_add_(0, frame.long(), sums).float()
 
 
-def _bias(wave: Tensor) -> Tensor:
+def _bias(samples: np.ndarray) -> float:
     """A recorder's constant offset, which would hide shimmer and raise the CPPS.
 
     It moves both the mean and the median; a lopsided cycle moves only one. So this is the nearer of
     them to zero.
     """
-    zero = wave.new_zeros(())
+    wave = torch.from_numpy(samples)
     if not len(wave):
-        return zero
-    return torch.stack([zero, wave.mean(), wave[::BIAS_STRIDE].median()]).median()
+        return 0.0
+    return median([0.0, wave.mean().item(), wave[::BIAS_STRIDE].median().item()])
 
 
 def _robust_spread(contour: Ragged) -> Tensor:
