@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ from torchcrowd.errors import InputError
 from torchcrowd.features.analysis import FrameAnalysis, PooledFrames
 from torchcrowd.features.frontend import POWER_FLOOR, PRE_EMPHASIS, Framing, FrontEnd, resample
 from torchcrowd.features.options import FeatureOptions, FrameOptions
-from torchcrowd.features.pretrained import load_encoder, pinned_name, read_config
+from torchcrowd.features.pretrained import load_encoder, read_config
 from torchcrowd.features.ragged import Ragged, moments
 from torchcrowd.parallel import side_by_side
 
@@ -149,20 +149,15 @@ class EncoderFrames(FrameAnalysis):
                 yield alike[batch], length
 
     def _unpadded_batches(self, windows: list[Window], device: torch.device) -> Iterator[Batch]:
-        """The longest first. A GPU's attention pads to the first, so there each counts as that."""
+        """The longest first. Each counts as long as the first, to which a GPU's attention pads."""
         values = self.encoder.dims + WORKING_LAYERS * self.encoder.model.config.d_model
         bytes_each = BYTES_PER_STATE * values / self.hop
         room = CPU_BATCH_SAMPLES if device.type == "cpu" else memory_budget(device) / bytes_each
-        batch: list[Window] = []
-        taken = 0
-        for window in sorted(windows, key=lambda window: -len(window.samples)):
-            if batch and taken + len(window.samples) > room:
-                yield batch, 0
-                batch, taken = [], 0
-            batch.append(window)
-            counted = window if device.type == "cpu" else batch[0]
-            taken += len(counted.samples)
-        yield batch, 0
+        waiting = sorted(windows, key=lambda window: -len(window.samples))
+        while waiting:
+            count = max(int(room / len(waiting[0].samples)), 1)
+            yield waiting[:count], 0
+            del waiting[:count]
 
     def _states(self, windows: list[Window], length: int) -> Ragged:
         """The rows that each window fills. A window's last frame covers any shortfall."""
@@ -253,13 +248,6 @@ def _log_energy(waves: list[Tensor], counts: list[int], hop: int) -> Tensor:
     frames = torch.cat(parts).view(-1, hop)
     power = (frames[:, 1:] - PRE_EMPHASIS * frames[:, :-1]).square().mean(1)
     return (power * hop).clamp_min(POWER_FLOOR).log()
-
-
-def pin_encoder(settings: FrameOptions, *, pooled: bool) -> dict[str, Any]:
-    """The `encoder` with its revision, and the `layer` that `settings` stand for."""
-    layers = list(chosen_layers(settings, pooled=pooled))
-    layer = layers[0] if len(layers) == 1 else layers
-    return {"encoder": pinned_name(str(settings.encoder)), "layer": layer if layers else None}
 
 
 def chosen_layers(settings: FrameOptions, *, pooled: bool) -> tuple[int, ...]:

@@ -20,7 +20,7 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
-from torch.nn.functional import pad
+from torch.nn.functional import layer_norm, pad
 from torch.nn.utils.rnn import pad_sequence
 
 from torchcrowd.data.cache import file_digest
@@ -138,8 +138,7 @@ class SpeechEncoder(nn.Module):
         if self.kind == WAVEFORM:
             if not self.extractor.do_normalize:
                 return batch
-            variance, mean = torch.var_mean(batch, -1, correction=0, keepdim=True)
-            return (batch - mean) * (variance + WAVEFORM_EPS).rsqrt()
+            return layer_norm(batch, batch.shape[1:], eps=WAVEFORM_EPS)
         if self.kind == WHISPER:
             return padded_log_mel(batch, self.extractor)
         if batch.requires_grad:

@@ -209,9 +209,11 @@ def _band(options: FrameOptions, rate: int, rates: set[int]) -> tuple[float, flo
 def _with_encoder(settings: Settings, *, pooled: bool) -> Settings:
     """With the encoder's revision and layers spelt out, so that a saved model keeps them."""
     if settings.encoder and not is_birdnet(settings.encoder):
-        from torchcrowd.features.encoder import pin_encoder  # needs the `encoder` extra
+        from torchcrowd.features.encoder import chosen_layers  # needs the `encoder` extra
 
-        return replace(settings, **pin_encoder(settings, pooled=pooled))
+        layers = list(chosen_layers(settings, pooled=pooled))
+        layer = layers[0] if len(layers) == 1 else layers or None
+        return replace(settings, encoder=pinned_encoder(settings.encoder), layer=layer)
     if settings.layer is not None or settings.posteriorgram:
         raise InputError(
             "--layer and --posteriorgram need an encoder of speech: name one with --encoder."
