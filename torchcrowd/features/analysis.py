@@ -4,6 +4,7 @@ import sys
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -71,9 +72,7 @@ class Analysis(nn.Module, ABC):
         device = waves[0].device
         full = batch_samples(device, self.max_samples)
         grouped = batches(enumerate(waves), self.piece_length, full)
-        by_position: dict[int, Tensor] = {}
-        for results in side_by_side(analyse, grouped, device):
-            by_position.update(results)
+        by_position = dict(chain.from_iterable(side_by_side(analyse, grouped, device)))
         return [by_position[position] for position in range(len(waves))]
 
     @abstractmethod

@@ -117,7 +117,7 @@ class Emobase(FeatureSet):
     def contours(self, rows: Ragged) -> Ragged:
         """The 26 smoothed contours, from what `measure` gave."""
         raw_pitch = rows.values[:, -1].contiguous().cpu().numpy()
-        pitch = _pitch_and_envelope(raw_pitch, np.array(rows.by_segment().counts))
+        pitch = _pitch_and_envelope(raw_pitch, rows.positions().cpu().numpy())
         contours = torch.hstack([rows.values[:, :-1], rows.values.new_tensor(pitch)])
         return rows.like(contours).filtered((1 / 3, 1 / 3, 1 / 3))
 
@@ -152,32 +152,30 @@ def _voicing_and_pitch(frames: Tensor, rate: int) -> Tensor:
 
 
 @numba.njit(cache=True, nogil=True)
-def _pitch_and_envelope(raw: np.ndarray, counts: np.ndarray) -> np.ndarray:
+def _pitch_and_envelope(raw: np.ndarray, positions: np.ndarray) -> np.ndarray:
     """[frames, 2]: the smoothed pitch, and a slow average of it that holds through pauses.
 
     Smoothing drops isolated voiced frames, replaces jumps by the running mean, and averages the two
-    frames before each.
+    frames before each. It starts afresh with each segment, where `positions` is 0.
     """
     result = np.zeros((len(raw), 2), np.float32)
-    first = 0
-    for count in counts:
-        last = before_last = running = envelope = 0.0
-        for frame in range(first, first + count):
-            pitch = float(raw[frame])
-            if pitch > 0:
-                running = running or pitch
-                is_jump = abs(pitch - running) >= JUMP_TOLERANCE * running
-                step = (0.1 if is_jump else 0.3) * (pitch - running)
-                pitch = running if is_jump else pitch
-                running += step
-            elif before_last == 0:
-                last = 0.0
-            smoothed = (last + before_last) / 2 if last and before_last else last
-            if smoothed:
-                envelope += 0.25 * (smoothed - envelope)
-            result[frame, 0], result[frame, 1] = smoothed, envelope
-            before_last, last = last, pitch
-        first += count
+    for frame, position in enumerate(positions):
+        if not position:
+            last = before_last = running = envelope = 0.0
+        pitch = float(raw[frame])
+        if pitch > 0:
+            running = running or pitch
+            is_jump = abs(pitch - running) >= JUMP_TOLERANCE * running
+            step = (0.1 if is_jump else 0.3) * (pitch - running)
+            pitch = running if is_jump else pitch
+            running += step
+        elif before_last == 0:
+            last = 0.0
+        smoothed = (last + before_last) / 2 if last and before_last else last
+        if smoothed:
+            envelope += 0.25 * (smoothed - envelope)
+        result[frame, 0], result[frame, 1] = smoothed, envelope
+        before_last, last = last, pitch
     return result
 
 

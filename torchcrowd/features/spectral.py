@@ -21,6 +21,7 @@ from torchcrowd.features.frontend import (
     SpectralSums,
     create_dct,
     frequencies,
+    power_spectrum,
 )
 from torchcrowd.features.options import TIMING, FeatureOptions, FrameOptions
 from torchcrowd.features.ragged import Ragged, sd_of
@@ -184,8 +185,8 @@ class Timing(FeatureSet):
         low, high = (round(hertz * self.reach / self.rate) for hertz in self.band)
 
         def power(frames: Tensor) -> Tensor:
-            spectrum = torch.fft.rfft((frames - frames.mean(1, keepdim=True)) * window)
-            return torch.view_as_real(spectrum[:, low : high + 1]).square().sum((1, 2))
+            spectrum = power_spectrum((frames - frames.mean(1, keepdim=True)) * window)
+            return spectrum[:, low : high + 1].sum(1)
 
         return front.map_frames(power, front.starts(self.framing), self.reach)
 
