@@ -97,10 +97,7 @@ def tree_fitness(device):
         scores = np.empty((len(values), len(fitness.train)))
         for row, split in np.ndindex(scores.shape):
             column, train, test = values[row, :, None], fitness.train[split], fitness.test[split]
-            tree, test = (
-                DecisionTreeClassifier(criterion="entropy").fit(column[train], labels[train]),
-                test[test >= 0],
-            )
+            tree = DecisionTreeClassifier(criterion="entropy").fit(column[train], labels[train])
             scores[row, split] = f1_score(labels[test], tree.predict(column[test]), average="macro")
         return scores.mean(1)
 

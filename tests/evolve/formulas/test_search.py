@@ -24,7 +24,6 @@ SMALL = {"count": 3, "rate": 16000, "rounds": 2, "generations": 3, "population":
 def scikit_scores(features, labels, fitness):
     scores = []
     for seed, (train, test) in enumerate(zip(fitness.train, fitness.test, strict=True)):
-        test = test[test >= 0]
         tree = DecisionTreeClassifier(criterion="entropy", random_state=seed).fit(
             features.T[train], labels[train]
         )
@@ -53,7 +52,7 @@ def test_a_feature_that_only_knows_the_group_is_unfit():
     assert TreeFitness(labels, groups, 50, rng)(group_code)[0] < 0.6
     fitness = TreeFitness(labels, groups, 50, rng)
     assert not any(
-        set(groups[train]) & set(groups[test[test >= 0]])
+        set(groups[train]) & set(groups[test])
         for train, test in zip(fitness.train, fitness.test, strict=True)
     )
 

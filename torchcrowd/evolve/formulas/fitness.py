@@ -53,15 +53,14 @@ class TreeFitness:
         counts = training_counts(labels, TRAIN_SHARE, MIN_TRAINING_CALLS)
         counts = counts.clip(max=MAX_TRAINING_CALLS)
         self.train = np.empty((splits, counts.sum()), dtype=np.int64)
-        self.test = np.full((splits, len(sources)), -1)  # each split's rows, then padding
-        for train, test in zip(self.train, self.test, strict=True):
+        self.test = []  # each split's rows
+        for train in self.train:
             is_tested = rng.permutation(units.max() + 1)[units] % 2 == 0
             # A class that lies wholly in tested groups lends some of its calls to training.
             order = np.lexsort((rng.random(len(labels)), is_tested))
             train[:] = first_of_each_class(labels, order, counts)
             is_tested[train] = False
-            tested = np.flatnonzero(is_tested[sources])
-            test[: len(tested)] = tested
+            self.test.append(np.flatnonzero(is_tested[sources]))
         # Tiny random numbers decide between equally good cuts.
         self.ties = rng.random((splits, TIE_DRAWS)) * TIE_BREAK
 
@@ -75,14 +74,15 @@ class TreeFitness:
 
     def by_split(self, candidates: ndarray, chosen: ndarray) -> ndarray:
         """[candidates, splits]: the macro-F of a full tree on the `chosen` plus each candidate."""
-        chosen = np.ascontiguousarray(chosen, np.float32)
-        candidates = np.ascontiguousarray(candidates, np.float32)
+        values = np.vstack([chosen, candidates], dtype=np.float32).astype(float)
         scores = np.empty((len(candidates), len(self.train)))
 
         def fill(start: int, stop: int) -> None:
             for k in range(start, stop):
+                train = self.train[k]
+                by_value = train[values[:, train].argsort(kind="stable")]
                 scores[:, k] = _split_scores(
-                    chosen, candidates, self.labels, self.train[k], self.test[k], self.ties[k]
+                    values, by_value, len(chosen), self.labels, self.test[k], self.ties[k]
                 )
 
         share_out(fill, len(self.train), len(candidates) * self.train.size * WORK_PER_CALL)
@@ -118,41 +118,22 @@ def rank_similarity(values: ndarray) -> ndarray:
 
 @njit(cache=True, nogil=True)
 def _split_scores(
-    chosen: ndarray,
-    candidates: ndarray,
-    labels: ndarray,
-    train: ndarray,
-    test: ndarray,
-    ties: ndarray,
+    values: ndarray, by_value: ndarray, chosen: int, labels: ndarray, test: ndarray, ties: ndarray
 ) -> ndarray:
-    features, rows = len(chosen) + 1, len(train)
-    values = np.empty((features, len(labels)))
-    by_value = np.empty((features, rows), np.int64)
-    for feature in range(features - 1):
-        _load(chosen[feature], train, values[feature], by_value[feature])
+    """Of the first `chosen` features with each later one. `by_value` sorts the training rows."""
+    rows = by_value.shape[1]
     n_log_n = np.zeros(rows + 1)
     for n in range(1, rows + 1):
         n_log_n[n] = n * np.log(n)
     classes = labels.max() + 1
-    scores = np.empty(len(candidates))
-    for candidate in range(len(candidates)):
-        _load(candidates[candidate], train, values[-1], by_value[-1])
-        nodes, thresholds = _grow(values, by_value.copy(), labels, classes, n_log_n, ties)
-        scores[candidate] = _macro_f(values, labels, classes, test, nodes, thresholds)
+    features = np.arange(chosen + 1)
+    scores = np.empty(len(values) - chosen)
+    for candidate in range(len(scores)):
+        features[-1] = chosen + candidate
+        used = values[features]
+        nodes, thresholds = _grow(used, by_value[features], labels, classes, n_log_n, ties)
+        scores[candidate] = _macro_f(used, labels, classes, test, nodes, thresholds)
     return scores
-
-
-@njit(cache=True)
-def _load(feature: ndarray, train: ndarray, values: ndarray, by_value: ndarray) -> None:
-    """Copy a feature, and list the training rows in its order (insertion sort: there are few)."""
-    for row in range(len(feature)):
-        values[row] = feature[row]
-    for done, row in enumerate(train):
-        rank = done
-        while rank and values[by_value[rank - 1]] > values[row]:
-            by_value[rank] = by_value[rank - 1]
-            rank -= 1
-        by_value[rank] = row
 
 
 @njit(cache=True)
@@ -240,8 +221,6 @@ def _macro_f(
 ) -> float:
     right, true, predicted = np.zeros(classes), np.zeros(classes), np.zeros(classes)
     for row in test:
-        if row < 0:
-            break
         node = 0
         while nodes[node, 0] != LEAF:
             node = nodes[node, 1] + (values[nodes[node, 0], row] > thresholds[node])
