@@ -6,6 +6,7 @@ Each generation's new networks are trained together, on all inner folds at once.
 import copy
 from collections.abc import Iterator, Sequence
 from itertools import compress
+from operator import getitem
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -193,12 +194,8 @@ class NetworkSpace(NamedTuple):
         return [len(values) for values in self]
 
     def decode(self, genomes: np.ndarray) -> list[Architecture]:
-        positions = decode_genes(genomes, self.shape).T
-        columns = [
-            [values[position] for position in gene]
-            for values, gene in zip(self, positions, strict=True)
-        ]
-        return list(map(Architecture, *columns))
+        positions = decode_genes(genomes, self.shape)
+        return [Architecture(*map(getitem, self, genes)) for genes in positions]
 
 
 class NetworkScorer:

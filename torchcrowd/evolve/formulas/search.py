@@ -99,7 +99,9 @@ class FormulaSearch:
         self.work = 0.0
         self.cut_short: str | None = None
 
-    def run(self, checkpoint: Path | None = None, progress: Progress = no_progress) -> SearchResult:
+    def run(
+        self, checkpoint: str | Path | None = None, progress: Progress = no_progress
+    ) -> SearchResult:
         """Each round is saved to `checkpoint`, from which a search resumes to the same result."""
         options = self.options
         groups = None if self.groups is None else list(self.groups)

@@ -87,8 +87,7 @@ class FormulaEvolver(TransformerMixin, BaseEstimator):
             options,
             seed=int(rng.integers(2**31)),
         )
-        checkpoint = None if self.checkpoint is None else Path(self.checkpoint)
-        formulas, alone, together = search.run(checkpoint, progress)
+        formulas, alone, together = search.run(self.checkpoint, progress)
 
         self.formulas_ = FormulaSet(tuple(formulas), rate, Provenance.of(clips, groups, waveforms))
         self.scores_ = pd.DataFrame(
