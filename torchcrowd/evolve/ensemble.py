@@ -195,7 +195,7 @@ class NetworkSpace(NamedTuple):
 
     def decode(self, genomes: np.ndarray) -> list[Architecture]:
         positions = decode_genes(genomes, self.shape)
-        return [Architecture(*map(getitem, self, genes)) for genes in positions]
+        return [Architecture._make(map(getitem, self, genes)) for genes in positions]
 
 
 class NetworkScorer:
