@@ -93,7 +93,7 @@ def _step_sums(steps: np.ndarray) -> np.ndarray:
 @_compiled
 def _segments(sums: np.ndarray, step: int, samples: int) -> np.ndarray:
     power = _window_power(sums)
-    loudest = _moving_sum(power, LOUDEST_WINDOW).max() / LOUDEST_WINDOW
+    loudest = _loudest(power)
     spans = _spans_above(power, QUIET * loudest)
     if len(spans):
         # The room is also looked for between the sound's ends, where padding that is quieter still
@@ -117,23 +117,29 @@ def _window_power(sums: np.ndarray) -> np.ndarray:
 
     An offset or a rumble does not count.
     """
-    total, squares = _moving_sum(sums[:, 0], WINDOW), _moving_sum(sums[:, 1], WINDOW)
-    held = _moving_sum(np.ones(len(sums)), WINDOW)
-    return (squares - total * total / held) / WINDOW
+    power = np.empty(len(sums) + WINDOW - 1)
+    total = squares = 0.0
+    held = 0
+    for k in range(len(power)):
+        if k < len(sums):
+            total += sums[k, 0]
+            squares += sums[k, 1]
+            held += 1
+        if k >= WINDOW:
+            total -= sums[k - WINDOW, 0]
+            squares -= sums[k - WINDOW, 1]
+            held -= 1
+        power[k] = (squares - total * total / held) / WINDOW
+    return power
 
 
 @_compiled
-def _moving_sum(values: np.ndarray, width: int) -> np.ndarray:
-    """`np.convolve(values, np.ones(width))`, in a time that does not grow with `width`."""
-    sums = np.empty(len(values) + width - 1)
-    total = 0.0
-    for k in range(len(sums)):
-        if k < len(values):
-            total += values[k]
-        if k >= width:
-            total -= values[k - width]
-        sums[k] = total
-    return sums
+def _loudest(power: np.ndarray) -> float:
+    total = most = 0.0
+    for k in range(len(power)):
+        total += power[k] - (power[k - LOUDEST_WINDOW] if k >= LOUDEST_WINDOW else 0.0)
+        most = max(most, total)
+    return most / LOUDEST_WINDOW
 
 
 @_compiled
