@@ -294,10 +294,8 @@ def test_a_later_or_damaged_file_is_refused(run, tmp_path):
 
 
 def test_it_trains_and_scans_on_any_device(device, run, tmp_path, monkeypatch):
-    if not torch.cuda.is_available():  # the stand-in has no streams, graphs or generator
-        monkeypatch.setattr(fitting, "_replayed", lambda fit: fit.step)
+    if not torch.cuda.is_available():  # the stand-in has no generator
         monkeypatch.setattr(torch.random, "fork_rng", lambda _: nullcontext())
-        monkeypatch.setattr(torch.cuda, "synchronize", lambda _: None)
     marks = record(tmp_path / "a.wav", 0, count=240)
     training = train(tmp_path, marks[:20], device=device)
     assert training.known.held_out.all() == (device.type == "cuda")

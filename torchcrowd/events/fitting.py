@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -38,8 +38,9 @@ class Frames:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.windows: list[tuple[int, slice, int, Tensor, set[int]]] = []
-        self._targets: list[Tensor] = []
+        # No tensor is kept for each window: small ones pin the freed heap, at 0.5 GB an hour.
+        self.windows: list[tuple[int, slice, int, list[int]]] = []
+        self._targets = bytearray()
         self._count = 0
         self._on_card: Tensor | None = None
 
@@ -56,18 +57,17 @@ class Frames:
             for batch in stream_levels(network, stream_clip(clip, network.rate)):
                 for levels, frames, owned in zip(*(part.cpu() for part in batch), strict=True):
                     targets = _targets(frames.numpy(), spans, stretches)
-                    if folds := set(targets[MARGIN:, FOLD].int().tolist()) - {UNKNOWN}:
-                        file.write(
-                            pad(levels, (MARGIN, 0)).permute(2, 0, 1).half().numpy().tobytes()
-                        )
-                        rows = slice(self._count + MARGIN, self._count + len(targets))
-                        self.windows.append((int(clip.item), rows, int(frames[0]), owned, folds))
-                        self._targets.append(targets)
-                        self._count = rows.stop
+                    if (targets[:, FOLD] == UNKNOWN).all():
+                        continue
+                    file.write(pad(levels, (MARGIN, 0)).permute(2, 0, 1).half().numpy().tobytes())
+                    self._targets += targets.tobytes()
+                    rows = slice(self._count + MARGIN, self._count + len(targets))
+                    limits = frames[owned][[0, -1]].tolist()
+                    self.windows.append((int(clip.item), rows, int(frames[0]), limits))
+                    self._count = rows.stop
 
     def finish(self, device: torch.device) -> None:
-        self.targets = torch.cat(self._targets).to(device)
-        self._targets.clear()
+        self.targets = torch.frombuffer(self._targets, dtype=torch.half).view(-1, 4).to(device)
         if device.type == "cuda":
             self._on_card = self.levels.to(device)
 
@@ -82,20 +82,17 @@ class Frames:
     def candidates(self, network: CallDetector, fold: int) -> dict[int, Tensor]:
         """What `propose` finds in the windows that hold any of this fold, by recording."""
         found: dict[int, list[Tensor]] = {}
-        for recording, rows, first, owned, folds in self.windows:
-            if fold in folds:
+        for recording, rows, first, limits in self.windows:
+            if fold in self.targets[rows, FOLD]:
                 levels = self.levels[rows].float().permute(1, 2, 0)[None]
-                frames = first + torch.arange(len(owned), device=levels.device)[None]
-                proposed = propose(network, levels, frames, owned.to(levels.device))
+                frames = first + torch.arange(levels.shape[-1], device=levels.device)[None]
+                proposed = propose(network, levels, frames, frames == frames.clamp(*limits))
                 found.setdefault(recording, []).append(proposed.cpu())
         return {recording: torch.cat(parts) for recording, parts in found.items()}
 
 
 class Fit:
-    """The training of `network` on all folds but `held_out`.
-
-    A step waits for nothing on the host, so a GPU can replay it as a graph.
-    """
+    """The training of `network` on all folds but `held_out`. A step never waits for a GPU."""
 
     def __init__(self, network: CallDetector, frames: Frames, held_out: int, steps: int) -> None:
         self.network, self.frames, self.held_out, self.steps = network, frames, held_out, steps
@@ -195,16 +192,13 @@ def fit_together(
     for tensor, saved in zip(state, checkpoint.load() or [], strict=False):
         tensor.copy_(saved)
     device, total, saved_at = fits[0].device, fits[0].steps, time.monotonic()
-    begun = int(fits[0].done)
-    steps = [_replayed(fit) if device.type == "cuda" else fit.step for fit in fits]
-    for done in range(begun, total, ROUND_STEPS):
+    for done in range(int(fits[0].done), total, ROUND_STEPS):
         progress(stage, done, total)
         with seeded(seed * total + done, device):
-            for step in steps * min(ROUND_STEPS, total - done):
-                step()
+            for _ in range(min(ROUND_STEPS, total - done)):
+                for fit in fits:
+                    fit.step()
         if done + ROUND_STEPS >= total or time.monotonic() > saved_at + SAVING_SECONDS:
-            if device.type == "cuda":
-                torch.cuda.synchronize(device)
             checkpoint.save(state)
             saved_at = time.monotonic()
     progress(stage, total, total)
@@ -218,23 +212,7 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
         yield
 
 
-def _replayed(fit: Fit) -> Callable[[], None]:
-    """The step as a CUDA graph on a stream of its own, so that the card runs all folds at once."""
-    stream, graph = torch.cuda.Stream(fit.device), torch.cuda.CUDAGraph()
-    torch.cuda.synchronize(fit.device)
-    with torch.cuda.stream(stream):
-        fit.step()  # the libraries must set themselves up before a capture
-        with torch.cuda.graph(graph, stream=stream):
-            fit.step()
-
-    def replay() -> None:
-        with torch.cuda.stream(stream):
-            graph.replay()
-
-    return replay
-
-
-def _targets(frames: np.ndarray, marks: np.ndarray, known: np.ndarray) -> Tensor:
+def _targets(frames: np.ndarray, marks: np.ndarray, known: np.ndarray) -> np.ndarray:
     """[MARGIN + frames, 4]. A row of `marks` or `known` is a start, an end, and a kind or fold."""
     targets = np.tile([UNKNOWN, 0, FAR, FAR], (len(frames), 1))
 
@@ -249,7 +227,7 @@ def _targets(frames: np.ndarray, marks: np.ndarray, known: np.ndarray) -> Tensor
         targets[rows, KIND] = kind
         targets[rows, REACH] = np.c_[frames[rows] - start, end - frames[rows]].clip(max=FAR / 3)
     silence = np.tile([targets[0, FOLD], 0, FAR, FAR], (MARGIN, 1))
-    return torch.tensor(np.r_[silence, targets]).half()
+    return np.r_[silence, targets].astype(np.float16)
 
 
 def _mean(values: Tensor, weights: Tensor) -> Tensor:

@@ -39,7 +39,7 @@ MARKS_HEARD, BAND_SLACK = 300, 2.5
 STEP_SECONDS = 0.15  # of a core
 ENOUGH_HELD_OUT, MAX_CPU_FOLDS = 500, 2
 # The first of each is the default, from which the held-out marks must argue a choice away.
-THRESHOLDS = np.r_[0.4, np.arange(0.1, 0.9, 0.025).round(3)]
+THRESHOLDS = np.r_[0.45, np.arange(0.1, 0.9, 0.025).round(3)]
 OVERLAPS = (0.2, 0.05, 0.4)
 
 
@@ -128,7 +128,8 @@ def train_detector(
     known = _with_folds(_known_stretches(rows, seconds, say), calls, folds or 5, seed, say)
     calls = _within(calls, known)
 
-    steps = steps or int(np.clip(22 * len(calls) ** 0.5, 150, 2000))
+    # Longer training learns a few marks by heart.
+    steps = steps or int(np.clip(3 * len(calls) ** 0.75, 100, 2000))
     chosen = resolve_device(device, 3 * steps * STEP_SECONDS)
     counts = calls.fold.value_counts().sort_index()
     if chosen.type == "cpu":
@@ -344,7 +345,7 @@ def _choose(candidates: pd.DataFrame, marks: pd.DataFrame) -> tuple[float, float
         events = _matched(candidates, marks, overlap)
         kept = events.confidence.to_numpy() >= THRESHOLDS[:, None]
         hits = kept @ events[["found", "right"]].sum(axis=1).to_numpy()
-        doubt = np.abs(THRESHOLDS - THRESHOLDS[0]) + abs(overlap - OVERLAPS[0]) / 4
+        doubt = np.abs(THRESHOLDS - THRESHOLDS[0]) + abs(overlap - OVERLAPS[0])
         merits.append(hits / (kept.sum(1) + len(marks) + 1) - 2 * doubt / np.sqrt(len(marks) + 1))
     row, column = np.unravel_index(np.argmax(merits), np.shape(merits))
     return float(THRESHOLDS[column]), OVERLAPS[row]

@@ -20,7 +20,6 @@ DROPOUT = 0.1
 # In frames. A window has a block and its context, and a recording a margin of silence.
 BLOCK, CONTEXT, MARGIN = 2048, 128, 16
 GPU_WINDOWS = 32
-VOTERS = 8
 MIN_CONFIDENCE = 0.05
 
 
@@ -152,30 +151,17 @@ def stream_levels(
 def propose(network: CallDetector, levels: Tensor, frames: Tensor, owned: Tensor) -> Tensor:
     """[candidates, 3 + classes]: start and end in seconds, confidence, and each class's share.
 
-    Each frame proposes a span. Frames spread over that span vote for it, by how sure they are of a
-    call and how well their own spans agree. A candidate is a peak of the vote.
+    A candidate is a frame that is surer than its neighbours to be the middle of a call.
     """
     scores, middle, reach = network.eval().read(levels)
-    places = torch.arange(frames.shape[1], device=frames.device)
-    spans = torch.stack([places - reach[..., 0], places + reach[..., 1]], -1)
-    spans = spans.clamp(0, len(places) - 1)
-    start, end = spans[..., :1], spans[..., 1:]
-    shares = (torch.arange(VOTERS, device=frames.device) + 0.5) / VOTERS
-    voters = torch.lerp(start, end, shares).round().long()
-    voters += len(places) * torch.arange(len(frames), device=frames.device)[:, None, None]
-
-    scores, theirs = scores.flatten(0, 1), spans.flatten(0, 1)[voters]
-    shared = theirs[..., 1].minimum(end) - theirs[..., 0].maximum(start)
-    union = theirs[..., 1].maximum(end) - theirs[..., 0].minimum(start)
-    votes = (1 - scores[:, 0].exp())[voters] * shared.clamp(min=0) / (union + 1e-6)
-    confidence = (votes.mean(-1) * middle.sigmoid()).sqrt()
+    confidence = ((1 - scores[..., 0].exp()) * middle.sigmoid()).sqrt()
     is_peak = (confidence == max_pool1d(confidence, 3, 1, 1)) & (confidence > MIN_CONFIDENCE)
     peaks = (is_peak & owned).nonzero(as_tuple=True)
-
-    weights = (votes[peaks] / votes[peaks].sum(-1, keepdim=True))[..., None]
-    kinds = (scores[voters[peaks]][..., 1:].softmax(-1) * weights).sum(1)
-    edges = (theirs[peaks] * weights).sum(1).double() + frames[peaks[0], :1]
-    return torch.hstack([edges * network.hop / network.rate, confidence[peaks][:, None], kinds])
+    before, after = reach[peaks].double().T
+    edges = torch.stack([frames[peaks] - before, frames[peaks] + after], 1)
+    edges = edges.clamp(min=0).minimum(frames.max())
+    shares = scores[peaks][:, 1:].softmax(-1)
+    return torch.hstack([edges * network.hop / network.rate, confidence[peaks][:, None], shares])
 
 
 def _unit(inputs: int, outputs: int, *shape: Any) -> nn.Sequential:

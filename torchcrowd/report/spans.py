@@ -247,7 +247,8 @@ def detector_sections(
     }
     for title, spans in errors.items():
         if len(spans):
-            named = spans.assign(item=[Path(path).stem for path in spans.path])
+            stems = [Path(path).stem for path in spans.path]
+            named = spans.drop(columns="kind", errors="ignore").assign(item=stems)
             players = playable(named, "label", "confidence")
             sections.append(Section(title, [players, *close_ups(named)]))
     return [*sections, used]

@@ -119,7 +119,7 @@ class TrainConfig(TrainOptions, RunOptions):
         False, "Learn to find calls in whole recordings, from the marks in --audio."
     )
     steps: int | None = option(
-        None, "Training steps of --detect. Default: 150 to 2000, by the marks.", within=(1, 10**6)
+        None, "Training steps of --detect. Default: 100 to 2000, by the marks.", within=(1, 10**6)
     )
 
     DETECTOR_FLAGS = ("folds", "group", "band", "encoder", "steps")
