@@ -54,12 +54,8 @@ def trace(rows: Tensor, columns: Tensor, boxes: Tensor, rules: Rules) -> tuple[T
     heights, widths = corners[:, 1] - corners[:, 0], corners[:, 3] - corners[:, 2]
     costs = np.empty(len(boxes), left.dtype)
     paths = np.full((len(boxes), rules.longest_path(heights.max(), widths.max()), 2), -1, np.int32)
-    settings = (
-        rules.link,
-        rules.classic,
-        (rules.free_start, rules.free_end, rules.any_row),
-        float(rules.reward),
-    )
+    freedom = rules.free_start, rules.free_end, rules.any_row
+    settings = rules.link, rules.classic, *freedom, float(rules.reward)
 
     def fill(start: int, stop: int) -> None:
         fill_paths(
@@ -134,13 +130,12 @@ def fill_paths(
     paths: np.ndarray,
     link: int,
     classic: bool,
-    freedom: tuple[bool, bool, bool],
+    free_start: bool,
+    free_end: bool,
+    any_row: bool,
     reward: float,
 ) -> None:
-    """Fill `costs` and `paths` as `cpu.trace` describes.
-
-    `freedom` is (free_start, free_end, any_row).
-    """
+    """Fill `costs` and `paths` as `cpu.trace` describes."""
     lanes, dims = STRIP_BYTES // rows.itemsize, rows.shape[1]
     room = widest = 0
     for box in boxes:
@@ -149,7 +144,7 @@ def fill_paths(
     products, space = _aligned(room, rows), np.empty((2, room), rows.dtype)
     strips = _aligned(widest * dims * lanes, rows).reshape(widest, dims, lanes)
     for b in range(len(boxes)):
-        top, bottom, left, right = boxes[b, 0], boxes[b, 1], boxes[b, 2], boxes[b, 3]
+        top, bottom, left, right = boxes[b]
         height, width, count = bottom - top, right - left, -(-(right - left) // lanes)
         distances = products[: height * count * lanes].reshape(height, count * lanes)
         totals = space[0][: (height + 1) * (width + MARGIN)].reshape(height + 1, width + MARGIN)
@@ -157,10 +152,13 @@ def fill_paths(
         pack(columns[left:right], strips)
         multiply(rows[top:bottom], strips[:count], distances)
         _link(distances.reshape(-1), link)
-        _fill_tables(distances, totals, moves, classic, freedom, rows.dtype.type(reward))
-        row, column = _cheapest_end(totals, freedom)
+        _fill_tables(
+            distances, totals, moves, classic, free_start, any_row, rows.dtype.type(reward)
+        )
+        row = _cheapest_row(totals[1:]) if any_row else height - 1
+        column = totals[row + 1, MARGIN:].argmin() if free_end else width - 1
         costs[b] = totals[row + 1, column + MARGIN]
-        _walk_back(totals, moves, row, column, (top, left), paths[b], classic, freedom)
+        _walk_back(totals, moves, row, column, (top, left), paths[b], classic, free_start, any_row)
 
 
 @inlined
@@ -251,11 +249,11 @@ def _fill_tables(
     totals: np.ndarray,
     moves: np.ndarray,
     classic: bool,
-    freedom: tuple[bool, bool, bool],
+    free_start: bool,
+    any_row: bool,
     reward: float,
 ) -> None:
     """Line 0 of both tables lies above the box, and is infinite."""
-    free_start, _, any_row = freedom
     infinite, zero = totals.dtype.type(INFINITE), totals.dtype.type(0)
     totals[0], moves[0] = infinite, infinite
     # A fixed start is entered through the corner, and slope-limited steps must not skip it.
@@ -281,25 +279,18 @@ def _fill_tables(
 
 
 @inner
-def _cheapest_end(totals: np.ndarray, freedom: tuple[bool, bool, bool]) -> tuple[int, int]:
-    _, free_end, any_row = freedom
-    row, column = totals.shape[0] - 2, totals.shape[1] - MARGIN - 1
-    if any_row:
-        best = totals.dtype.type(INFINITE)
-        for i in range(totals.shape[0] - 1):
-            line, cheaper = totals[i + 1], False
-            for j in range(len(line)):
-                cheaper |= line[j] < best
-            if cheaper:
-                row = i
-                for j in range(len(line)):
-                    best = min(best, line[j])
-    if free_end:
-        line, column = totals[row + 1, MARGIN:], 0
+def _cheapest_row(totals: np.ndarray) -> int:
+    """A comparison with the best so far vectorises, where `argmin` would not."""
+    row, best = len(totals) - 1, totals.dtype.type(INFINITE)
+    for i in range(len(totals)):
+        line, cheaper = totals[i], False
         for j in range(len(line)):
-            if line[j] < line[column]:
-                column = j
-    return row, column
+            cheaper |= line[j] < best
+        if cheaper:
+            row = i
+            for total in line:
+                best = min(best, total)
+    return row
 
 
 @inner
@@ -311,9 +302,9 @@ def _walk_back(
     corner: tuple[int, int],
     path: np.ndarray,
     classic: bool,
-    freedom: tuple[bool, bool, bool],
+    free_start: bool,
+    any_row: bool,
 ) -> None:
-    free_start, _, any_row = freedom
     stayed = False
     for cell in range(len(path)):
         path[cell, 0], path[cell, 1] = corner[0] + row, corner[1] + column
