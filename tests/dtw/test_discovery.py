@@ -132,13 +132,11 @@ def test_a_chain_of_pairs_is_not_one_term():
 def test_one_frame_does_not_match_a_long_silence():
     table = np.full((60, 60), 9, np.float32)
     table[5, :] = 0
-    assert not tracers.two_threshold(table, np.argwhere(table < 1).copy(), 2.0, 10, 100)
+    assert not tracers.two_threshold(table, 1.0, 2.0, 10, 100)
     table[np.arange(20, 45), np.arange(30, 55)] = 1.5
-    assert not tracers.two_threshold(table, np.argwhere(table < 1).copy(), 2.0, 10, 100)
+    assert not tracers.two_threshold(table, 1.0, 2.0, 10, 100)
     table[20, 30] = 0
-    assert tracers.two_threshold(table, np.argwhere(table < 1).copy(), 2.0, 10, 100) == [
-        (20, 45, 30, 55)
-    ]
+    assert tracers.two_threshold(table, 1.0, 2.0, 10, 100) == [(20, 45, 30, 55)]
 
 
 @pytest.fixture

@@ -241,7 +241,7 @@ def _find_terms(repeats: Repeats) -> tuple[np.ndarray, np.ndarray]:
     sides = repeats.matches["box"].reshape(-1, 2)
     if not len(sides):
         return sides, np.zeros(0, np.int64)
-    firsts, occurrences = np.unique(merge_similar(sides, repeats.criteria.cap), return_inverse=True)
+    firsts, occurrences = np.unique(merge_similar(sides), return_inverse=True)
     links = occurrences.reshape(-1, 2)
     clusters = _Clusters(repeats, sides[firsts])
     clusters.merge(links)
@@ -308,8 +308,7 @@ class _Clusters:
         terms, spans, means = self._hits()
         known = len(self.spans)
         every = np.r_[self.spans, spans]
-        edges = np.bincount(every.ravel(), np.tile([1, -1], len(every)))
-        occurrences = merge_similar(every, int(edges.cumsum().max()))[known:]
+        occurrences = merge_similar(every)[known:]
         close = means <= self._limit(JOIN_SHARE, self.lengths[terms])
         new = close & (occurrences == np.arange(known, len(every)))
         # A span goes to the term that it matches best, and not to those that it half matches.
@@ -328,8 +327,7 @@ class _Clusters:
         """The first term of each pair takes in the second, and their templates are averaged."""
         hosts, guests = pairs.T
         boxes = self.templates[pairs].reshape(-1, 4)
-        traced = dispatch.trace(self.rows, self.columns, boxes, self.rules)
-        into, taken = dispatch.path_cells(traced)
+        into, taken = dispatch.path_cells(self.rows, self.columns, boxes, self.rules)
         self.weights[hosts] += self.weights[guests]
         shares = np.repeat(self.weights[guests] / self.weights[hosts], self.lengths[hosts])
         guest_weights = torch.from_numpy(shares).float()[:, None]

@@ -10,17 +10,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from torchcrowd.dtw.kernels import dispatch
+from torchcrowd.dtw.alignment import Alignment, align_batch
 from torchcrowd.dtw.kernels.reference import Rules
 from torchcrowd.dtw.options import Distance, Steps
-from torchcrowd.dtw.packed import PackedFrames, choose_distance, common_width, on_host, origin_for
+from torchcrowd.dtw.packed import choose_distance, common_width, on_host
 from torchcrowd.dtw.tracks import frames_and_tracks
 from torchcrowd.errors import InputError
 
 # Rocchio's weight of the wrong hits, of which HALF_TRUSTED give half. 0.5 to 0.75 does as well.
 REPULSION, HALF_TRUSTED = 0.6, 2
-# No frame distance is as high: the steps cannot stretch the one sound over the other.
-NO_PATH = 1e6
 # The priors' SDs in log odds: of what a score of 1 adds, the intercept, and a query's offset.
 SLOPE_SD, INTERCEPT_SD, OFFSET_SD = 20.0, 3.0, 1.0
 NEWTON_STEPS = 30
@@ -72,16 +70,19 @@ def rocchio(
         queries, hits = list(map(normalize, queries)), list(map(normalize, hits))
     held_out = np.full(len(hits), np.nan)
 
+    def align(targets: list[Tensor], numbers: list[int]) -> Alignment:
+        partners = [hits[k] for k in numbers]
+        return align_batch(targets, partners, distance=rules.distance, steps=rules.steps)
+
     def aligned(targets: list[Tensor], chosen: np.ndarray) -> list[dict[Any, Tensor]]:
         """For each target, by number, its chosen hits that a path joins to it, warped onto it."""
         by_owner: list[dict] = [{} for _ in targets]
-        numbers = [k for k in np.flatnonzero(chosen) if len(hits[k])]
+        numbers = [k for k in np.flatnonzero(chosen).tolist() if len(hits[k])]
         if numbers:
-            firsts = [targets[owner] for owner in owners[numbers]]
-            costs, warped = _warp(firsts, [hits[k] for k in numbers], rules)
-            for k, cost, frames in zip(numbers, costs, warped, strict=True):
-                if cost < NO_PATH:
-                    by_owner[owners[k]][k] = frames
+            costs, paths = align([targets[owner] for owner in owners[numbers]], numbers)
+            for k, cost, path in zip(numbers, costs, paths, strict=True):
+                if cost.isfinite():
+                    by_owner[owners[k]][k] = _warp(hits[k], path)
         return by_owner
 
     positives = aligned(queries, right)
@@ -107,26 +108,14 @@ def rocchio(
     used = [k for warped in positives + negatives for k in warped]
     if used:
         others = list(map(updated, owners[used], used))
-        held_out[used], _ = _warp(others, [hits[k] for k in used], rules)
+        held_out[used] = align(others, used).cost.numpy() / list(map(len, others))
     return list(map(updated, range(len(queries)))), held_out
 
 
-def _warp(
-    queries: list[Tensor], hits: list[Tensor], rules: Rules
-) -> tuple[np.ndarray, list[Tensor]]:
-    """Each pair's cost per query frame, and the mean of the hit's frames at each query frame."""
-    origin = origin_for(queries[0], rules.distance)
-    down, across = PackedFrames.join(queries, origin), PackedFrames.join(hits, origin)
-    boxes = np.column_stack([down.starts, down.ends, across.starts, across.ends])
-    factors = down.rows(rules.distance), across.columns(rules.distance)
-    traced = list(dispatch.trace(*factors, boxes, rules))
-    rows, columns = dispatch.path_cells(traced)
-    sums = torch.zeros_like(down.frames).index_add_(0, rows, across.frames[columns])
-    means = sums / rows.bincount(minlength=len(down)).clamp_min(1)[:, None]
-    if origin is not None:
-        means += origin
-    costs = torch.cat([costs for costs, _ in traced]).numpy() / (down.ends - down.starts)
-    return costs, [means[start:end] for start, end in boxes[:, :2]]
+def _warp(hit: Tensor, path: Tensor) -> Tensor:
+    """The mean of the hit's frames at each query frame of a padded path."""
+    rows, columns = path[path[:, 0] >= 0].T
+    return torch.segment_reduce(hit[columns], "mean", lengths=rows.bincount())
 
 
 def least_scores(judged: pd.DataFrame, queries: Iterable[str], precision: float) -> pd.Series:

@@ -22,12 +22,10 @@ def _keep_disjoint(
 ) -> np.ndarray:
     keep, taken = np.zeros(len(groups), np.bool_), np.zeros(length, np.int32)
     for k in range(len(groups)):
-        for position in range(starts[k], ends[k]):
-            if taken[position] == groups[k] + 1:
-                break
-        else:
+        span, mark = taken[starts[k] : ends[k]], groups[k] + 1
+        if mark not in span:
             keep[k] = True
-            taken[starts[k] : ends[k]] = groups[k] + 1
+            span[:] = mark
     return keep
 
 
@@ -58,28 +56,23 @@ def keep_capped(boxes: np.ndarray, cap: int) -> np.ndarray:
 
 
 @kernel
-def merge_similar(spans: np.ndarray, cap: int) -> np.ndarray:
+def merge_similar(spans: np.ndarray) -> np.ndarray:
     """For each span [spans, 2], the first that shares 2/3 of their union, or else itself.
 
-    Only such first spans are joined, so they cannot chain. No frame may be in more than `cap`
-    spans.
+    Only such first spans are joined, so they cannot chain.
     """
-    length = spans.max() if len(spans) else 0
-    load, members = np.zeros(length, np.int32), np.empty((length, cap), np.int32)
+    by_start = np.argsort(spans[:, 0])
+    starts = spans[by_start, 0]
     first = np.arange(len(spans))
-    for k in range(len(spans)):
-        start, end = spans[k]
-        middle = (start + end) // 2
-        for other in members[middle, : load[middle]]:
+    for k, (start, end) in enumerate(spans):
+        # A span that starts a whole length earlier or later shares too little.
+        low, high = np.searchsorted(starts, (2 * start - end, end))
+        for other in by_start[low:high]:
             other_start, other_end = spans[other]
             shared = min(end, other_end) - max(start, other_start)
-            if 3 * shared >= 2 * (max(end, other_end) - min(start, other_start)):
+            union = max(end, other_end) - min(start, other_start)
+            if other < first[k] and first[other] == other and 3 * shared >= 2 * union:
                 first[k] = other
-                break
-        else:
-            for position in range(start, end):
-                members[position, load[position]] = k
-                load[position] += 1
     return first
 
 

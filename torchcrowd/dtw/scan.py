@@ -14,21 +14,19 @@ from torch import Tensor
 
 from torchcrowd.data.storage import Checkpoint
 from torchcrowd.devices import CPU, Device, batch_slices, resolve_device
-from torchcrowd.dtw.kernels.dispatch import path_cells, sweep_seconds, trace, trace_boxes
+from torchcrowd.dtw.kernels.dispatch import path_cells, sweep_seconds, trace_boxes
 from torchcrowd.dtw.kernels.reference import Rules
 from torchcrowd.dtw.options import DiscoveryOptions, Distance
 from torchcrowd.dtw.overlaps import keep_capped, rank_in_group
 from torchcrowd.dtw.packed import BLOCK, INFINITE, UNREACHABLE, PackedFrames, choose_distance, link
 from torchcrowd.dtw.tracers import (
+    TRACERS,
     Criteria,
     as_matches,
     choose_thresholds,
     find_seeds,
     grow_seeds,
-    locally_normalised,
     penalise_common_frames,
-    segmental,
-    two_threshold,
 )
 from torchcrowd.errors import InputError
 from torchcrowd.parallel import Progress, map_tasks, no_progress, side_by_side
@@ -54,7 +52,7 @@ class Repeats(NamedTuple):
 
     def path_cells(self, boxes: np.ndarray) -> Tensor:
         """[2, cells]: the frames that these matches pair, from last to first."""
-        return path_cells(trace(self.rows, self.columns, boxes, self.criteria.rules))
+        return path_cells(self.rows, self.columns, boxes, self.criteria.rules)
 
 
 class BlockTask(NamedTuple):
@@ -235,7 +233,7 @@ def scan_block(block: BlockTask) -> np.ndarray:
     rows, columns = down.rows(distance), across.columns(distance)
     is_separator = down.columns(distance)[:, -1:] > UNREACHABLE
     size = TILE_FRAMES + criteria.longest
-    limits = float(criteria.extend), criteria.shortest, criteria.longest
+    limits = float(criteria.seed), float(criteria.extend), criteria.shortest, criteria.longest
 
     def trace_tile(corner: tuple[int, int]) -> np.ndarray:
         """Distances are computed on the device. The published tracers are serial, on the CPU."""
@@ -244,12 +242,7 @@ def scan_block(block: BlockTask) -> np.ndarray:
         diagonal = top - left - shift + criteria.shortest - 1
         too_near = torch.ones_like(distances, dtype=torch.bool).tril_(diagonal)
         distances.masked_fill_(too_near | is_separator[top : top + size], INFINITE)
-        if criteria.method == "two_threshold":
-            cells = (distances <= criteria.seed).nonzero().contiguous()
-            boxes = two_threshold(distances.cpu().numpy(), cells.cpu().numpy(), *limits)
-        else:
-            tracer = segmental if criteria.method == "segmental" else locally_normalised
-            boxes = tracer(distances.cpu().numpy(), float(criteria.seed), *limits)
+        boxes = TRACERS[criteria.method](distances.cpu().numpy(), *limits)
         return np.array(boxes, np.int64).reshape(-1, 4) + np.repeat(corner, 2)
 
     corners = [

@@ -240,13 +240,13 @@ def _surroundings(packed: PackedFrames, boxes: np.ndarray, margin: int, longest:
 
 @kernel
 def two_threshold(
-    distances: np.ndarray, seeds: np.ndarray, extend: float, shortest: int, longest: int
+    distances: np.ndarray, seed: float, extend: float, shortest: int, longest: int
 ) -> list[Box]:
-    """From each of the `seeds` [seeds, 2] on no path yet, take the cheapest steps under T2."""
+    """From each cell under T1 that is on no path yet, take the cheapest steps under T2."""
     used = np.zeros(distances.shape, np.bool_)
     boxes = []
-    for top, left in seeds:
-        if not used[top, left]:
+    for (top, left), distance in np.ndenumerate(distances):
+        if distance <= seed and not used[top, left]:
             row, column = _follow(distances, used, top, left, 1, extend, longest)
             if min(row - top, column - left) + 1 >= shortest:
                 boxes.append((top, row + 1, left, column + 1))
@@ -300,6 +300,13 @@ def locally_normalised(
                 row, column = _follow(distances, used, top + shortest - 1, end, 1, extend, spare)
                 boxes.append((first_row, row + 1, left, column + 1))
     return boxes
+
+
+TRACERS = {
+    "two_threshold": two_threshold,
+    "segmental": segmental,
+    "locally_normalised": locally_normalised,
+}
 
 
 @kernel

@@ -101,8 +101,9 @@ def trace_costs(rows: Tensor, columns: Tensor, boxes: np.ndarray, rules: Rules) 
     )
 
 
-def path_cells(traced: Iterable[tuple[Tensor, Tensor]]) -> Tensor:
-    """[2, cells]: the rows and the columns of all the paths that `trace` gave."""
+def path_cells(rows: Tensor, columns: Tensor, boxes: np.ndarray, rules: Rules) -> Tensor:
+    """[2, cells]: the rows and the columns of all the best paths, each from last to first."""
+    traced = trace(rows, columns, boxes, rules)
     return torch.cat([paths[paths[:, :, 0] >= 0] for _, paths in traced]).long().T
 
 
