@@ -69,7 +69,7 @@ def end_costs(request, kernel, monkeypatch, device):
 @pytest.mark.parametrize("distance", DISTANCES)
 @pytest.mark.parametrize("sizes", [(4, 1), (4, 1, 3, 2, 4)], ids=["few", "many"])
 @pytest.mark.parametrize(("kernel", "device"), KERNELS, indirect=["device"])
-def test_every_kernel_gives_the_loops_costs(end_costs, distance, steps, sizes, device):
+def test_every_kernel_gives_the_loops_costs(kernel, end_costs, distance, steps, sizes, device):
     rng = np.random.default_rng(0)
     queries, pieces = (
         [frames(rng, n, 39) for n in sizes],
@@ -86,8 +86,11 @@ def test_every_kernel_gives_the_loops_costs(end_costs, distance, steps, sizes, d
                 expected[start:end] = oracle.end_costs(
                     oracle.distances(query, piece, distance), steps, True
                 )
+        in_float16 = len(sizes) > 2 and distance == "cosine" and kernel == "triton"
         np.testing.assert_allclose(
-            np.where(costs > UNREACHABLE, np.inf, costs), expected, atol=2e-4
+            np.where(costs > UNREACHABLE, np.inf, costs),
+            expected,
+            atol=2e-3 if in_float16 else 2e-4,
         )
 
 
@@ -99,9 +102,8 @@ def test_triton_keeps_the_order_of_more_queries_than_a_group(interpreted):
     )
     columns = PackedFrames.join([frames(rng, 140)]).columns("cosine")
     found = interpreted(rows, lengths, columns, rules)
-    torch.testing.assert_close(
-        found.clamp_max(9), reference.end_costs(rows, lengths, columns, rules).clamp_max(9)
-    )
+    wanted = reference.end_costs(rows, lengths, columns, rules)
+    torch.testing.assert_close(found.clamp_max(9), wanted.clamp_max(9), atol=2e-3, rtol=0)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="too long for the interpreter")
@@ -125,15 +127,16 @@ def test_triton_equals_numba_over_many_tiles(cuda, steps, count, dims, monkeypat
     )
     found = cuda.end_costs(*(tensor.cuda() for tensor in inputs), rules).cpu()
     torch.testing.assert_close(
-        found.clamp_max(1e9), cpu.end_costs(*inputs, rules).clamp_max(1e9), atol=2e-4, rtol=0
+        found.clamp_max(1e9), cpu.end_costs(*inputs, rules).clamp_max(1e9), atol=5e-3, rtol=0
     )
 
 
 @pytest.mark.parametrize(
     ("capability", "width", "distance", "steps"),
     [
-        *[(75, 0, "cosine", "slope"), (86, 64, "cosine", "classic"), (86, 144, "log_dot", "slope")],
+        *[(75, 0, "cosine", "slope"), (86, 64, "cosine", "classic"), (86, 144, "cosine", "slope")],
         *[(120, 40, "cosine", "slope"), (90, 0, "euclidean", "classic")],
+        *[(75, 40, "cosine", "slope"), (90, 0, "log_dot", "slope")],
     ],
 )
 def test_the_triton_kernel_compiles(
@@ -149,7 +152,7 @@ def test_the_triton_kernel_compiles(
         "firsts": "*i64",
         "order": "*i64",
     }
-    pointers |= {"queries": "*bf16"} if width else {}
+    pointers |= {"queries": "*fp16"} if width else {}
     signature = {
         name: "constexpr" if name in constants else pointers.get(name, "i32")
         for name in cuda.sweep.arg_names

@@ -27,7 +27,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torchcrowd.data.spans import overlaps
 from torchcrowd.devices import CPU, Device, batch_slices, memory_budget, resolve_device
 from torchcrowd.dtw.feedback import rocchio
-from torchcrowd.dtw.kernels import dispatch
+from torchcrowd.dtw.kernels import cpu, dispatch
 from torchcrowd.dtw.kernels.reference import Rules
 from torchcrowd.dtw.options import DEFAULT_PER_GROUP, DEFAULT_TOP_K, SearchOptions
 from torchcrowd.dtw.overlaps import keep_disjoint, rank_in_group
@@ -141,7 +141,7 @@ class Searcher:
 
         cells = sum(map(len, examples)) * int(self.sizes.sum())
         if self.fixed_window:  # each cell lies in as many windows as its query has frames
-            cells *= max(map(len, examples), default=0)
+            cells = sum(len(frames) ** 2 for frames in examples) * int(self.sizes.sum())
         self.device = resolve_device(device, dispatch.sweep_seconds(cells, width))
         self.executor, self.progress = executor, progress
 
@@ -257,8 +257,7 @@ class Searcher:
             # A hit that went into an average would match it, whether right or wrong.
             pairs = overlaps(pd.DataFrame(hits), pd.DataFrame(self.averaged), ["example", "item"])
             np.fmax.at(hits["cost"], pairs["first"], self.averaged["cost"][pairs.second])
-            hits = hits[hits["cost"] <= thresholds[hits["word"]]]
-        return _by_word_and_cost(hits)
+        return _by_word_and_cost(hits[hits["cost"] <= thresholds[hits["word"]]])
 
     def _best(
         self,
@@ -315,7 +314,9 @@ class Searcher:
             untraced = kept[~traced[kept]]
             if not len(untraced):
                 return hits[kept]
-            hits["start"][untraced] = self._starts(hits[untraced], queries, lengths)
+            hits["start"][untraced], hits["cost"][untraced] = self._realign(
+                hits[untraced], queries, lengths
+            ).T
             traced[untraced] = True
             long_enough = hits["end"] - hits["start"] >= shortest[hits["example"]]
             hits, traced = hits[long_enough], traced[long_enough]
@@ -380,10 +381,13 @@ class Searcher:
             return WORKER_SHARD_VALUES // width
         return min(GPU_SHARD_VALUES, memory_budget(self.device) // BYTES_PER_VALUE) // width
 
-    def _starts(self, hits: np.ndarray, queries: Tensor, lengths: np.ndarray) -> np.ndarray:
-        """Align each query again with the frames that lead up to its end."""
+    def _realign(self, hits: np.ndarray, queries: Tensor, lengths: np.ndarray) -> np.ndarray:
+        """[hits, 2]: the start, and the cost in float32, which a GPU's scan only approximates.
+
+        Each query is aligned again with the frames that lead up to its end.
+        """
         rules = replace(self.rules, free_start=True)
-        height = queries.shape[1]
+        rows, height = queries.flatten(0, 1), queries.shape[1]
 
         def trace(batch: slice) -> np.ndarray:
             query, recording, stops = (hits[name][batch] for name in ("example", "item", "end"))
@@ -392,8 +396,10 @@ class Searcher:
             tops = query * height
             boxes = np.column_stack([tops, tops + lengths[query], patches.starts, patches.ends])
             columns = patches.columns(rules.distance)
-            traced, _ = dispatch.trace_boxes(queries.flatten(0, 1), columns, boxes, rules)
-            return firsts + traced[:, 2] - patches.starts
+            totals, paths = cpu.trace(rows, columns, torch.from_numpy(boxes), rules)
+            starts = np.ma.masked_less(paths[:, :, 1].numpy(), 0).min(1).data
+            means = totals.numpy() / lengths[query]
+            return np.column_stack([firsts + starts - patches.starts, means])
 
         batches = batch_slices(len(hits), rules.reach(1) * queries[0].nbytes * PATCH_COPIES, CPU)
         return np.concatenate(list(side_by_side(trace, batches, self.corpus[0].device)))

@@ -5,8 +5,8 @@ columns, so most of a cell's predecessors are in its own registers, and only the
 a lane pass to the next.
 
 For many queries of narrow frames, the tile's columns stay in shared memory and tensor cores make
-its distances, which never leave the registers. Otherwise a tile is one query's, and reads the
-products that cuBLAS made for it.
+its cosine distances from float16 factors; they never leave the registers. Otherwise a tile is one
+query's, and reads the float32 products that cuBLAS made for it.
 """
 
 # Triton takes no annotations, and its tuples grow.
@@ -47,9 +47,8 @@ INFINITE = tl.constexpr(packed.INFINITE)
 UNREACHABLE = tl.constexpr(packed.UNREACHABLE)
 SMALLEST_DOT = tl.constexpr(packed.SMALLEST_DOT)
 EUCLIDEAN, LOG_DOT = tl.constexpr(reference.EUCLIDEAN), tl.constexpr(reference.LOG_DOT)
-# Triton's interpreter has no bfloat16.
-HALF_DTYPE = torch.float32 if triton.knobs.runtime.interpret else torch.bfloat16
-HALF = tl.constexpr(tl.float32 if triton.knobs.runtime.interpret else tl.bfloat16)
+# A separator's distance in float16. No best path without one costs a quarter as much.
+HALF_INFINITE = tl.constexpr(torch.finfo(torch.float16).max)
 
 
 def end_costs(queries: Tensor, lengths: Tensor, columns: Tensor, rules: Rules) -> Tensor:
@@ -63,13 +62,11 @@ def end_costs(queries: Tensor, lengths: Tensor, columns: Tensor, rules: Rules) -
     costs = columns.new_empty(count, len(columns))
 
     tile = next((tile for widest, tile in FUSED_TILES.items() if width <= widest), None)
-    has_bfloat16 = columns.is_cpu or torch.cuda.get_device_capability(columns.device) >= (8, 0)
-    # Near zero, a square root would magnify the tensor cores' rounding.
-    if tile and has_bfloat16 and count >= MIN_FUSED and rules.distance != "euclidean":
+    # Float16 moves a mean cosine distance by about 0.00002. Near zero, a square root or a logarithm
+    # would magnify that.
+    if tile and count >= MIN_FUSED and rules.distance == "cosine":
         padded = pad(queries, (0, sum(_depths(width)) - width, 0, 0, 0, -count % tile.queries))
-        high = padded.bfloat16()
-        halves = torch.cat([high, (padded - high).bfloat16()], 2).to(HALF_DTYPE)
-        _launch(halves, columns.contiguous(), firsts, order, costs, rows, 0, rules, tile)
+        _launch(padded.half(), columns.contiguous(), firsts, order, costs, rows, 0, rules, tile)
         return costs
 
     reach = rules.reach(rows)
@@ -151,26 +148,11 @@ def _depths(width: int) -> tuple[int, int]:
 
 
 @triton.jit
-def _column_halves(frames, inside, WIDTH: tl.constexpr, FIRST: tl.constexpr, DEPTH: tl.constexpr):
-    """Values `FIRST:FIRST + DEPTH` of frames, each as two bfloat16 whose sum keeps 16 bits."""
+def _column_values(frames, inside, WIDTH: tl.constexpr, FIRST: tl.constexpr, DEPTH: tl.constexpr):
+    """Values `FIRST:FIRST + DEPTH` of frames, in float16."""
     value = FIRST + tl.arange(0, DEPTH)[:, None]
     values = tl.load(frames + value, inside & (value < WIDTH), other=0.0)
-    high = values.to(HALF)
-    return high, (values - high.to(tl.float32)).to(HALF)
-
-
-@triton.jit
-def _row_halves(frames, apart, DEPTH: tl.constexpr):
-    pointers = frames + tl.arange(0, DEPTH)[None, :]
-    return tl.load(pointers), tl.load(pointers + apart)
-
-
-@triton.jit
-def _add_products(products, down, across):
-    """The product of the two low halves is below the rounding."""
-    products = tl.dot(down[0], across[1], products)
-    products = tl.dot(down[1], across[0], products)
-    return tl.dot(down[0], across[0], products)
+    return tl.minimum(values, HALF_INFINITE).to(tl.float16)
 
 
 @triton.jit
@@ -255,7 +237,7 @@ def sweep(
 ):
     """Tiles run left to right, and the last two columns of each row of D wait in `carry`.
 
-    The halves of `carry` take turns. `queries` is [queries, rows, high and low halves]; without a
+    The halves of `carry` take turns. `queries` is [queries, rows, values]; without a
     `WIDTH` it holds the products [queries, rows, length]. `pitch` is the stride of the costs' rows.
     """
     member, lane = tl.arange(0, QUERIES)[:, None], tl.arange(0, LANES)[None, :]
@@ -279,27 +261,25 @@ def sweep(
             total += (tl.zeros((QUERIES, LANES), tl.float32),)
             if WIDTH:
                 frames = columns + (column + phase).to(tl.int64) * WIDTH
-                across += (_column_halves(frames, column + phase < stop, WIDTH, 0, DEPTH),)
+                across += (_column_values(frames, column + phase < stop, WIDTH, 0, DEPTH),)
                 if REST:
                     across_rest += (
-                        _column_halves(frames, column + phase < stop, WIDTH, DEPTH, REST),
+                        _column_values(frames, column + phase < stop, WIDTH, DEPTH, REST),
                     )
         moved = total
 
         for row in range(tl.min(first), rows):
             if WIDTH:
-                halves = queries + (query * rows + row) * 2 * (DEPTH + REST)
-                down = _row_halves(halves, DEPTH + REST, DEPTH)
+                frame = queries + (query * rows + row) * (DEPTH + REST)
+                down = tl.load(frame + tl.arange(0, DEPTH)[None, :])
                 if REST:
-                    down_rest = _row_halves(halves + DEPTH, DEPTH + REST, REST)
+                    down_rest = tl.load(frame + DEPTH + tl.arange(0, REST)[None, :])
             distance = ()
             for phase in tl.static_range(PHASES):
                 if WIDTH:
-                    products = _add_products(
-                        tl.zeros((QUERIES, LANES), tl.float32), down, across[phase]
-                    )
+                    products = tl.dot(down, across[phase])
                     if REST:
-                        products = _add_products(products, down_rest, across_rest[phase])
+                        products = tl.dot(down_rest, across_rest[phase], products)
                 else:
                     cells = queries + (query * rows + row) * length + column + phase
                     products = tl.load(cells, column + phase < stop, other=0.0)
@@ -323,5 +303,8 @@ def sweep(
 
         for phase in tl.static_range(PHASES):
             wanted = present & (column + phase >= start) & (column + phase < stop)
-            tl.store(results + column + phase, total[phase], wanted)
+            cost = total[phase]
+            if WIDTH:
+                cost = tl.where(cost > HALF_INFINITE / 4, INFINITE, cost)
+            tl.store(results + column + phase, cost, wanted)
         tl.debug_barrier()
