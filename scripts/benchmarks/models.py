@@ -233,8 +233,6 @@ def gp_check(name, **settings):
             [part for each in found for part in (each["first"].expected, each["first"].sd)]
         )
 
-    # On a flat optimum, rounding decides at which step L-BFGS stops.
-    check.leeway = {"tolerance": 0.01}
     check.__name__ = name
     return check
 

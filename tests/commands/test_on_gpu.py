@@ -9,7 +9,7 @@ SHORT_SEARCH = {"generations": 2, "population": 8}
 FEW_NETWORKS = {"max_neurons": 4, "max_iterations": 10}
 # Not those that the last bit of an input can move: a tied label, the place of an extreme, an LPC
 # root's moments.
-STEADY_COLUMNS = r"^(?!label$|.*Pos$|emobase\.lsp\d_(de_|skew|kurt))"
+STEADY_COLUMNS = r"^(?!label$|drivers$|.*Pos$|emobase\.lsp\d_(de_|skew|kurt))"
 RATER_MODELS = (
     "majority",
     "one_coin",
