@@ -3,7 +3,7 @@
 import re
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import cache
@@ -160,6 +160,40 @@ def reduced_precision(device: torch.device) -> AbstractContextManager:
     if device.type == "cuda":
         return float32_precision(torch.backends.cuda.matmul, "tf32")
     return nullcontext()
+
+
+def repeated(steps: Sequence[Callable[[], None]], device: torch.device) -> Iterator[None]:
+    """Take all `steps` for each item asked for. A GPU replays a recording of them, side by side.
+
+    So a step must keep all its state in tensors, change them in place, and never wait for the GPU.
+    """
+    while True:
+        for step in steps:
+            step()
+        yield
+        # Libraries and optimisers have now set themselves up, which cannot be recorded.
+        if device.type == "cuda":
+            yield from _replays(steps, own_device(device))
+
+
+def _replays(steps: Sequence[Callable[[], None]], device: torch.device) -> Iterator[None]:
+    graph = torch.cuda.CUDAGraph()
+    trunk, *branches = (_stream(device, k) for k in range(1 + len(steps)))
+    with _PRECISION_LOCK, torch.cuda.graph(graph, None, trunk, "thread_local"):
+        for step, branch in zip(steps, branches, strict=True):
+            branch.wait_stream(trunk)
+            with torch.cuda.stream(branch):
+                step()
+        for branch in branches:
+            trunk.wait_stream(branch)
+    while True:
+        yield graph.replay()
+
+
+@cache
+def _stream(device: torch.device, number: int) -> torch.cuda.Stream:
+    """They are kept, since cuBLAS keeps a workspace for each."""
+    return torch.cuda.Stream(device)
 
 
 def batch_slices(count: int, bytes_each: int, device: torch.device) -> list[slice]:
