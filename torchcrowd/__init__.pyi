@@ -20,6 +20,8 @@ from .models.lda import CrowdDiscriminant as CrowdDiscriminant
 from .models.logistic.estimators import CrowdSoftmax as CrowdSoftmax
 from .models.logistic.estimators import KernelLogistic as KernelLogistic
 from .models.logistic.estimators import MajorityLogistic as MajorityLogistic
+from .models.preferences import BradleyTerry as BradleyTerry
+from .models.transcripts import WordVote as WordVote
 from .raters.audit import audit_raters as audit_raters
 from .raters.simulate import simulate_ratings as simulate_ratings
 from .raters.systems import compare_systems as compare_systems

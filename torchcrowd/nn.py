@@ -11,6 +11,8 @@ from torchcrowd.models.gp.likelihood import CrowdMarginalLogLikelihood, RaterLik
 from torchcrowd.models.gp.model import PriorGP
 from torchcrowd.models.gp.posterior import PosteriorGP
 from torchcrowd.models.predictors import KernelSoftmax, LinearSoftmax
+from torchcrowd.models.preferences import PreferenceRaters
+from torchcrowd.models.transcripts import TranscriptRaters
 from torchcrowd.raters.base import RaterModel
 from torchcrowd.raters.categorical import ExactLabels, Glad, Mace, OneCoin
 from torchcrowd.raters.confusion import MarkRaters, OrdinalRaters, PlainConfusion, ShrunkConfusion
@@ -31,8 +33,10 @@ __all__ = [
     "OrdinalRaters",
     "PlainConfusion",
     "PosteriorGP",
+    "PreferenceRaters",
     "PriorGP",
     "RaterLikelihood",
     "RaterModel",
     "ShrunkConfusion",
+    "TranscriptRaters",
 ]

@@ -15,8 +15,8 @@ import numpy as np
 import pandas as pd
 import torch
 
-from benchmarks.harness import Measurement, peak_gigabytes, run_command, timed
-from torchcrowd import CrowdLoss, DawidSkene, Ratings, simulate_ratings
+from benchmarks.harness import Measurement, data_set, peak_gigabytes, run_command, timed
+from torchcrowd import BradleyTerry, CrowdLoss, DawidSkene, Ratings, WordVote, simulate_ratings
 from torchcrowd.cli import main
 from torchcrowd.models.consensus import MODELS
 from torchcrowd.raters.agreement import measure_agreement
@@ -93,6 +93,52 @@ def command(device):
         yield Measurement(
             f"aggregate command, {items * 5:,} ratings", ours, theirs, "a crowd-kit script"
         )
+
+
+def through_the_command(answers, *flags):
+    """Seconds from the shell, with start-up, the audit and the report."""
+    with tempfile.TemporaryDirectory() as folder:
+        sheet, out = Path(folder, "answers.csv"), Path(folder, "out")
+        answers.to_csv(sheet, index=False)
+        flags = ("--labels", sheet, "--out", out, "--overwrite", "true", *flags)
+        return timed(partial(run_command, "aggregate", *flags), 1, warm=False)[0]
+
+
+def preferences(device, count=1_000_000, timed_for_peer=10_000):
+    """The peer loops over the comparisons in Python, so it is timed on a part and scaled up."""
+    from crowdkit.aggregation import NoisyBradleyTerry
+
+    rng = np.random.default_rng(0)
+    worth, keenness = rng.normal(size=1000), rng.normal(1.5, 1, 500)
+    worker, left = rng.integers(500, size=count), rng.integers(1000, size=count)
+    right = (left + rng.integers(1, 1000, count)) % 1000
+    wins = rng.logistic(size=count) < keenness[worker] * (worth[left] - worth[right])
+    label = np.where(wins, left, right)
+    answers = pd.DataFrame({"worker": worker, "left": left, "right": right, "label": label})
+    part = answers[:timed_for_peer]
+    theirs, scores = timed(lambda: NoisyBradleyTerry().fit_predict(part), 1, warm=False)
+    truth = pd.Series(worth)
+    assert truth.corr(BradleyTerry().fit_predict(part), "spearman") > truth.corr(scores, "spearman")
+    theirs *= count / timed_for_peer
+    peer = f"crowd-kit NoisyBradleyTerry, scaled from {timed_for_peer:,}"
+    ours, _ = timed(lambda: BradleyTerry().fit(answers), 1, warm=False)
+    yield Measurement(f"BradleyTerry, {count:,} comparisons", ours, theirs, peer)
+    ours = through_the_command(answers)
+    yield Measurement(f"aggregate command, {count:,} comparisons", ours, theirs, peer)
+
+
+def transcripts(device):
+    """The peer is given clean lower-case words, and its start-up is not counted."""
+    from crowdkit.aggregation import ROVER
+
+    answers = pd.read_csv(data_set("crowdspeech") / "ratings.csv", keep_default_na=False)
+    clean = answers.label.str.lower().str.replace(r"[^a-z0-9'\s]", "", regex=True)
+    frame = pd.DataFrame({"task": answers["item"], "worker": answers.annotator, "text": clean})
+    theirs, _ = timed(lambda: ROVER(str.split, " ".join).fit_predict(frame), 1, warm=False)
+    ours, _ = timed(lambda: WordVote().fit(answers), 1)
+    yield Measurement("WordVote, crowdspeech", ours, theirs, "crowd-kit ROVER")
+    ours = through_the_command(answers, "--scale", "text")
+    yield Measurement("aggregate command, crowdspeech", ours, theirs, "crowd-kit ROVER")
 
 
 def agreement(device):
@@ -196,5 +242,5 @@ def crowd_loss_on(device):
     return 4096 * logits.grad.cpu().numpy()
 
 
-CASES = [estimators, command, agreement, ten_million, million_marks]
+CASES = [estimators, command, agreement, ten_million, million_marks, preferences, transcripts]
 DEVICE_CHECKS = [consensus_check(model) for model in MODELS[1:]] + [crowd_loss_on]

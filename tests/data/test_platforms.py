@@ -117,9 +117,9 @@ def test_json_keyed_twice_needs_a_layout(save, rows_in):
         ('[{"item": "a",\n?}]', "a.json", "line 2: not valid JSON"),
         ("[1, 2]", "a.json", "not a table"),
         ("[]", "a.json", "empty"),
-        ("rater,left,right,choice\nx,a,b,a\nx,b,c,c\ny,a,c,tie\n", "a.csv", "Pairwise"),
-        ("rater,clip_left,clip_right,label\nx,p,q,A\nx,q,r,B\n", "a.csv", "Pairwise"),
-        ("winner,loser\na,b\nb,c\n", "a.csv", "Pairwise"),
+        ("rater,left,right,choice\nx,a,b,a\nx,b,c,c\ny,a,c,tie\n", "a.csv", "holds preferences"),
+        ("rater,clip_left,clip_right,label\nx,p,q,A\nx,q,r,B\n", "a.csv", "holds preferences"),
+        ("winner,loser\na,b\nb,c\n", "a.csv", "holds preferences"),
         (
             "item,x,y,z\na,1,2,1.5\nb,3,2,2.5\nc,4,3,3.5\n",
             "a.csv",

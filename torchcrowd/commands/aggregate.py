@@ -6,17 +6,19 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
+import torchcrowd
+from torchcrowd.data import names
 from torchcrowd.data.annotations.writing import Exporter
 from torchcrowd.data.audio import probe
 from torchcrowd.data.groups import Source, by_file_name, find_pairing, find_systems
 from torchcrowd.data.manifest import are_clips, read_annotators
-from torchcrowd.data.names import name_key
-from torchcrowd.data.options import DatasetOptions
+from torchcrowd.data.options import OTHER_ANSWERS, DatasetOptions
 from torchcrowd.data.ratings import Ratings
-from torchcrowd.data.sheets.labels import Labels, read_answers, read_labels
+from torchcrowd.data.sheets.labels import Labels, labels_in, read_answers, read_known
 from torchcrowd.data.sheets.layouts import ONLY_TRAIT
-from torchcrowd.data.sheets.long_table import tables_of
+from torchcrowd.data.sheets.long_table import LongTable, read_long_table, tables_of
 from torchcrowd.data.spans import as_manifest, span_clips
 from torchcrowd.data.storage import load_bundle, save_bundle
 from torchcrowd.devices import resolve_device
@@ -33,6 +35,7 @@ from torchcrowd.models.consensus import (
     GAUSSIAN,
     MAJORITY,
     ORDINAL,
+    Aggregator,
     Consensus,
     consensus_device,
     fit_consensus,
@@ -40,11 +43,12 @@ from torchcrowd.models.consensus import (
 )
 from torchcrowd.models.inputs import anchor_tensor
 from torchcrowd.options import changed_flags, subset
-from torchcrowd.raters.audit import FAULTS, describe_screening
+from torchcrowd.raters.audit import FAULTS, AnswerAudit, Audit, describe_screening
 from torchcrowd.raters.systems import compare_systems
 from torchcrowd.report.page import Section, Tabular, TraitResults
 from torchcrowd.report.raters import (
     LEADING_SCORES,
+    answer_sections,
     describe_comparison,
     describe_pairing,
     gold_section,
@@ -60,11 +64,11 @@ from torchcrowd.runs.schema import AggregateConfig
 MODEL_FILE = "raters.safetensors"
 FORMAT = 3
 FITTING_FLAGS = ("model", "calibrate", "max_iter", "tol")
+# By name, since torchcrowd imports each on first use, and numba with it.
+AGGREGATORS = {"pairs": "BradleyTerry", "text": "WordVote"}
 MARKS_FLAGS = "audio tier media rename skip_bad min_samples export add_to"
-RATINGS_FLAGS = (
-    "model by fitted calibrate max_iter tol higher_is_better scale classes merge traits "
-    "trait_column ticks items missing sheet columns min_samples raters"
-)
+RATINGS_FLAGS = "model by fitted calibrate max_iter tol higher_is_better classes merge ticks"
+SHEET_FLAGS = "scale traits trait_column items missing sheet columns min_samples raters"
 
 Design = tuple[pd.Series, Any]  # the `systems` and `groups` of `compare_systems`
 
@@ -83,9 +87,9 @@ def run(config: AggregateConfig, context: Context) -> Outcome:
     if config.labels is None:
         raise InputError("aggregate needs --labels, a table of ratings.")
     reading, notes = subset(config, DatasetOptions), list[str]()
-    marks = read_annotators(config.labels, reading, notes)
+    marks = None if config.scale in AGGREGATORS else read_annotators(config.labels, reading, notes)
     if marks is not None and not ("item" in marks and are_clips(marks)):
-        _refuse(config, RATINGS_FLAGS, "time marks, unless --layout is long")
+        _refuse(config, f"{RATINGS_FLAGS} {SHEET_FLAGS}", "time marks, unless --layout is long")
         for note in notes:
             context.say(note)
         return _run_marks(marks, reading, config, context)
@@ -93,11 +97,20 @@ def run(config: AggregateConfig, context: Context) -> Outcome:
     fitted = _load_fitted(config, context)
     options = _with_implied_scale(config, list(fitted.values()))
     reserved = [config.group, config.by]
-    labels = read_labels(config.labels, options, reserved, keep_columns=config.by is not None)
+    table = read_long_table(config.labels, options, reserved)
+    if table.scale in AGGREGATORS:
+        for note in table.notes:
+            context.say(note)
+        results = {name: _of_answers(table, name, config, context) for name in table.traits}
+        return _outcome(results, context)
+    labels = labels_in(table, options)
     for note in labels.notes:
         context.say(note)
     traits = [_read_trait(name, labels, fitted, options, context) for name in labels.traits]
     design = _read_design(labels, config.by, config) if config.by else None
+    # Arrow would keep the table's memory, which a large fit needs.
+    del table, labels
+    pa.default_memory_pool().release_unused()
     save_study({trait.name: trait.ratings for trait in traits}, config, context.folder)
 
     results, states = {}, {}
@@ -106,11 +119,69 @@ def run(config: AggregateConfig, context: Context) -> Outcome:
         results[trait.name] = _results(trait, model, belief, design, config, context)
         states[trait.name] = model.export_state()
     save_bundle({"format": FORMAT, "traits": states}, context.folder / MODEL_FILE)
+    return _outcome(results, context)
 
+
+def _outcome(results: dict[str, TraitResults], context: Context) -> Outcome:
     outcome = write_traits(results, "Consensus and rater audit", context.folder)
     summary = summary_table(outcome.metrics.get("traits", {"value": outcome.metrics}))
     sections = [Section("Result", [Tabular(summary)]), *outcome.sections]
-    return replace(outcome, summary=outcome.summary if design else summary, sections=sections)
+    shown = summary if outcome.summary is None else outcome.summary
+    return replace(outcome, summary=shown, sections=sections)
+
+
+def _of_answers(
+    table: LongTable, trait: str, config: AggregateConfig, context: Context
+) -> TraitResults:
+    """For a trait whose answers are no ratings."""
+    model = getattr(torchcrowd, AGGREGATORS[str(table.scale)])()
+    _refuse(config, RATINGS_FLAGS, OTHER_ANSWERS[model.scale])
+    gold, anchors = (
+        path and read_known(path, trait, config, context.say)
+        for path in (config.gold, config.anchors)
+    )
+    try:
+        model.fit(table.answers(trait), anchors=anchors)
+    except InputError as error:
+        raise InputError(f"{config.labels_name}: {error}") from error
+    audit = model.audit()
+    for note in audit.notes:
+        context.warn(note)
+    results = _audited(model, model.consensus_, audit, len(table.traits[trait][0]))
+    results.sections += answer_sections(audit, len(model.consensus_), *model.legends)
+    if gold is not None:
+        _add_gold(results, model.score(gold))
+    return results
+
+
+def _audited(
+    model: Consensus | Aggregator, consensus: pd.DataFrame, audit: Audit | AnswerAudit, answers: int
+) -> TraitResults:
+    """The tables and metrics that answers of every kind have."""
+    raters = audit.annotators
+    flagged = raters[raters.verdict.isin(FAULTS)].sort_values("ratings", ascending=False)
+    tables = {"consensus.csv": consensus, "annotators.csv": raters, "review.csv": audit.review}
+    metrics = {
+        "model": model.model,
+        "scale": model.scale,
+        "items": len(consensus),
+        "ratings": answers,
+        "retests": int(np.sum(raters.get("retests", 0))),
+        "raters": len(raters),
+        "agreement": audit.agreement,
+        "verdicts": raters.verdict.value_counts().to_dict(),
+        "flagged": dict(zip(flagged.annotator.astype(str), flagged.verdict, strict=True)),
+    }
+    alpha = audit.agreement["krippendorff_alpha"]["value"]
+    return TraitResults(tables, metrics, headline={"krippendorff_alpha": alpha})
+
+
+def _add_gold(
+    results: TraitResults, gold: dict[str, Any], reliability: pd.DataFrame | None = None
+) -> None:
+    results.metrics["gold"], scores = gold, gold["scores"]
+    results.sections.insert(0, gold_section(gold, reliability))
+    results.headline |= {name: scores[name]["value"] for name in LEADING_SCORES if name in scores}
 
 
 def _refuse(config: AggregateConfig, flags: str, kind: str) -> None:
@@ -222,7 +293,7 @@ def _read_design(labels: Labels, by: str, config: AggregateConfig) -> Design:
     roles = list(config.ignore_columns or [])
     for rated in labels.columns:
         roles += filter(None, [rated.column, rated.rater_column, rated.trait_column])
-    source = Source(tables_of(labels.columns), labels.items, set(map(name_key, roles)))
+    source = Source(tables_of(labels.columns), labels.items, set(map(names.name_key, roles)))
     systems = find_systems(by, source)
     groups = find_pairing(config.group, systems, source)
     return systems, "none" if groups is None else groups
@@ -267,26 +338,9 @@ def _results(
     )
     for note in audit.notes:
         context.say(note)
-    raters = audit.annotators
-    flagged = raters[raters.verdict.isin(FAULTS)].sort_values("ratings", ascending=False)
-    tables = {
-        "consensus.csv": belief.to_frame(ratings.items, ratings.classes),
-        "annotators.csv": raters,
-        "review.csv": audit.review,
-    }
-    metrics = {
-        "model": model.model,
-        "scale": model.scale,
-        "items": len(ratings),
-        "ratings": round(float(ratings.count.sum())),
-        "retests": int(np.sum(raters.get("retests", 0))),
-        "raters": len(raters),
-        "agreement": audit.agreement,
-        "verdicts": raters.verdict.value_counts().to_dict(),
-        "flagged": dict(zip(flagged.annotator.astype(str), flagged.verdict, strict=True)),
-    }
-    results = TraitResults(tables, metrics, rater_sections(audit, ratings))
-    results.headline["krippendorff_alpha"] = audit.agreement["krippendorff_alpha"]["value"]
+    consensus = belief.to_frame(ratings.items, ratings.classes)
+    results = _audited(model, consensus, audit, round(float(ratings.count.sum())))
+    results.sections += rater_sections(audit, ratings)
     if trait.gold is not None:
         _add_scores(results, trait, belief, config.seed, context)
     add_expected_gain(results, trait.name, audit.posterior, config.seed, context)
@@ -314,8 +368,7 @@ def _add_scores(
         outcomes = belief.probabilities[known], truth, belief.labels()[known]
         gold.update(calibration_scores(*outcomes))
         reliability = reliability_table(*outcomes)
-    results.sections.insert(0, gold_section(gold, reliability))
-    results.headline |= {name: scores[name]["value"] for name in LEADING_SCORES if name in scores}
+    _add_gold(results, gold, reliability)
 
 
 def _add_comparison(

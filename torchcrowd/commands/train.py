@@ -22,6 +22,7 @@ from torchcrowd.grading.auto import MAX_SCREENED_ITEMS
 from torchcrowd.grading.options import GP_SEARCH_POINTS
 from torchcrowd.grading.scores import MAX_REFITTED_FOLDS, Evaluation
 from torchcrowd.grading.training import Training, train
+from torchcrowd.models.preferences import with_scores
 from torchcrowd.models.preprocess import PART, RANKS
 from torchcrowd.options import subset
 from torchcrowd.report.evolution import ensemble_sections, selection_sections
@@ -47,7 +48,7 @@ def run(config: TrainConfig, context: Context) -> Outcome:
     config = with_matched_marks(config, context.folder, context.say, detect=config.detect)
     if config.detect:
         return _run_detector(config, context)
-    dataset = load_dataset(config, labelled=True, parts=config.parts)
+    dataset = load_dataset(config, labelled=True, parts=config.parts, code=with_scores)
     save_study(dataset.rated, config, context.folder)  # now, since it reads the user's files again
     training = train(
         config,

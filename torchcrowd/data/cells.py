@@ -149,7 +149,7 @@ class Table:
                 f"reads {listing(self.columns)}. Name the column of ids with --item_column, or "
                 "pass --layout by_rater if each row is a rater. If that row is data, add a header "
                 'row or, for ratings, pass one like --columns "[item,annotator,label]". Pairwise '
-                "preferences are not read."
+                "preferences need the columns left, right and label, or winner and loser."
             )
         return column
 

@@ -23,8 +23,14 @@ from torchcrowd.data.groups import Source, find_groups, find_parts, may_name_spe
 from torchcrowd.data.ids import match_ids, near_matches
 from torchcrowd.data.manifest import Manifest, read_manifest
 from torchcrowd.data.options import DatasetOptions
-from torchcrowd.data.ratings import Ratings, refuse_one_class
-from torchcrowd.data.sheets.labels import Labels, labels_in, read_answers, read_labels
+from torchcrowd.data.ratings import Ratings, ratings_by_trait, refuse_one_class
+from torchcrowd.data.sheets.labels import (
+    Coding,
+    Labels,
+    labels_in,
+    read_answers,
+    read_labels,
+)
 from torchcrowd.data.sheets.layouts import RatingColumn, Reserved, find_rating_columns
 from torchcrowd.data.sheets.long_table import refuse_unknown_columns, tables_of, to_long_table
 from torchcrowd.data.tables import open_table
@@ -89,13 +95,15 @@ def load_dataset(
     labels: Labels | None = None,
     parts: dict[str, str] | None = None,
     keep_samples: bool = False,
+    code: Coding = ratings_by_trait,
 ) -> Dataset:
     """The rated items under the labels' ids, or else the recordings, or else the feature rows.
 
     `frame` stands in for the feature file. If `columns` is given, only those features are read, and
     all must exist. `labelled` reads the labels and checks them for training; `labels` that only
     score a model are given instead. `parts` has the columns that --folds and --by name.
-    With `keep_samples`, the clips carry their samples from the checks on.
+    With `keep_samples`, the clips carry their samples from the checks on. `code` turns the table of
+    --labels into ratings.
     """
     parts = parts or {}
     sheet = None
@@ -110,7 +118,7 @@ def load_dataset(
     if manifest is not None and keep_samples:
         manifest = replace(manifest, clips=keeping_samples(manifest.clips))
     if labelled:
-        labels = _read_labels(manifest, sheet, options, [options.group, *parts.values()])
+        labels = _read_labels(manifest, sheet, options, [options.group, *parts.values()], code)
     rated, notes, traits = [], [], {}
     if labels is not None:
         rated, notes, traits = labels.columns, list(labels.notes), labels.traits
@@ -172,11 +180,17 @@ def load_dataset(
 
 
 def _read_labels(
-    manifest: Manifest | None, sheet: Table | None, options: DatasetOptions, reserved: Reserved
+    manifest: Manifest | None,
+    sheet: Table | None,
+    options: DatasetOptions,
+    reserved: Reserved,
+    code: Coding,
 ) -> Labels:
     """From --labels, or else from the label column of the manifest or the feature table."""
     if options.labels is not None:
-        return read_labels(options.labels, options, reserved, keep_columns=True, other_inputs=True)
+        return read_labels(
+            options.labels, options, reserved, keep_columns=True, other_inputs=True, code=code
+        )
     wanted = [options.label_column] if options.label_column else names.MANIFEST_LABEL
     wanted = options.traits or wanted
     for table in (manifest.source if manifest else None, sheet):

@@ -27,6 +27,7 @@ _SAMPLE_ROWS = 100
 _SAMPLE_CHARACTERS = 2**22
 _BLOCK_BYTES = 2**24
 _END_MARKS = ("```", "END OF FILE")  # after a table pasted from Markdown, or exported by Gorilla
+_TOO_LONG = "a cell, such as a transcript, is too long (the limit is 131,072 characters)"
 _UNCLOSED = (
     "a double quote is opened and never closed. Close or remove it, or restore the file if it was "
     "cut short."
@@ -159,7 +160,7 @@ def _find_delimiter(
             samples[delimiter] = list(islice(_rows(text, delimiter), _SAMPLE_ROWS))
     spaced = samples.pop(" ", [])
     if not samples:
-        raise InputError(f"{path}: this is not a table, or {_UNCLOSED}")
+        raise InputError(f"{path}: this is not a table, {_TOO_LONG}, or {_UNCLOSED}")
 
     def merit(delimiter: str) -> tuple[bool, tuple[int, int]]:
         split = [row for row in samples[delimiter] if len(row) > 1]
@@ -216,7 +217,7 @@ def _all_rows(path: Path, text: str, delimiter: str) -> list[Row]:
     try:
         rows.extend(_rows(text, delimiter))
     except csv.Error as error:  # a cell beyond csv's limit of size
-        raise InputError(f"{path}, row {len(rows) + 1}: most likely {_UNCLOSED}") from error
+        raise InputError(f"{path}, row {len(rows) + 1}: {_TOO_LONG}, or {_UNCLOSED}") from error
     if rows.pop():
         raise InputError(f"{path}, row {len(rows) + 1}: {_UNCLOSED}")
     return rows

@@ -25,6 +25,10 @@ LABEL = (
 )
 GOLD = ("gold", "truth", "truelabel")
 ANSWER = GOLD + LABEL
+# The two items of a comparison, which of them was preferred, and whether neither was.
+SIDES = (("left", "right"), ("clipleft", "clipright"), ("itema", "itemb"), ("winner", "loser"))
+CHOICE = ("label", "winner", "choice", "chosen", "preferred", "preference", *LABEL)
+TIE = ("tie", "tied", "istie", "draw")
 PATH = ("path", "filepath", "audiopath", "audio", "wav", "file", "filename")
 HEADINGS = ITEM + ANNOTATOR + ANSWER + PATH
 GROUP = ("group",)

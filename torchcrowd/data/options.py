@@ -9,7 +9,9 @@ from typing import Literal
 
 from torchcrowd.options import Needs, Options, option
 
-Scale = Literal["nominal", "ordinal", "continuous"]
+Scale = Literal["nominal", "ordinal", "continuous", "pairs", "text"]
+# The scales of answers that are no ratings, and what those answers are called.
+OTHER_ANSWERS = {"pairs": "preferences", "text": "transcripts"}
 AnnotationFormat = Literal["textgrid", "elan", "audacity", "raven", "zerospeech"]
 RECORDING_FLAGS = "tier media rename skip_bad min_samples clip_seconds"
 
@@ -67,7 +69,9 @@ class LabelOptions(TableOptions):
         "A row per rating (long), a label per item (plain), a column per rater (wide) or per "
         "class (counts), or a row per rater (by_rater).",
     )
-    scale: Scale | None = option(None, "Kind of label. Default: inferred.")
+    scale: Scale | None = option(
+        None, "Kind of label; pairs are preferences, and text is transcripts. Default: inferred."
+    )
     classes: list[str] | None = option(
         None,
         "Every class, in order, such as [mild,moderate,severe]. It chooses the columns of counts.",

@@ -20,7 +20,7 @@ from torch import Tensor
 
 from torchcrowd.data import names
 from torchcrowd.data.ids import match_ids, refuse_no_overlap
-from torchcrowd.data.options import LabelOptions, Scale
+from torchcrowd.data.options import OTHER_ANSWERS, LabelOptions, Scale
 from torchcrowd.data.sheets.layouts import ONLY_TRAIT
 from torchcrowd.data.sheets.long_table import LongTable, Paths, read_long_table
 from torchcrowd.errors import InputError, listing
@@ -183,6 +183,10 @@ class Ratings:
         refuse_no_overlap(positions, self.items, wanted, remedy)
         return self._gather(positions, wanted)
 
+    def alone(self) -> Ratings:
+        """As they would be if no other item had been rated. Only scores from preferences differ."""
+        return self
+
     def with_scale(self, scale: Scale | None) -> Ratings:
         """The same answers on another scale; None keeps this one."""
         _check_scale(scale)
@@ -270,6 +274,11 @@ class _Row:
 
 def ratings_by_trait(table: LongTable) -> dict[str, Ratings]:
     """Code what files hold. An error names the file and the trait."""
+    if table.scale in OTHER_ANSWERS:
+        raise InputError(
+            f"{table.source} holds {OTHER_ANSWERS[table.scale]}, not ratings. Give them to "
+            "aggregate, and use its consensus.csv."
+        )
     traits = {}
     for trait, (rows, classes) in table.traits.items():
         where = table.source if trait == ONLY_TRAIT else f"{table.source}, {trait}"
@@ -508,4 +517,4 @@ def _sums(values: Tensor, index: Tensor, size: int) -> Tensor:
 
 def _check_scale(scale: Any) -> None:
     if scale is not None:
-        check_choice("scale", scale, get_args(Scale))
+        check_choice("scale", scale, names.without(get_args(Scale), OTHER_ANSWERS))

@@ -48,6 +48,7 @@ from torchcrowd.grading.options import ModelOptions, TrainOptions
 from torchcrowd.grading.scores import MAX_REFITTED_FOLDS, Evaluation, fit_baselines
 from torchcrowd.models.consensus import consensus_with_forecast, fit_consensus
 from torchcrowd.models.inputs import anchor_tensor
+from torchcrowd.models.preferences import with_scores
 from torchcrowd.models.preprocess import Examples, normalise_groups
 from torchcrowd.options import refuse_unused, subset
 from torchcrowd.parallel import Progress, Runtime, counter, map_tasks, no_progress, side_by_side
@@ -111,7 +112,7 @@ def train(
     if dataset is None:
         with TemporaryDirectory() as scratch:
             matched = with_matched_marks(options, Path(scratch), say)
-            dataset = load_dataset(matched, labelled=True, parts=options.parts)
+            dataset = load_dataset(matched, labelled=True, parts=options.parts, code=with_scores)
     for ratings in dataset.traits.values():
         options.check_scale(ratings.scale)
     features = subset(options, FeatureOptions)
@@ -286,7 +287,9 @@ class _Fold:
         if self.checkpoint.load():
             return None
         others = np.delete(range(len(self.examples)), self.held)
-        return self.learner.fit(self.examples[others], self.folder, self.progress)
+        examples = self.examples[others]
+        traits = {trait: ratings.alone() for trait, ratings in examples.traits.items()}
+        return self.learner.fit(replace(examples, traits=traits), self.folder, self.progress)
 
     def test(self, blend: Blend | None, clusters: Clusters) -> dict[str, Any]:
         """Predict the held-out items and explain the predictions, as plain data."""

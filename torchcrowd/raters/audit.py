@@ -1,5 +1,6 @@
 """The audit of ratings, given any consensus: a verdict on each rater, and the items to review."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -90,6 +91,16 @@ class Audit:
     @cached_property
     def review(self) -> pd.DataFrame:
         return self.posterior.review()
+
+
+@dataclass(frozen=True)
+class AnswerAudit:
+    """As `Audit`, for answers that are no ratings. `notes` are warnings."""
+
+    annotators: pd.DataFrame
+    review: pd.DataFrame
+    agreement: dict[str, dict[str, Any]]
+    notes: Sequence[str] = ()
 
 
 def audit_raters(
@@ -204,16 +215,35 @@ def _panel_notes(ratings: Ratings, panel: np.ndarray) -> list[str]:
 def _judge_raters(
     ratings: Ratings, skills: list[Skill], counts: np.ndarray | None, biases: list[Finding]
 ) -> pd.DataFrame:
-    """The table of raters. A verdict comes from the first finding that fits.
-
-    `counts` is [annotators, truth, observed].
-    """
+    """`counts` is [annotators, truth, observed]."""
     given = np.bincount(ratings.annotator.numpy(), minlength=len(ratings.annotators))
-    table = pd.DataFrame({"annotator": ratings.annotators, "ratings": given})
+    # Grades are judged as numbers.
+    skill = replace(skills[-1], columns=skills[0].columns | skills[-1].columns)
+    constant = _is_constant(ratings, skills[0])
+    nominal_counts = counts if ratings.scale == "nominal" else None
+    return give_verdicts(
+        ratings.annotators, given, skill, biases, constant, nominal_counts, ratings.classes
+    )
+
+
+def give_verdicts(
+    annotators: pd.Index,
+    given: np.ndarray,
+    skill: Skill,
+    biases: Sequence[Finding] = (),
+    constant: Any = False,
+    counts: np.ndarray | None = None,
+    classes: pd.Index | None = None,
+) -> pd.DataFrame:
+    """The table of raters, for answers of any kind. A verdict is the first finding that fits.
+
+    `given` counts each rater's answers, and `constant` marks those who never change theirs.
+    `counts` [annotators, truth, observed] shows swaps among the `classes`.
+    """
+    table = pd.DataFrame({"annotator": annotators, "ratings": given})
     if np.count_nonzero(given) < 2:
         return table.assign(verdict=TOO_FEW, detail="there is no other rater to compare with")
 
-    skill = skills[-1]  # grades are judged as numbers
     signal = np.nan_to_num(skill.signal)
     error = np.nan_to_num(skill.error, nan=np.inf, posinf=np.inf)
     judged = skill.evidence >= MIN_EVIDENCE
@@ -223,15 +253,15 @@ def _judge_raters(
     like_chance = weak & (signal < CLEAR * error) & (best_case < typical)
     like_chance |= best_case < NEGLIGIBLE_SIGNAL
     findings: list[Finding] = [
-        (_is_constant(ratings, skills[0]), UNINFORMATIVE, "always gives the same answer"),
+        (constant, UNINFORMATIVE, "always gives the same answer"),
         (~judged, TOO_FEW, ""),
     ]
-    if counts is not None and ratings.scale == "nominal":
+    if counts is not None:
         swap_scores = _swap_scores(counts)
-        swaps = swap_scores.max((1, 2)) > -ndtri(SWAP_FALSE_ALARMS / ratings.class_count**2)
+        swaps = swap_scores.max((1, 2)) > -ndtri(SWAP_FALSE_ALARMS / counts[0].size)
         misnames = weak & _sorts_but_misnames(counts, skill.evidence)
-        findings.append((swaps, SWAPPED, _worst_mistake(swap_scores, ratings.classes)))
-        findings.append((misnames, SWAPPED, _worst_mistake(counts, ratings.classes)))
+        findings.append((swaps, SWAPPED, _worst_mistake(swap_scores, classes)))
+        findings.append((misnames, SWAPPED, _worst_mistake(counts, classes)))
     flat = like_chance & skill.barely_moves
     findings += [
         (signal < -CLEAR * error, SWAPPED, "answers run against the consensus"),
@@ -243,9 +273,7 @@ def _judge_raters(
     fits, verdicts, details = zip(*findings, strict=True)
     table["verdict"] = np.select(fits, verdicts, INFORMATIVE)
     table["detail"] = np.select(fits, details, "")
-    for skill in skills:
-        table = table.assign(**skill.columns)
-    return table
+    return table.assign(**skill.columns)
 
 
 def _is_constant(ratings: Ratings, skill: Skill) -> np.ndarray:

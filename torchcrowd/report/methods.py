@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from torchcrowd import __version__
+from torchcrowd.data.options import OTHER_ANSWERS
 from torchcrowd.data.sheets.layouts import ONLY_TRAIT
 from torchcrowd.features.options import PAUSE_WORDS, is_birdnet
 from torchcrowd.grading.options import TrainOptions
@@ -75,6 +76,14 @@ RATER_MODELS = {
         "2009)"
     ),
     "mace": "EM, with a competence and habits of guessing for each rater (after Hovy et al., 2013)",
+    "bradley_terry": (
+        "variational EM on a model of paired comparisons (Bradley and Terry, 1952) with a keenness "
+        "and a liking for one side for each rater, in which a tie is half a win"
+    ),
+    "word_vote": (
+        "aligning each item's transcripts, and voting on each word (after Fiscus, 1997) with "
+        "weights learnt for each transcriber and transcript"
+    ),
 }
 BASELINES = {
     "control": "a linear model that learns from the plain vote or mean",
@@ -258,7 +267,7 @@ def _aggregate(config: Any, metrics: Metrics) -> Sentences:
     models = {trait["model"] for trait in _traits(metrics).values()}
     if config.fitted is not None:
         yield "The raters' parameters are those of an earlier fit, and are not refitted."
-    elif config.calibrate and models - {"majority", "glad", "gaussian"}:
+    elif config.calibrate and models & {"shrunk", "dawid_skene", "one_coin", "ordinal", "mace"}:
         yield (
             "Confidence in a class is lowered where ratings are few, and as far as the raters err "
             "together."
@@ -424,7 +433,12 @@ def _learning_curve(config: Any, metrics: Metrics) -> Sentences:
 
 def _data(trait: Metrics) -> Sentences:
     scale = f"on {'an' if trait['scale'] == 'ordinal' else 'a'} {trait['scale']} scale"
-    if not _has_raters(trait):
+    if trait["scale"] in OTHER_ANSWERS:
+        yield (
+            f"The data are {trait['ratings']:,} {OTHER_ANSWERS[trait['scale']]} concerning "
+            f"{trait['items']:,} items, from {_raters(trait) or 'unnamed'} raters."
+        )
+    elif not _has_raters(trait):
         yield f"The data are {trait['items']:,} items with labels {scale}."
     else:
         raters = f" by {_raters(trait):,} raters" if _raters(trait) > 1 else ""

@@ -1,6 +1,7 @@
 """Report sections on ratings: the audit, scores against gold, and a listening test's systems."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from torchcrowd.data.spans import span_clips
 from torchcrowd.errors import listing
 from torchcrowd.evaluation.metrics import format_score
 from torchcrowd.events.marks import TimeMarks
-from torchcrowd.raters.audit import FAULTS, Audit
+from torchcrowd.raters.audit import FAULTS, AnswerAudit, Audit
 from torchcrowd.raters.dependence import first_ratings
 from torchcrowd.raters.systems import Comparison
 from torchcrowd.report.excerpts import Spectrogram
@@ -41,9 +42,14 @@ AGREEMENT_NAMES = {
     "icc3k": "ICC(3,k): these raters' mean, bias aside",
     "retest_alpha": "Intra-rater alpha: each rater with their own retests",
 }
-WITH_INTERVALS = ("accuracy", "sensitivity", "specificity", "noise", "bias", "slope")
+WITH_INTERVALS = "accuracy sensitivity specificity noise bias slope keenness side"
 # Each with the plain rule that it is set against.
-LEADING_SCORES = {"accuracy": "vote", "rmse": "mean"}
+LEADING_SCORES = {
+    "accuracy": "vote",
+    "rmse": "mean",
+    "rank_correlation": "share of wins",
+    "word_error": "first transcript",
+}
 
 
 def rater_sections(
@@ -58,7 +64,20 @@ def rater_sections(
         advice = "To measure the labels' quality, have some items rated by two people."
         return [Section("Agreement", [finding], finding, advice)]
     cards = [] if ratings.anonymous else [_raters_section(audit, ratings)]
-    return [_agreement_section(audit, ratings), *cards, _review_section(audit, ratings, clips)]
+    return [_agreement_section(audit, len(ratings)), *cards, _review_section(audit, ratings, clips)]
+
+
+def answer_sections(
+    audit: AnswerAudit, items: int, review_legend: str, rater_legend: str, charted: list[str]
+) -> list[Section]:
+    """For answers that are no ratings. `charted` are columns of the raters' table."""
+    sections = [
+        _agreement_section(audit, items),
+        Section("Most in doubt", [review_legend, Tabular(audit.review.head(MAX_REVIEWED))]),
+    ]
+    if len(audit.annotators):
+        sections.append(_verdicts_section(audit.annotators, [rater_legend], charted))
+    return sections
 
 
 def marks_sections(fit: TimeMarks) -> list[Section]:
@@ -196,7 +215,7 @@ def systems_section(comparison: Comparison, method: str) -> Section:
     return Section(f"By {keys[0]}", blocks, finding, advice)
 
 
-def _agreement_section(audit: Audit, ratings: Ratings) -> Section:
+def _agreement_section(audit: Audit | AnswerAudit, items: int) -> Section:
     rows = [
         (AGREEMENT_NAMES[name], statistic.get("reason") or format_score(statistic))
         for name, statistic in audit.agreement.items()
@@ -204,12 +223,12 @@ def _agreement_section(audit: Audit, ratings: Ratings) -> Section:
     table = pd.DataFrame(rows, columns=["statistic", "value (95% interval)"])
     legend = "1 is perfect agreement and 0 is chance. Between raters, retests are left out."
     alpha = audit.agreement["krippendorff_alpha"]
-    finding = f"The raters' agreement on {len(ratings):,} items "
+    finding = f"The raters' agreement on {items:,} items "
     if "reason" in alpha:
         finding += "cannot be measured."
     else:
         finding += f"is {alpha['value']:.2f} (Krippendorff's alpha: 1 is perfect, 0 is chance)."
-    if not ratings.anonymous:
+    if len(audit.annotators):
         flagged = audit.annotators["verdict"].isin(FAULTS)
         finding += f" Flagged as unreliable: {flagged.sum():,} of {len(flagged):,} raters."
     advice = "Take the labels from consensus.csv. More ratings help most at the top of review.csv."
@@ -217,22 +236,34 @@ def _agreement_section(audit: Audit, ratings: Ratings) -> Section:
 
 
 def _raters_section(audit: Audit, ratings: Ratings) -> Section:
-    table = audit.annotators.assign(flagged=audit.annotators["verdict"].isin(FAULTS))
-    counts = table["verdict"].value_counts()
-    verdicts = ", ".join(f"{count:,} {verdict}" for verdict, count in counts.items())
-    blocks: list[Block] = [
-        f"Verdicts: {verdicts}. Raters are measured against the consensus, with 95% intervals.",
-        *audit.notes,
-    ]
+    legends = list(audit.notes)
     if ratings.scale != "nominal":
-        blocks.append(
+        legends.append(
             "Bias is a rater's offset from the average rater on the same items. Slope is how far "
             "their answers move when the consensus moves by 1, and noise is their SD about that "
             "line."
         )
     if ratings.classes is not None and ratings.class_count == 2:
-        blocks.append(f"Sensitivity is the accuracy on the class {ratings.classes[1]}.")
-    for column in ["noise", "bias"] if "noise" in table else table.filter(["accuracy"]):
+        legends.append(f"Sensitivity is the accuracy on the class {ratings.classes[1]}.")
+    charted = ["noise", "bias"] if "noise" in audit.annotators else ["accuracy"]
+    confusion = partial(_confusion, audit, ratings)
+    return _verdicts_section(audit.annotators, legends, charted, confusion)
+
+
+def _verdicts_section(
+    table: pd.DataFrame,
+    legends: list[str],
+    charted: list[str],
+    confusion: Callable[[int], list[Block]] = lambda row: [],
+) -> Section:
+    table = table.assign(flagged=table["verdict"].isin(FAULTS))
+    counts = table["verdict"].value_counts()
+    verdicts = ", ".join(f"{count:,} {verdict}" for verdict, count in counts.items())
+    blocks: list[Block] = [
+        f"Verdicts: {verdicts}. Raters are measured against the consensus, with 95% intervals.",
+        *legends,
+    ]
+    for column in table.filter(charted):
         ranked = table.sort_values(column, ascending=column == "accuracy")
         caption = f"The {len(table):,} raters, by {column}. The flagged are red."
         chart = interval_figure(ranked, ranked["annotator"], column)
@@ -244,14 +275,14 @@ def _raters_section(audit: Audit, ratings: Ratings) -> Section:
         table = pd.concat([flagged, others.nlargest(MAX_CARDS - len(flagged), "ratings")])
         legend = "The busiest of the flagged raters, then of the others. annotators.csv has all."
     blocks.append(legend)
-    blocks += [_card(rater, _confusion(audit, row, ratings)) for row, rater in table.iterrows()]
+    blocks += [_card(rater, confusion(row)) for row, rater in table.iterrows()]
     return Section("Raters", blocks)
 
 
 def _card(rater: pd.Series, confusion: list[Block]) -> Card:
     detail = f"; {rater['detail']}" if rater["detail"] else ""
     lines = [f"{rater['ratings']:,} ratings{detail}"]
-    for name in WITH_INTERVALS:
+    for name in WITH_INTERVALS.split():
         if pd.notna(rater.get(f"{name}_low")):
             score = {
                 "value": rater[name],
@@ -269,7 +300,7 @@ def _card(rater: pd.Series, confusion: list[Block]) -> Card:
     return Card(str(rater["annotator"]), [*lines, *confusion], rater["verdict"], rater["flagged"])
 
 
-def _confusion(audit: Audit, row: int, ratings: Ratings) -> list[Block]:
+def _confusion(audit: Audit, ratings: Ratings, row: int) -> list[Block]:
     if audit.counts is None or ratings.class_count > MAX_HEATMAP_CLASSES:
         return []
     counts = pd.DataFrame(audit.counts[row], ratings.classes, ratings.classes)

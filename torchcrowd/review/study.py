@@ -242,7 +242,9 @@ def _migrate(run: Path, config: Any) -> dict:
     metrics = json.loads((run / "metrics.json").read_bytes())
     scales = [trait["scale"] for trait in metrics.get("traits", {ONLY_TRAIT: metrics}).values()]
     if not set(scales) <= {"nominal", "ordinal", "continuous"}:
-        raise InputError(f"{run} holds no ratings, and a page cannot ask for time marks.")
+        raise InputError(
+            f"{run} holds no ratings, and a page cannot ask for preferences, transcripts or marks."
+        )
     options = subset(config, DatasetOptions)
     consensus = _read_predictions(run / "consensus.csv", options)
     classes = consensus.filter(regex="^p_").columns.str.removeprefix("p_")

@@ -1,5 +1,6 @@
 """The ratings of every trait in a file, and known answers, coded as those ratings are."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -18,6 +19,8 @@ from torchcrowd.data.sheets.layouts import ONLY_TRAIT, RatingColumn, Reserved
 from torchcrowd.data.sheets.spellings import TAG_CLASSES, missing_markers
 from torchcrowd.data.tables import open_table
 from torchcrowd.errors import InputError, Say, listing
+
+Coding = Callable[[long_table.LongTable], dict[str, Ratings]]
 
 
 @dataclass(frozen=True)
@@ -43,9 +46,12 @@ def read_labels(
     *,
     keep_columns: bool = False,
     other_inputs: bool = False,
+    code: Coding = ratings_by_trait,
 ) -> Labels:
     """Read ratings from files. See `read_long_table`."""
-    labels = labels_in(long_table.read_long_table(path, options, reserved, other_inputs), options)
+    table = long_table.read_long_table(path, options, reserved, other_inputs)
+    labels = labels_in(table, options, code)
+    del table
     if not keep_columns:
         labels.columns.clear()
         # Arrow would keep the table's memory, which a large fit needs.
@@ -61,9 +67,7 @@ def read_answers(
     say: Say = lambda _: None,
 ) -> torch.Tensor:
     """[items] float64: each item's known answer as a class position or a value, or NaN."""
-    table, column = _answer_column(open_table(path, options), trait, ratings, options)
-    ids = table.unique_ids(table.item_column())
-    say(table.describe_roles("known answers", {"item": table.item_column(), trait: column}))
+    table, column, ids = _open_answers(path, trait, ratings.classes, options, say)
     rows = match_ids(ratings.items, ids, options, table)
     if (rows < 0).all():
         hint = near_matches(ratings.items.unique(), ids)
@@ -97,8 +101,20 @@ def read_answers(
     return torch.from_numpy(np.append(answers, np.nan)[rows])
 
 
-def labels_in(table: long_table.LongTable, options: LabelOptions) -> Labels:
-    traits = ratings_by_trait(table)
+def read_known(path: Path, trait: str, options: LabelOptions, say: Say) -> pd.Series:
+    """By item: the known transcripts, or the known scores of items that were compared."""
+    if options.scale == "pairs":  # --item_column names the two sides
+        options = replace(options, item_column=None)
+    table, column, ids = _open_answers(path, trait, None, options, say)
+    if options.scale == "text":
+        return table.text(column).set_axis(ids).replace("", None)
+    return pd.Series(table.numbers_or_nan(column), ids)
+
+
+def labels_in(
+    table: long_table.LongTable, options: LabelOptions, code: Coding = ratings_by_trait
+) -> Labels:
+    traits = code(table)
     descriptions = [_describe(trait, ratings, options) for trait, ratings in traits.items()]
     return Labels(traits, table.notes + descriptions, table.columns)
 
@@ -120,16 +136,21 @@ def _describe(trait: str, ratings: Ratings, options: LabelOptions) -> str:
     return note
 
 
-def _answer_column(
-    table: Table, trait: str, ratings: Ratings, options: LabelOptions
-) -> tuple[Table, str]:
-    """The trait's rows of the table, and the column named after it or else the label column."""
+def _open_answers(
+    path: Path,
+    trait: str,
+    classes: pd.Index | None,
+    options: LabelOptions,
+    say: Say,
+) -> tuple[Table, str, pd.Index]:
+    """The trait's rows, the column named after it or else the label column, and the items."""
+    table = open_table(path, options)
     item = table.item_column()
     trait_column = table.find([options.trait_column or "trait", *names.TRAIT], [trait])
     is_named = trait != ONLY_TRAIT
     if trait_column and is_named:
         table = table.keep((table.text(trait_column) == trait).to_numpy())
-    is_yes_or_no = is_named and pd.Index(TAG_CLASSES).equals(ratings.classes)
+    is_yes_or_no = is_named and pd.Index(TAG_CLASSES).equals(classes)
     is_tag = is_yes_or_no and not (trait_column or options.traits or table.find([trait]))
     usual = [trait]
     if trait_column or is_tag or not is_named or len(options.traits or []) == 1:
@@ -148,7 +169,8 @@ def _answer_column(
         )
     if is_tag:
         table = _tag_answers(table, column, trait, options)
-    return table, column
+    say(table.describe_roles("known answers", {"item": item, trait: column}))
+    return table, column, table.unique_ids(item)
 
 
 def _tag_answers(table: Table, column: str, tag: str, options: LabelOptions) -> Table:

@@ -145,7 +145,7 @@ def _columns_of_table(
         return _by_trait(columns, trait_column, options)
     columns = _columns_of_labels(table, within, rater_column, candidates)
     columns = _by_trait(columns, trait_column, options)
-    if not options.ticks:
+    if not options.ticks and options.scale != "pairs":  # a pair comes up again and again
         _check_rows(columns, spare, options, several)
     return columns
 
@@ -258,7 +258,7 @@ def _label_columns(table: Table, options: LabelOptions, candidates: list[str]) -
         return {trait: table.require(trait, "--traits") for trait in options.traits}
     if options.label_column is not None:
         return {ONLY_TRAIT: table.require(options.label_column, "--label_column")}
-    if column := table.find(["label"]):
+    if column := table.find(names.CHOICE if options.scale == "pairs" else ["label"]):
         return {ONLY_TRAIT: column}
     candidates = [column for column in candidates if not names.is_index(column)]
     # An annotation tool's export, which also holds the task's own fields.
@@ -331,7 +331,8 @@ def _wide_columns(table: Table, options: LabelOptions, columns: list[str]) -> li
                 )
             otherwise = "pass --layout wide if each is a rater"
             wide.refuse_crossed_headings(table, columns, "raters", otherwise)
-        refuse(sample.odd_columns(), "values")
+        if options.scale != "text":
+            refuse(sample.odd_columns(), "values")
     return rating_columns
 
 

@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 from torchcrowd.data import names, paths
 from torchcrowd.data.cells import Table
 from torchcrowd.data.ids import match_ids
-from torchcrowd.data.options import LabelOptions, Scale
+from torchcrowd.data.options import OTHER_ANSWERS, LabelOptions, Scale
 from torchcrowd.data.sheets import answers, spellings
 from torchcrowd.data.sheets.layouts import (
     ONLY_TRAIT,
@@ -64,6 +64,14 @@ class LongTable:
     scale: Scale | None
     notes: list[str]
 
+    def answers(self, trait: str) -> pd.DataFrame:
+        """A trait's rows, with ids in place of positions."""
+        rows, _ = self.traits[trait]
+        rows = rows.assign(item=self.items[rows["item"]])
+        if self.annotators is not None:
+            rows["annotator"] = self.annotators[rows.annotator]
+        return rows
+
 
 def read_long_table(
     labels: Paths, options: LabelOptions, reserved: Reserved = (), other_inputs: bool = False
@@ -77,10 +85,10 @@ def read_long_table(
         raise InputError("--labels names no file, or one file twice. Name each once.")
     saved = [file for path in sources for file in answers.answer_files(path)]
     if len(sources) == 1 and not saved:
-        tables = _rating_tables(sources[0], options)
+        tables, options = _with_pairs(_rating_tables(sources[0], options), options)
         columns = find_rating_columns(tables, sources[0], options, reserved)
     else:
-        columns = _merged_columns(sources, options, reserved)
+        columns, options = _merged_columns(sources, options, reserved)
         columns += answers.answer_columns(saved, options, columns)
     if not other_inputs:
         refuse_unknown_columns(tables_of(columns), options)
@@ -110,7 +118,9 @@ def to_long_table(columns: list[RatingColumn], source: object, options: LabelOpt
             for rated in columns
             if rated.trait == trait
         }
-        if trait in traits and answers.is_saved(next(iter(stacked))):
+        if options.scale in OTHER_ANSWERS:
+            traits[trait] = _as_typed(stacked, options), None
+        elif trait in traits and answers.is_saved(next(iter(stacked))):
             # A listening page asks about each tag of a multi-label answer on its own.
             yes_or_no = replace(options, ticks=False, classes=TAG_CLASSES, merge=None)
             later, _ = _read_cells(stacked, source, yes_or_no, notes)[trait]
@@ -212,20 +222,37 @@ def _is_qualtrics(table: Table, status: pd.Series) -> bool:
     return has_its_ids or bool(table.find(["recordeddate"])) or (status == "Survey Preview").any()
 
 
+def _with_pairs(tables: list[Table], options: LabelOptions) -> tuple[list[Table], LabelOptions]:
+    """Where the headings are those of comparisons, the pair is the item, and the scale is pairs."""
+    first = tables[0]
+    has_choice = first.find(names.CHOICE) or not first.find_item_column()
+    if options.scale not in (None, "pairs") or options.item_column or not has_choice:
+        return tables, options
+    for sides in names.SIDES:
+        if len(names.among(first.columns, sides)) == 2:
+            options = replace(options, scale="pairs", item_column=list(sides))
+            return [replace(table, options=options).with_joined_ids() for table in tables], options
+    return tables, options
+
+
 def _merged_columns(
     sources: list[Path], options: LabelOptions, reserved: Reserved
-) -> list[RatingColumn]:
-    """Of several inputs. A plain table is one rater's."""
+) -> tuple[list[RatingColumn], LabelOptions]:
+    """Of several inputs, and the options as `_with_pairs` leaves them.
+
+    A plain table is one rater's.
+    """
     stems = [path.stem for path in sources]
     columns = []
     for path in sources:
         if tables := _rating_tables(path, options):
+            tables, options = _with_pairs(tables, options)
             rater = path.stem if stems.count(path.stem) == 1 else str(path)
             applied = _options_among_others(tables[0], options)
             for rated in find_rating_columns(tables, path, applied, reserved):
                 columns.append(replace(rated, rater=rater) if rated.layout == "plain" else rated)
     _refuse_unrelated_counts(columns)
-    return columns
+    return columns, options
 
 
 def _options_among_others(table: Table, options: LabelOptions) -> LabelOptions:
@@ -375,6 +402,21 @@ def _vote_counts(table: Table, column: str) -> np.ndarray:
             f"Counts are whole numbers from 0 to {MAX_VOTES:,}. {choice}"
         )
     return count
+
+
+def _as_typed(stacked: dict[RatingColumn, pa.Table], options: LabelOptions) -> pd.DataFrame:
+    """One trait's preferences or transcripts, indexed by their rows in the files."""
+    parts = []
+    for rated, cells in stacked.items():
+        table, rows = rated.table, cells.to_pandas()
+        if options.scale == "pairs":
+            for role, side in zip(["left", "right"], options.item_columns, strict=False):
+                rows[role] = table.text(table.require(side, "--item_column")).array[rows.row]
+            if tie := table.find(names.TIE):
+                rows["tie"] = table.text(tie).array[rows.row]
+        parts.append(rows.set_axis(table.rows[rows.pop("row")]))
+    rows = pd.concat(parts)
+    return rows[~rows.label.isin(spellings.missing_markers(options))]
 
 
 def _read_cells(

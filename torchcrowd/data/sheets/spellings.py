@@ -227,7 +227,7 @@ def refuse_lists(answers: pd.Index, options: LabelOptions, locate: Locate) -> No
             raise InputError(
                 f"{locate(answer)}: '{answer[:60]}' seems to hold a list. Give several raters' "
                 "answers a row or a column each. Pass --ticks true if these are one rater's tags, "
-                "or --ticks false if it is one answer."
+                "--ticks false if it is one answer, or --scale text if it is a transcript."
             )
 
 
