@@ -13,10 +13,11 @@ from torchcrowd.data.audio import Clip, write_wav
 from torchcrowd.data.dataset import load_dataset
 from torchcrowd.data.options import DatasetOptions
 from torchcrowd.events import segmenter
-from torchcrowd.events.detector import Segmentation, detect, event_table
+from torchcrowd.events.detector import event_table
 from torchcrowd.events.repertoire import find_segments
 from torchcrowd.events.scoring import Gold, score_events
 from torchcrowd.features.options import SegmentOptions
+from torchcrowd.grading.detection import Segmentation, detect
 
 RATE = 16_000
 SWEEPS = {"rise": (1000, 2500), "fall": (5000, 3000), "flat": (3500, 3550)}

@@ -29,8 +29,9 @@ from torchcrowd.data.storage import check_tensors, digest_of, join_tensors, spli
 from torchcrowd.devices import Device, resolve_device
 from torchcrowd.errors import InputError, Say, listing
 from torchcrowd.evaluation.prediction import stack_traits
-from torchcrowd.events.detector import Detections, Segmentation, detect, event_table, load_detector
+from torchcrowd.events.detector import Detections, event_table, load_detector
 from torchcrowd.grading.blend import Blend, Predictions
+from torchcrowd.grading.detection import Segmentation, SoundFinder, detect
 from torchcrowd.grading.explain import Clusters, Explainer, clusters_to_store
 from torchcrowd.grading.extraction import Extraction
 from torchcrowd.models.ood import ClassRegions, TrainingRange
@@ -55,7 +56,7 @@ class Grader(nn.Module):
     classes: dict[str, list[Any] | None]
     scales: dict[str, Scale]
     device: str
-    detector: Detector | None
+    detector: SoundFinder | None
     clusters: Clusters
     median: bool = True
 
@@ -79,7 +80,7 @@ class Grader(nn.Module):
         extraction = extraction.only(blend.columns)
         detector = None
         if extraction.hears_only_sound and seconds is not None and (seconds > 0).any():
-            detector = Detector.fit(blend, extraction, table, dataset, seconds)
+            detector = SoundFinder.fit(blend, extraction, table, dataset, seconds)
         classes, scales = {}, {}
         for trait, ratings in dataset.traits.items():
             classes[trait] = None if ratings.classes is None else ratings.classes.tolist()
@@ -277,45 +278,6 @@ class Grader(nn.Module):
                 yield self.read(options, feature_frame(features, self.extraction.given, options))
 
 
-@dataclass(frozen=True)
-class Detector:
-    """How to cut sounds like the examples out of whole recordings, and which of them to reject."""
-
-    cutting: Segmentation
-    regions: ClassRegions
-
-    @classmethod
-    def fit(
-        cls,
-        blend: Blend,
-        extraction: Extraction,
-        table: pd.DataFrame,
-        dataset: Dataset,
-        seconds: np.ndarray,
-    ) -> Self:
-        """`table` has all the training features, and `extraction` those that `blend` reads."""
-        belief = next(iter(blend.belief().values()))
-        labels = np.zeros(len(table)) if belief.probabilities is None else belief.labels()
-        # What grades a vowel need not tell it from speech, so the regions also use any MFCCs.
-        is_mfcc = table.columns.str.startswith("mfcc.") & (extraction.settings is not None)
-        is_used = is_mfcc | table.columns.isin(blend.columns)
-        regions = ClassRegions.fit(table.loc[:, is_used], labels)
-
-        clips = dataset.clips or []
-        are_marks = extraction.clip_seconds is None and all(clip.end is not None for clip in clips)
-        of_calls = are_marks and belief.expected is None
-        marks = clips if are_marks else []
-        return cls(Segmentation.fit(seconds, marks, extraction.band, of_calls=of_calls), regions)
-
-    def widened(self, extraction: Extraction) -> Extraction:
-        """With the MFCCs, if only the regions need them."""
-        needed = any(column.startswith("mfcc.") for column in self.regions.columns)
-        if extraction.settings is None or "mfcc" in extraction.sets or not needed:
-            return extraction
-        settings = replace(extraction.settings, sets=[*extraction.sets, "mfcc"])
-        return replace(extraction, settings=settings)
-
-
 def load(path: str | Path, device: Device = "auto") -> Any:
     """Open the `Grader` or `Detector` of a `train` run, from the run folder or its `model/`.
 
@@ -342,7 +304,7 @@ def load(path: str | Path, device: Device = "auto") -> Any:
         state = join_tensors(description, tensors)
         if detector := state.get("detector"):
             regions = ClassRegions.from_state(detector["regions"])
-            detector = Detector(Segmentation(**detector["cutting"]), regions)
+            detector = SoundFinder(Segmentation(**detector["cutting"]), regions)
         return Grader(
             blend=Blend.from_state(state["blend"], chosen),
             extraction=Extraction.from_state(state["measuring"]),
