@@ -9,7 +9,6 @@ import pandas as pd
 import pyarrow as pa
 
 import torchcrowd
-from torchcrowd.data import names
 from torchcrowd.data.annotations.writing import Exporter
 from torchcrowd.data.audio import probe
 from torchcrowd.data.groups import Source, by_file_name, find_pairing, find_systems
@@ -290,10 +289,8 @@ def _read_trait(
 
 
 def _read_design(labels: Labels, by: str, config: AggregateConfig) -> Design:
-    roles = list(config.ignore_columns or [])
-    for rated in labels.columns:
-        roles += filter(None, [rated.column, rated.rater_column, rated.trait_column])
-    source = Source(tables_of(labels.columns), labels.items, set(map(names.name_key, roles)))
+    ignored = config.ignore_columns or []
+    source = Source(tables_of(labels.columns), labels.items, ignored, labels.columns)
     systems = find_systems(by, source)
     groups = find_pairing(config.group, systems, source)
     return systems, "none" if groups is None else groups

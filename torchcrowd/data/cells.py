@@ -102,7 +102,7 @@ class Table:
         others = f" Other columns, not used for this: {listing(unused, 40)}." if unused else ""
         return f"{self}: {form} ({'; '.join(given)}).{others}"
 
-    def find(self, usual: Iterable[str], besides: Collection[str | None] = ()) -> str | None:
+    def find(self, usual: names.Names, besides: Collection[str | None] = ()) -> str | None:
         """The column that has the earliest of the `usual` names, in any case."""
         return names.find([column for column in self.columns if column not in besides], usual)
 

@@ -86,30 +86,27 @@ def probe_audio_or_video(path: Path) -> AudioInfo:
     return AudioInfo(0, 0, media.video_seconds(path))
 
 
-def find_silent(clips: Sequence[Clip], info: AudioInfo) -> list[bool]:
+def find_silent(clips: Sequence[Clip], info: AudioInfo) -> np.ndarray:
     """Which of one file's clips never vary.
 
     A video is never silent: its pictures may be what is wanted.
     """
     if not clips or not info.rate or media.is_video(clips[0].path):
-        return [False] * len(clips)
+        return np.full(len(clips), False)
     path = clips[0].path
     bounds = [(clip.start, clip.end, clip.channel) for clip in clips]
     if set(bounds) == {(None, None, None)}:
-        return [_file_is_silent(path)] * len(clips)
+        return np.full(len(clips), _file_is_silent(path))
     # Spans are settled only by decoding the file, which cached features would otherwise spare.
-    stored, file, key = (
-        FeatureCache(),
-        Clip("", path),
-        ("silent", SILENCE, MIN_SILENT_SAMPLES, bounds),
-    )
+    stored, file = FeatureCache(), Clip("", path)
+    key = "silent", SILENCE, MIN_SILENT_SAMPLES, bounds
     silent = stored.read(file, key)
     if silent is None:
         silent = np.zeros(len(clips))
         for position, samples in read_clips(clips):
             silent[position] = len(samples) >= MIN_SILENT_SAMPLES and not _varies(samples)
         stored.write(file, key, silent)
-    return silent.astype(bool).tolist()
+    return silent > 0
 
 
 def _name(clip: Clip) -> str:

@@ -1,6 +1,5 @@
 """Labels, recordings and features, joined by id and checked."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from itertools import compress, groupby
 from pathlib import Path
@@ -24,13 +23,7 @@ from torchcrowd.data.ids import match_ids, near_matches
 from torchcrowd.data.manifest import Manifest, read_manifest
 from torchcrowd.data.options import DatasetOptions
 from torchcrowd.data.ratings import Ratings, ratings_by_trait, refuse_one_class
-from torchcrowd.data.sheets.labels import (
-    Coding,
-    Labels,
-    labels_in,
-    read_answers,
-    read_labels,
-)
+from torchcrowd.data.sheets.labels import Coding, Labels, labels_in, read_answers, read_labels
 from torchcrowd.data.sheets.layouts import RatingColumn, Reserved, find_rating_columns
 from torchcrowd.data.sheets.long_table import refuse_unknown_columns, tables_of, to_long_table
 from torchcrowd.data.tables import open_table
@@ -129,23 +122,26 @@ def load_dataset(
     features = clips = infos = None
     if sheet is not None:
         if columns is None:
-            columns = _feature_columns(sheet, rated, parts, options, notes)
+            columns = feature_columns(sheet, rated, parts, options, notes)
         features = read_features(sheet, columns, options, notes)
         offered["features"] = features.index
     rows = _join(labels, offered, options, notes)
 
     sources = []  # any input may have a column of groups
+    taken = [
+        *(options.ignore_columns or []),
+    ]
+    taken += filter(may_name_speakers, options.keep_features or [])
     if manifest is not None:
         rows, clips, infos = _with_usable_clips(rows, manifest, options, notes)
         if manifest.source is not None:
-            ids = manifest.items[rows.recording]
-            sources.append(_source([manifest.source], ids, rated, options))
+            sources.append(Source([manifest.source], manifest.items[rows.recording], taken, rated))
     items = rows.index
     joined = {trait: ratings.reindex(items) for trait, ratings in traits.items()}
     if labels is not None:
-        sources.append(_source(tables_of(rated), items, rated, options))
+        sources.append(Source(tables_of(rated), items, taken, rated))
     if sheet is not None and features is not None:
-        sources.append(_source([sheet], features.index[rows.features], rated, options, features))
+        sources.append(Source([sheet], features.index[rows.features], [*taken, *features], rated))
         if labelled:
             refuse_leaks(features, rows.features.to_numpy(), joined, options)
         features = features.iloc[rows.features].set_axis(items)
@@ -188,13 +184,11 @@ def _read_labels(
 ) -> Labels:
     """From --labels, or else from the label column of the manifest or the feature table."""
     if options.labels is not None:
-        return read_labels(
-            options.labels, options, reserved, keep_columns=True, other_inputs=True, code=code
-        )
+        return read_labels(options.labels, options, reserved, other_inputs=True, code=code)
     wanted = [options.label_column] if options.label_column else names.MANIFEST_LABEL
     wanted = options.traits or wanted
     for table in (manifest.source if manifest else None, sheet):
-        if table is not None and (column := table.find(wanted)) is not None:
+        if table and (column := table.find(wanted)):
             named = options if options.traits else replace(options, label_column=column)
             columns = find_rating_columns([table], table.path, named, reserved)
             return labels_in(to_long_table(columns, table.path, named), named)
@@ -216,55 +210,12 @@ def _names_clusters(rated: RatingColumn) -> bool:
     return bool(agreeing > MIN_NAMED_BY_CLUSTER * is_labelled.sum())
 
 
-def _feature_columns(
-    sheet: Table,
-    rated: list[RatingColumn],
-    parts: dict[str, str],
-    options: DatasetOptions,
-    notes: list[str],
-) -> list[str]:
-    """The folds are never a feature. --by only sorts the scores, so its numbers stay one."""
-    folds, by = (sheet.find([parts[flag]]) if flag in parts else None for flag in ("folds", "by"))
-    ignored = [folds]
-    try:
-        sheet.numbers([by] if by else [])
-    except InputError:
-        ignored.append(by)
-    no_features = [*(options.ignore_columns or []), *filter(None, ignored)]
-    features = feature_columns(sheet, rated, replace(options, ignore_columns=no_features), notes)
-    if folds in features:
-        raise InputError(
-            f"{folds} holds the folds, so it cannot be a feature. Drop it from --keep_features."
-        )
-    if by in features:
-        notes.append(
-            f"{by} is a feature as well as --by. If it should not be, pass --ignore_columns {by}."
-        )
-    return features
-
-
-def _source(
-    tables: list[Table],
-    ids: pd.Index,
-    rated: list[RatingColumn],
-    options: DatasetOptions,
-    features: Iterable[str] = (),
-) -> Source:
-    paths = {table.path for table in tables}
-    taken = [*features, *(options.ignore_columns or [])]
-    taken += filter(may_name_speakers, options.keep_features or [])
-    for rating in rated:
-        if rating.table.path in paths:
-            taken += filter(None, [rating.column, rating.rater_column, rating.trait_column])
-    return Source(tables, ids, set(map(names.name_key, taken)))
-
-
 def _join(
     labels: Labels | None, offered: dict[str, pd.Index], options: DatasetOptions, notes: list[str]
 ) -> pd.DataFrame:
     """For each item that every input has, its row in each."""
     items = labels.items if labels else next(iter(offered.values()))
-    owner = (options.labels_name or options.audio or options.features) if labels else options.audio
+    owner = options.labels_name or options.audio or options.features
     rated = "rated " if labels else ""
     rows = pd.DataFrame(index=items)
     for kind, ids in offered.items():
@@ -331,7 +282,7 @@ def _cut(dataset: Dataset, seconds: float, options: DatasetOptions) -> Dataset:
     clips: list[Clip] = []
     for _, of_file in groupby(cuts, lambda pair: pair[1].path):
         file_rows, file_clips = zip(*of_file, strict=True)
-        audible = np.logical_not(find_silent(file_clips, dataset.infos[file_rows[0]]))
+        audible = ~find_silent(file_clips, dataset.infos[file_rows[0]])
         rows += compress(file_rows, audible)
         clips += compress(file_clips, audible)
     if not clips:

@@ -49,26 +49,38 @@ def table_of_frame(frame: pd.DataFrame, options: TableOptions) -> Table:
 
 
 def feature_columns(
-    table: Table, rated: list[RatingColumn], options: DatasetOptions, notes: list[str]
+    table: Table,
+    rated: list[RatingColumn],
+    parts: dict[str, str],
+    options: DatasetOptions,
+    notes: list[str],
 ) -> list[str]:
-    """All, or --feature_columns; less ids, labels, groups and remarks, unless they are kept."""
-    flagged = [options.group, options.label_column, *options.item_columns]
-    flagged += [*(options.traits or []), *(options.ignore_columns or [])]
+    """All, or --feature_columns; less ids, labels, groups and remarks, unless they are kept.
+
+    The folds are never a feature. --by only sorts the scores, so its numbers stay one.
+    """
+    folds, by = (table.find([parts.get(flag)]) for flag in ("folds", "by"))
+    excluded = [*_NOT_FEATURES, folds, options.group, options.label_column, *options.item_columns]
+    excluded += (options.traits or []) + (options.ignore_columns or [])
+    try:
+        table.numbers_or_nan(by)
+    except InputError:
+        excluded.append(by)
     for rating in rated:
         # A rater's or a class's name may be a feature's by chance; the label column's is not.
         is_label = not (rating.rater or rating.counts)
         if is_label or rating.table.path.resolve() == table.path.resolve():
-            flagged.append(rating.column)
-    excluded = {names.name_key(name) for name in (*_NOT_FEATURES, *flagged) if name}
+            excluded.append(rating.column)
     kept = [table.require(name, "--keep_features") for name in options.keep_features or []]
+    if folds in kept:
+        raise InputError(
+            f"{folds} holds the folds, so it cannot be a feature. Drop it from --keep_features."
+        )
     item = table.item_column()
     columns = table.data_columns([item])
-    wanted = columns
-    if options.feature_columns is not None:
-        wanted = table.choose(options.feature_columns, "--feature_columns")
-    chosen = {*kept, *(column for column in wanted if names.name_key(column) not in excluded)}
+    wanted = table.choose(options.feature_columns or ["*"], "--feature_columns")
+    chosen = {*kept, *names.without(wanted, excluded)}
     features = [column for column in columns if column in chosen]
-    left_out = [column for column in columns if column not in chosen]
     if not features:
         raise InputError(
             f"{table}: there is no feature column beside {item}. Check the file and its separator."
@@ -84,8 +96,12 @@ def feature_columns(
         f"{table}: item: {item or 'the first column'}; {len(features):,} features: "
         f"{listing(features)}.",
     ]
-    if left_out:
+    if left_out := [column for column in columns if column not in chosen]:
         notes.append(f"{table}: not used as features: {listing(left_out, 40)}.")
+    if by in features:
+        notes.append(
+            f"{by} is a feature as well as --by. If it should not be, pass --ignore_columns {by}."
+        )
     return features
 
 
@@ -127,8 +143,7 @@ def refuse_leaks(
 
 def refuse_columns(leaks: dict[str, str], options: DatasetOptions) -> None:
     """`leaks` says what is wrong with each column. Only the user knows which are measurements."""
-    kept = set(map(names.name_key, options.keep_features or []))
-    facts = [f"{name} {fact}" for name, fact in leaks.items() if names.name_key(name) not in kept]
+    facts = [f"{name} {leaks[name]}" for name in names.without(leaks, options.keep_features or [])]
     if facts:
         raise InputError(
             f"{options.features}: {listing(facts)}, which would give the answer away.\n"

@@ -4,7 +4,7 @@ A group never straddles a split. In a listening test, it pairs an item with thos
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path, PurePosixPath
@@ -19,6 +19,7 @@ from torchcrowd.data.ids import compile_pattern, matched_part
 from torchcrowd.data.names import name_key
 from torchcrowd.data.options import TableOptions
 from torchcrowd.data.ratings import Ratings
+from torchcrowd.data.sheets.layouts import RatingColumn
 from torchcrowd.errors import InputError, listing
 
 GROUPING = (*names.GROUP, *names.SPEAKER)
@@ -42,21 +43,23 @@ Groups = tuple[np.ndarray, str]  # each item's group, and where that was found
 class Source:
     """The tables of one input, with its own `ids` for the items.
 
-    `taken` columns are features, ratings or ignored.
+    Its columns are spare, unless they hold the ids or are `rated`, or are `taken` as features or
+    ignored.
     """
 
     tables: list[Table]
     ids: pd.Index
-    taken: set[str]
+    taken: Collection[str] = ()
+    rated: Sequence[RatingColumn] = ()
 
     def spare_columns(self) -> list[str]:
-        spare = [
-            column
-            for table in self.tables
-            for column in table.distinct_columns
-            if name_key(column) not in self.taken
-        ]
-        return [column for column in dict.fromkeys(spare) if column != self.tables[0].item_column()]
+        used: list = [self.tables[0].item_column(), *self.taken]
+        paths = {table.path for table in self.tables}
+        for rating in self.rated:
+            if rating.table.path in paths:
+                used += rating.column, rating.rater_column, rating.trait_column
+        columns = (column for table in self.tables for column in table.distinct_columns)
+        return names.without(dict.fromkeys(columns), used)
 
     def holders(self, column: str) -> list[Table]:
         return [table for table in self.tables if table.find([column]) is not None]
@@ -100,9 +103,9 @@ class Source:
         if flag == "by" or blank.empty:
             origin = f"the column {table.find([column])} of {table}"
             return parts.fillna("").to_numpy(object), origin
-        remedy = "write train for the items that only train"
-        if flag == "group":
-            remedy = "pass --group none"
+        remedy = (
+            "pass --group none" if flag == "group" else "write train for the items that only train"
+        )
         for other in self.tables:  # such as the answers that a listening page saved
             added = blank[blank.isin(other.ids)]
             if len(added) and other.find([column]) is None:
@@ -179,13 +182,12 @@ def refuse_splits(sources: list[Source], held_whole: list[str | None]) -> None:
 
     `held_whole` names the columns of groups and folds.
     """
-    expected = [name_key(name) for name in held_whole if name]
     for source in sources:
-        for column in source.spare_columns():
+        for column in names.without(source.spare_columns(), held_whole):
             key = name_key(column)
             pairs = source.values(column)
             parts = pairs.value.unique()
-            if key in expected or not 1 < len(parts) <= MAX_PARTS:
+            if not 1 < len(parts) <= MAX_PARTS:
                 continue
             # Folds have numbers or letters, unlike vocal folds.
             are_folds = key in names.FOLD and all(re.search("[0-9]|^.$", part) for part in parts)
@@ -209,9 +211,8 @@ def _columns_called(
     keys: Sequence[str], sources: list[Source]
 ) -> Iterator[tuple[str, Source, str]]:
     for key, source in product(keys, sources):
-        for column in source.spare_columns():
-            if name_key(column) == key:
-                yield key, source, column
+        for column in names.among(source.spare_columns(), [key]):
+            yield key, source, column
 
 
 def _usual_groups(sources: list[Source], keys: Sequence[str]) -> dict[str, Groups]:
@@ -302,13 +303,12 @@ def find_pairing(choice: str | None, systems: pd.Series, source: Source) -> pd.S
 def pairing_in(ratings: object, systems: pd.Series) -> pd.Series | None:
     """`find_pairing` for ratings in memory, of which only a DataFrame has columns to go by."""
     frame = ratings if isinstance(ratings, pd.DataFrame) else pd.DataFrame()
-    named = [column for column in frame if name_key(str(column)) in (*names.ITEM, *PAIRING)]
-    table = Table.from_frame(frame[named].astype("str"), Path("the ratings"), TableOptions())
-    if not named or table.find(names.ITEM) is None:
+    named = [column for column in frame if name_key(str(column)) in names.ITEM + PAIRING]
+    if not names.among(named, names.ITEM):
         _refuse_related_ids(systems)
         return None
-    source = Source([table], systems.index.astype("str"), set(names.ITEM))
-    return find_pairing(None, systems, source)
+    table = Table.from_frame(frame[named].astype("str"), Path("the ratings"), TableOptions())
+    return find_pairing(None, systems, Source([table], systems.index.astype("str"), names.ITEM))
 
 
 def _name_of(choice: str, source: Source) -> str:
@@ -321,10 +321,9 @@ def _name_of(choice: str, source: Source) -> str:
 
 def _pairing_column(systems: pd.Series, source: Source) -> str | None:
     """The column with a usual name, or the one that makes up the ids together with the system."""
-    source = replace(source, taken={*source.taken, name_key(str(systems.name))})
+    source = replace(source, taken=[*source.taken, str(systems.name)])
     named = list(_usual_groups([source], PAIRING))
-    id_columns = set(map(name_key, source.tables[0].options.item_columns))
-    in_id = [column for column in source.spare_columns() if name_key(column) in id_columns]
+    in_id = names.among(source.spare_columns(), source.tables[0].options.item_columns)
     if len(in_id) == 1:
         named += in_id
 

@@ -5,6 +5,8 @@ import unicodedata
 from collections.abc import Iterable
 from functools import lru_cache
 
+Names = Iterable[str | None]  # None is a flag that was not given, or a column that was not found
+
 # fmt: off
 CLEAR_ITEM = (
     "item", "itemid", "task", "taskid", "stimulus", "clip", "clipid", "utterance", "utteranceid",
@@ -87,11 +89,11 @@ def name_key(name: str) -> str:
     return re.sub(r"[\s_.\-]+|\(s\)$", "", unicodedata.normalize("NFC", name)).casefold()
 
 
-def find(columns: list[str], usual: Iterable[str]) -> str | None:
+def find(columns: list[str], usual: Names) -> str | None:
     """The column that has the earliest of the `usual` names. An exact spelling comes first."""
     by_key = {name_key(column): column for column in reversed(columns)}
     for name in usual:
-        if name_key(name) in by_key:
+        if name is not None and name_key(name) in by_key:
             return name if name in columns else by_key[name_key(name)]
     return None
 
@@ -102,7 +104,7 @@ def among(columns: Iterable[str], usual: Iterable[str]) -> list[str]:
     return [column for column in columns if name_key(column) in keys]
 
 
-def without(columns: Iterable[str], usual: Iterable[str | None]) -> list[str]:
+def without(columns: Iterable[str], usual: Names) -> list[str]:
     keys = {name_key(name) for name in usual if name is not None}
     return [column for column in columns if name_key(column) not in keys]
 

@@ -214,7 +214,7 @@ def _read(
             f"{options.audio} holds verdicts, or several annotators' marks of one recording. Give "
             "one set of marks, and pass verdicts as --labels."
         )
-    source = Source([listed.source], listed.items, set())
+    source = Source([listed.source], listed.items)
     groups, _ = find_groups(group, listed.items, [source], listed.clips, None)
     if groups is not None:
         paths = [str(clip.path) for clip in listed.clips]

@@ -140,11 +140,7 @@ def _labels_on_scale(
             reading = replace(reading, traits=None, classes=named)
         try:
             labels = read_labels(
-                options.labels or [],
-                reading,
-                [options.group, by],
-                keep_columns=True,
-                other_inputs=True,
+                options.labels or [], reading, [options.group, by], other_inputs=True
             )
         except InputError as error:
             if not classes:

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 import torch
 
 from torchcrowd.data import names
@@ -44,19 +43,12 @@ def read_labels(
     options: LabelOptions,
     reserved: Reserved = (),
     *,
-    keep_columns: bool = False,
     other_inputs: bool = False,
     code: Coding = ratings_by_trait,
 ) -> Labels:
     """Read ratings from files. See `read_long_table`."""
     table = long_table.read_long_table(path, options, reserved, other_inputs)
-    labels = labels_in(table, options, code)
-    del table
-    if not keep_columns:
-        labels.columns.clear()
-        # Arrow would keep the table's memory, which a large fit needs.
-        pa.default_memory_pool().release_unused()
-    return labels
+    return labels_in(table, options, code)
 
 
 def read_answers(
