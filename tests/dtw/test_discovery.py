@@ -9,6 +9,7 @@ from oracles import dtw as oracle
 from torchcrowd import InputError, discover
 from torchcrowd.data.storage import load_bundle, save_bundle
 from torchcrowd.dtw import scan, tracers
+from torchcrowd.dtw.kernels import dispatch
 
 METHODS = ["local", "two_threshold", "segmental", "locally_normalised"]
 
@@ -158,6 +159,13 @@ def test_blocks_and_an_executor_find_the_same_pairs(method, request):
     # The published tracers depend on where a tile begins, which changes the pairs that fill the
     # cap.
     assert len(set(matched(alone, truth)) ^ set(expected)) <= (0 if method == "local" else 3)
+
+
+def test_batches_of_seeds_near_the_end_of_the_corpus_find_the_same_pairs(monkeypatch):
+    corpus, _ = planted()
+    expected = discover(corpus).pairs
+    monkeypatch.setitem(dispatch.COST_COPIES, "cpu", 10**9)  # a batch for each window
+    pd.testing.assert_frame_equal(discover(corpus).pairs, expected)
 
 
 @pytest.mark.usefixtures("small_blocks")

@@ -155,8 +155,9 @@ def find_seeds(
     def best_ends(batch: slice) -> tuple[Tensor, Tensor]:
         # A match starts after its window ends, which also keeps every frame from matching itself.
         earliest = tops[batch] + 2 * size - 1 - shift
-        skipped = int(np.clip(earliest[0] - rules.reach(size), 0, len(columns) - BLOCK))
-        skipped -= skipped % BLOCK
+        # Every batch must keep as many blocks as there are candidates.
+        skipped = min(earliest[0] - rules.reach(size), len(columns) - criteria.candidates * BLOCK)
+        skipped = int(max(skipped, 0)) // BLOCK * BLOCK
         first = firsts[batch]
         windows = rows[first[:, None] + torch.arange(size, device=device)]
         costs = dispatch.end_costs(windows, torch.full_like(first, size), columns[skipped:], rules)
