@@ -28,7 +28,7 @@ from torchcrowd.data.sheets.answers import NO, SPELLINGS, UNSURE, YES, as_paths
 from torchcrowd.data.spans import SPAN_COLUMNS, as_manifest, overlaps, span_table
 from torchcrowd.data.tables import TABLE_SUFFIXES, open_table, write_table
 from torchcrowd.errors import InputError, Say, listing
-from torchcrowd.review.study import read_config
+from torchcrowd.runs.config import read_config
 from torchcrowd.runs.context import Context
 from torchcrowd.runs.folder import VERDICTS, command_of, is_edited
 from torchcrowd.runs.schema import SearchConfig

@@ -40,7 +40,8 @@ from torchcrowd.review.answers import (
 )
 from torchcrowd.review.clusters import read_members
 from torchcrowd.review.queue import first_items, next_items
-from torchcrowd.review.study import read_config, systems_of
+from torchcrowd.review.study import systems_of
+from torchcrowd.runs.config import read_config
 from torchcrowd.runs.context import Context
 from torchcrowd.runs.folder import VERDICTS, command_of
 from torchcrowd.runs.schema import ListenConfig

@@ -30,7 +30,7 @@ from torchcrowd.events.marks import MATCHED_FILE
 from torchcrowd.options import changed_flags, subset
 from torchcrowd.raters.priority import IN_DOUBT, LabelPosterior, label_posterior
 from torchcrowd.report.page import Section, TraitResults
-from torchcrowd.runs.config import build_config, read_request
+from torchcrowd.runs.config import read_config
 from torchcrowd.runs.context import Context
 from torchcrowd.runs.schema import AggregateConfig, TrainConfig
 
@@ -129,11 +129,6 @@ def read_study(run: Path, audio: AudioOptions, device: str, say: Say) -> Study:
     return Study(
         items, posteriors, clips, undecided, scales, instructions, systems, config.ignore_case
     )
-
-
-def read_config(run: Path) -> Any:
-    request = read_request(run / "config.yaml")
-    return build_config(request.command, request.flags)
 
 
 def systems_of(manifest: Manifest) -> pd.Series:

@@ -126,6 +126,12 @@ def config_class(command: str) -> type[RunOptions]:
     return COMMANDS[command].config
 
 
+def read_config(run: Path) -> Any:
+    """The settings with which a run folder was made."""
+    request = read_request(run / "config.yaml")
+    return build_config(request.command, request.flags)
+
+
 def build_config(command: str, values: Flags) -> RunOptions:
     """Check names and types, converting text as the schema says. Paths become absolute."""
     schema = config_class(command)
