@@ -1,6 +1,7 @@
 import itertools
 import json
 import math
+import shlex
 import shutil
 
 import numpy as np
@@ -10,6 +11,7 @@ import soundfile
 import torch
 
 from torchcrowd import InputError, Ratings, TimeMarks, TrainOptions, train
+from torchcrowd.cli import main
 from torchcrowd.data.annotations.writing import write_annotations
 from torchcrowd.nn import MarkRaters
 from torchcrowd.raters.confusion import PLACE_SHARES
@@ -114,7 +116,7 @@ def test_em_climbs_to_where_autograd_finds_no_slope():
 def test_each_annotators_habits_are_recovered():
     truth = calls(60, 30)
     model = TimeMarks().fit(marked_by(truth))
-    found = model.annotators_.set_index("annotator")
+    found = model.audit().annotators.set_index("annotator")
     recall, false, slips, late = np.array(list(HABITS.values())).T
     assert np.allclose(found.recall, recall, atol=0.04)
     assert np.allclose(found.precision, recall / (recall + false), atol=0.04)
@@ -126,10 +128,31 @@ def test_each_annotators_habits_are_recovered():
     assert len(model.marks_) == model.consensus_.marks.sum() + model.rejected_.marks.sum()
 
 
+def test_one_who_is_later_than_a_call_is_long_is_still_matched():
+    marks = marked_by(calls(10, 20), ["ann", "ben", "dee"])
+    marks["start"] += 0.25 * (marks.annotator == "ann")
+    marks["end"] = marks.start + 0.2
+    ann = TimeMarks().fit(marks).audit().annotators.iloc[0]
+    assert ann.start_offset == pytest.approx(0.25, abs=0.01)
+    assert ann.recall == pytest.approx(0.9, abs=0.06)
+
+
+def test_a_few_true_marks_do_not_move_every_edge():
+    truth = calls(10, 20)
+    marks = marked_by(truth)
+    ours = marks[marks.path == "r0.wav"]
+    anchor = ours[:1].eval("end = end + 0.08").drop(columns="annotator")
+    plain, anchored = (TimeMarks().fit(marks, anchors=known) for known in (None, anchor))
+    assert anchored.audit().annotators.end_offset.abs().median() < 0.005
+    assert plain.audit().review.doubt.is_monotonic_decreasing
+
+
 def test_recall_allows_for_events_that_everyone_missed():
     model = TimeMarks().fit(marked_by(calls(60, 30), ["ben", "dee"], 2))
-    assert np.allclose(model.annotators_.recall, [0.5, 0.6], atol=0.04)  # naively 0.62 and 0.75
-    assert "two annotators" in model.doubts_[0]
+    assert np.allclose(
+        model.audit().annotators.recall, [0.5, 0.6], atol=0.04
+    )  # naively 0.62 and 0.75
+    assert "two annotators" in model.audit().notes[0]
 
 
 def test_only_those_who_listened_say_no():
@@ -140,8 +163,8 @@ def test_only_those_who_listened_say_no():
     skipped = fit(*shared, lone, ("b.wav", 0, 5, "unheard", "ben"))
     panels = [model.consensus_.annotators.tolist() for model in (said_nothing, said_no, skipped)]
     assert panels == [[2, 1], [2, 2], [2, 1]]
-    assert said_no.annotators_.recall[1] < said_nothing.annotators_.recall[1] - 0.05
-    assert said_no.agreement_["pairwise_event_f"]["value"] == pytest.approx(2 / 3)
+    assert said_no.audit().annotators.recall[1] < said_nothing.audit().annotators.recall[1] - 0.05
+    assert said_no.audit().agreement["pairwise_event_f"]["value"] == pytest.approx(2 / 3)
 
 
 def test_a_lone_annotators_marks_are_kept_and_not_judged():
@@ -150,14 +173,14 @@ def test_a_lone_annotators_marks_are_kept_and_not_judged():
         [1, 2, "x"],
         [1.1, 2.1, "y"],
     ]
-    assert model.annotators_.recall.isna().all()
+    assert model.audit().annotators.recall.isna().all()
 
 
 def test_one_who_stops_early_is_named():
     marks = marked_by(calls(8, 40), ["ann", "ben", "dee"])
     stopped = marks.query("not (annotator == 'ann' and path == 'r2.wav' and start > 15)")
-    assert not TimeMarks().fit(marks).doubts_
-    assert "ann in r2.wav" in TimeMarks().fit(stopped).doubts_[0]
+    assert not TimeMarks().fit(marks).audit().notes
+    assert "ann in r2.wav" in TimeMarks().fit(stopped).audit().notes[0]
 
 
 @pytest.mark.parametrize(
@@ -177,7 +200,7 @@ def test_anchors_stay_fixed_and_show_a_lateness_that_all_share():
     model = TimeMarks().fit(marks, anchors=anchors)
     kept = model.consensus_[model.consensus_.path.isin(anchors.path)]
     assert kept[COLUMNS[:4]].values.tolist() == anchors.values.tolist()
-    assert np.allclose(model.annotators_.start_offset, [0.03, 0.03, 0.07, 0.03], atol=0.006)
+    assert np.allclose(model.audit().annotators.start_offset, [0.03, 0.03, 0.07, 0.03], atol=0.006)
     assert np.isnan(model.score(anchors)["event_f"])
     with pytest.raises(InputError, match="one set"):
         model.score(marks)
@@ -255,11 +278,21 @@ def test_graders_and_detectors_learn_from_raw_marks(study, command, tmp_path):
 
     grader = command("train", labels="marks.csv", **flags | {"sets": "mfcc"})
     assert pd.read_csv(grader / "consensus.csv")["item"].tolist() == events["item"].tolist()
-    command("listen", str(grader), count=2)
+    assert "time marks are matched" in (grader / "methods.txt").read_text()
+    page = command("listen", str(grader), count=2)
+    pd.DataFrame({"item": events["item"][:2], "annotator": "eve", "label": "low"}).to_csv(
+        "SAVED.csv", index=False
+    )
+    advice = json.loads((page / "metrics.json").read_text())["notes"]
+    (step,) = (note.partition("torchcrowd ")[2] for note in advice if "go on with" in note)
+    assert main(shlex.split(step)) == 0
+    assert "eve" in pd.read_csv("NEW_FOLDER/annotators.csv").annotator.array
     detector = command("train", audio="marks.csv", detect="true", steps=2, folds=0)
     assert pd.read_csv(detector / "matched.csv").start.tolist() == events.start.tolist()
 
 
 def test_the_two_annotators_of_fly_song_agree(shared_data):
     model = TimeMarks().fit(shared_data / "flies/marks.csv")
-    assert model.agreement_["pairwise_event_f"]["value"] == pytest.approx(2 * 433 / (435 + 478))
+    assert model.audit().agreement["pairwise_event_f"]["value"] == pytest.approx(
+        2 * 433 / (435 + 478)
+    )

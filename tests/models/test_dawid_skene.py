@@ -232,7 +232,7 @@ def test_a_fitted_model_labels_new_ratings(model, grades):
     wanted = fitted.consensus_.iloc[sorted(some.item.unique())].reset_index(drop=True)
     pd.testing.assert_frame_equal(fitted.aggregate(some), wanted)
     np.testing.assert_array_equal(fitted.predict(some), wanted.label)
-    restored = Consensus.from_state(fitted.model_.export_state(), torch.device("cpu"))
+    restored = Consensus.from_state(fitted.model_.export_state())
     np.testing.assert_allclose(restored.predict(grades).probabilities, fitted.predict_proba(grades))
 
 

@@ -179,6 +179,26 @@ def test_train_learns_from_preferences_and_no_fold_sees_a_held_out_comparison(
     assert fold.mean().numpy() == pytest.approx(within[items], abs=1e-6)
 
 
+def test_a_grader_of_preferences_says_so_and_asks_for_no_ratings(tmp_path):
+    answers, worth = crowd([2, 2])
+    pd.DataFrame({"x": worth}).rename_axis("item").to_csv(tmp_path / "x.csv")
+    answers.to_csv(tmp_path / "y.csv", index=False)
+    flags = {"features": tmp_path / "x.csv", "labels": tmp_path / "y.csv", "model": "gp"}
+    torchcrowd.run("train", out=tmp_path / "out", folds=0, **flags)
+    assert "Bradley, R. A." in (tmp_path / "out/methods.txt").read_text()
+    with pytest.raises(InputError, match="cannot ask for preferences"):
+        torchcrowd.run("listen", run=tmp_path / "out", out=tmp_path / "page")
+
+
+def test_the_report_ranks_the_items_and_python_reads_the_commands_headings(tmp_path):
+    answers = pd.DataFrame({"item_a": ["worst", "middling"], "item_b": ["middling", "finest"]})
+    answers["choice"] = "B"
+    aggregate(tmp_path, answers)
+    page = (tmp_path / "out/report.html").read_text()
+    assert page.index(">finest<") < page.index(">middling<") < page.index(">worst<")
+    assert BradleyTerry().fit_predict(answers).idxmax() == "finest"
+
+
 def test_a_table_without_any_choice_is_refused(tmp_path):
     with pytest.raises(InputError, match="no answers"):
         aggregate(tmp_path, crowd([1])[0].assign(label=""))

@@ -88,11 +88,19 @@ def test_the_vote_on_each_word_keeps_what_was_typed(texts, expected):
 def test_words_in_doubt_are_marked_with_their_rivals():
     split = vote("the old cat", "the old bat", "the old cat", "the old bat")
     assert split.marked == "the old {cat|bat}"
+    assert vote("我们去", "我门去").marked in ("我{们|门}去", "我{门|们}去")
     assert (
         split.confidence
         < vote("the old cat").confidence + 0.1
         < vote(*["the old cat"] * 4).confidence + 0.1
     )
+
+
+def test_one_word_among_sentences_is_not_pieced_together_from_letters():
+    words = ["hello", "goodbye", "morning"]
+    labels = [*words, *["it is late"] * 3]
+    answers = pd.DataFrame({"item": list("uuuvvv"), "annotator": [1, 2, 3] * 2, "label": labels})
+    assert WordVote().fit_predict(answers)["u"] in words
 
 
 def test_the_m_step_is_where_autograd_stops():

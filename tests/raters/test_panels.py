@@ -100,7 +100,7 @@ def test_a_visitor_does_not_join_two_panels_and_a_random_crowd_is_one():
 def test_stored_raters_keep_their_panels(device):
     ratings = clinics("ordinal")[1]
     model = DawidSkene(device=device).fit(ratings)
-    stored = Consensus.from_state(model.model_.export_state(), device)
+    stored = Consensus.from_state(model.model_.export_state())
     np.testing.assert_allclose(
         stored.predict(ratings.to(device)).probabilities, model.belief_.probabilities
     )

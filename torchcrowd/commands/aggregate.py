@@ -20,7 +20,6 @@ from torchcrowd.data.sheets.layouts import ONLY_TRAIT
 from torchcrowd.data.sheets.long_table import LongTable, read_long_table, tables_of
 from torchcrowd.data.spans import as_manifest, span_clips
 from torchcrowd.data.storage import load_bundle, save_bundle
-from torchcrowd.devices import resolve_device
 from torchcrowd.errors import InputError, listing
 from torchcrowd.evaluation.metrics import (
     Reference,
@@ -74,10 +73,11 @@ Design = tuple[pd.Series, Any]  # the `systems` and `groups` of `compare_systems
 
 @dataclass(frozen=True)
 class _Trait:
-    """`gold` and `anchors` are [items], NaN where unknown."""
+    """`gold` and `anchors` are [items], NaN where unknown. `fitted` is the model of --fitted."""
 
     name: str
     ratings: Ratings
+    fitted: Consensus | None
     gold: np.ndarray | None
     anchors: np.ndarray | None
 
@@ -91,12 +91,11 @@ def run(config: AggregateConfig, context: Context) -> Outcome:
         _refuse(config, f"{RATINGS_FLAGS} {SHEET_FLAGS}", "time marks, unless --layout is long")
         for note in notes:
             context.say(note)
-        return _run_marks(marks, reading, config, context)
-    _refuse(config, MARKS_FLAGS, "ratings")
-    fitted = _load_fitted(config, context)
+        return _run_marks(marks, TimeMarks(reading), config, context)
+    _refuse(config, MARKS_FLAGS, "anything but time marks")
+    fitted = _load_fitted(config.fitted) if config.fitted else {}
     options = _with_implied_scale(config, list(fitted.values()))
-    reserved = [config.group, config.by]
-    table = read_long_table(config.labels, options, reserved)
+    table = read_long_table(config.labels, options, [config.group, config.by])
     if table.scale in AGGREGATORS:
         for note in table.notes:
             context.say(note)
@@ -114,9 +113,7 @@ def run(config: AggregateConfig, context: Context) -> Outcome:
 
     results, states = {}, {}
     for trait in traits:
-        model, belief = _find_consensus(trait, fitted.get(trait.name), config, context)
-        results[trait.name] = _results(trait, model, belief, design, config, context)
-        states[trait.name] = model.export_state()
+        results[trait.name], states[trait.name] = _of_ratings(trait, design, config, context)
     save_bundle({"format": FORMAT, "traits": states}, context.folder / MODEL_FILE)
     return _outcome(results, context)
 
@@ -139,15 +136,15 @@ def _of_answers(
         path and read_known(path, trait, config, context.say)
         for path in (config.gold, config.anchors)
     )
+    answers = table.answers(trait)
     try:
-        model.fit(table.answers(trait), anchors=anchors)
+        audit = model.fit(answers, anchors=anchors).audit()
     except InputError as error:
         raise InputError(f"{config.labels_name}: {error}") from error
-    audit = model.audit()
     for note in audit.notes:
         context.warn(note)
-    results = _audited(model, model.consensus_, audit, len(table.traits[trait][0]))
-    results.sections += answer_sections(audit, len(model.consensus_), *model.legends)
+    results = _audited(model, model.consensus_, audit, len(answers))
+    results.sections += answer_sections(audit)
     if gold is not None:
         _add_gold(results, model.score(gold))
     return results
@@ -189,17 +186,18 @@ def _refuse(config: AggregateConfig, flags: str, kind: str) -> None:
 
 
 def _run_marks(
-    marks: pd.DataFrame, reading: DatasetOptions, config: AggregateConfig, context: Context
+    marks: pd.DataFrame, fit: TimeMarks, config: AggregateConfig, context: Context
 ) -> Outcome:
     exporter = Exporter(config, span_clips(marks.drop_duplicates("path")), context.warn)
-    fit = TimeMarks(reading).fit_rows(marks, config.anchors)
-    for doubt in fit.doubts_:
-        context.warn(doubt)
+    audit = fit.fit_rows(marks, config.anchors).audit()
+    for note in audit.notes:
+        context.warn(note)
     events = fit.consensus_
     tables = {
         "consensus.csv": as_manifest(events),
         "rejected.csv": as_manifest(fit.rejected_),
-        "annotators.csv": fit.annotators_,
+        "review.csv": as_manifest(audit.review),
+        "annotators.csv": audit.annotators,
         "confusions.csv": fit.confusions_,
     }
     if "textgrid" in config.export:
@@ -214,31 +212,27 @@ def _run_marks(
     metrics = {
         "scale": "nominal",
         "marks": len(fit.marks_),
-        "raters": len(fit.annotators_),
-        "agreement": fit.agreement_,
+        "raters": len(audit.annotators),
+        "agreement": audit.agreement,
         "instant_width": fit.width_ if (marks.start == marks.end).any() else None,
     }
     results = TraitResults(
-        tables, metrics | headline, marks_sections(fit), fit.annotators_, headline
+        tables, metrics | headline, marks_sections(fit), audit.annotators, headline
     )
     return write_traits({ONLY_TRAIT: results}, "Consensus of time marks", context.folder)
 
 
-def _load_fitted(config: AggregateConfig, context: Context) -> dict[str, Consensus]:
-    if config.fitted is None:
-        return {}
-    path = config.fitted / MODEL_FILE
+def _load_fitted(run: Path) -> dict[str, Consensus]:
+    path = run / MODEL_FILE
     if not path.is_file():
         raise InputError(
-            f"{config.fitted} holds no {MODEL_FILE}. Give --fitted the folder of an aggregate run."
+            f"{run} holds no {MODEL_FILE}. Give --fitted the folder of an aggregate run."
         )
     saved = load_bundle(path)
-    device = resolve_device(context.device)
     try:
         if saved["format"] not in range(1, FORMAT + 1):
             raise ValueError(f"its format is {saved['format']}, not {FORMAT}")
-        states = saved["traits"].items()
-        return {name: Consensus.from_state(state, device) for name, state in states}
+        return {name: Consensus.from_state(state) for name, state in saved["traits"].items()}
     except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
         raise InputError(
             f"{path} cannot be used by this version ({error}). Run aggregate again."
@@ -275,17 +269,17 @@ def _read_trait(
         raise InputError(
             f"{config.fitted} was fitted on {listing(fitted)}, not {name}. Correct --traits."
         )
-    ratings = labels.traits[name]
+    ratings, model = labels.traits[name], fitted.get(name)
     try:
         resolve_model(config.model, ratings)
-        ratings = fitted[name].with_classes(ratings) if fitted else ratings
+        ratings = model.with_classes(ratings) if model else ratings
     except InputError as error:
         raise InputError(f"{config.labels_name}: {error}") from error
     gold, anchors = (
         read_answers(path, ratings, name, config, context.say).numpy() if path else None
         for path in (config.gold, config.anchors)
     )
-    return _Trait(name, ratings, gold, anchors)
+    return _Trait(name, ratings, model, gold, anchors)
 
 
 def _read_design(labels: Labels, by: str, config: AggregateConfig) -> Design:
@@ -296,36 +290,23 @@ def _read_design(labels: Labels, by: str, config: AggregateConfig) -> Design:
     return systems, "none" if groups is None else groups
 
 
-def _find_consensus(
-    trait: _Trait, fitted: Consensus | None, config: AggregateConfig, context: Context
-) -> tuple[Consensus, Prediction]:
-    if fitted:
-        device = resolve_device(context.device)
-    else:
-        device = consensus_device(context.device, trait.ratings)
-    ratings = trait.ratings.to(device)
+def _of_ratings(
+    trait: _Trait, design: Design | None, config: AggregateConfig, context: Context
+) -> tuple[TraitResults, dict[str, Any]]:
+    """The results, and the model's state."""
+    ratings = trait.ratings.to(consensus_device(context.device, trait.ratings))
     anchors = anchor_tensor(trait.anchors, ratings)
     if anchors is not None:
-        context.say(f"{int(anchors.isfinite().sum()):,} items are anchored.")
-    if not fitted:
-        settings = {flag: getattr(config, flag) for flag in FITTING_FLAGS}
-        return fit_consensus(ratings, anchors=anchors, progress=context.progress, **settings)
-    new = ratings.annotators.difference(fitted.annotators, sort=False)
-    if len(new):
-        context.say(f"{len(new):,} raters are new, and get the crowd's prior: {listing(new)}.")
-    return fitted, fitted.predict(ratings, anchors)
+        context.say(f"{anchors.isfinite().sum():,} items are anchored.")
+    if model := trait.fitted:
+        belief = model.predict(ratings, anchors)
+        if len(new := ratings.annotators.difference(model.annotators, sort=False)):
+            context.say(f"{len(new):,} raters are new, and get the crowd's prior: {listing(new)}.")
+    else:
+        flags = {flag: getattr(config, flag) for flag in FITTING_FLAGS}
+        model, belief = fit_consensus(ratings, anchors=anchors, progress=context.progress, **flags)
 
-
-def _results(
-    trait: _Trait,
-    model: Consensus,
-    belief: Prediction,
-    design: Design | None,
-    config: AggregateConfig,
-    context: Context,
-) -> TraitResults:
     ratings = model.with_classes(trait.ratings)
-    trait = replace(trait, ratings=ratings)
     audit = model.audit(
         ratings,
         belief,
@@ -336,49 +317,46 @@ def _results(
     for note in audit.notes:
         context.say(note)
     consensus = belief.to_frame(ratings.items, ratings.classes)
-    results = _audited(model, consensus, audit, round(float(ratings.count.sum())))
+    results = _audited(model, consensus, audit, round(ratings.count.sum().item()))
     results.sections += rater_sections(audit, ratings)
     if trait.gold is not None:
-        _add_scores(results, trait, belief, config.seed, context)
+        reference = Reference.of_gold(trait.gold, ratings, trait.anchors)
+        results.metrics["gold"] = {"items": 0, "scores": {}, "plain": {}}
+        if reference.known.any():
+            _add_gold(results, *_score(belief, reference, ratings, config.seed))
+        else:
+            context.warn("Nothing is scored: --gold answers no item that --anchors leaves open.")
     add_expected_gain(results, trait.name, audit.posterior, config.seed, context)
     if design:
-        _add_comparison(results, trait, design, audit.screened_out, config, context)
-    return results
+        _add_comparison(results, audit, design, config, context)
+    return results, model.export_state()
 
 
-def _add_scores(
-    results: TraitResults, trait: _Trait, belief: Prediction, seed: int, context: Context
-) -> None:
-    """Of the consensus and of the plain vote or mean, on the items that are not anchored."""
-    reference = Reference.of_gold(trait.gold, trait.ratings, trait.anchors)
+def _score(
+    belief: Prediction, reference: Reference, ratings: Ratings, seed: int
+) -> tuple[dict[str, Any], pd.DataFrame | None]:
+    """As `Aggregator.score`, with the plain vote or mean; and for classes, the reliability."""
     known = reference.known
-    results.metrics["gold"] = gold = {"items": int(known.sum()), "scores": {}, "plain": {}}
-    if not known.any():
-        context.warn("Nothing is scored: --gold answers no item that --anchors leaves open.")
-        return
-    _, plain = fit_consensus(trait.ratings, MAJORITY)
-    scores = score_prediction(belief, reference, seed=seed)
-    gold.update(scores=scores, plain=score_prediction(plain, reference, seed=seed))
-    reliability = None
-    if reference.labels is not None and belief.probabilities is not None:
-        truth = reference.labels[known].astype(int)
-        outcomes = belief.probabilities[known], truth, belief.labels()[known]
-        gold.update(calibration_scores(*outcomes))
-        reliability = reliability_table(*outcomes)
-    _add_gold(results, gold, reliability)
+    _, plain = fit_consensus(ratings, MAJORITY)
+    gold = {
+        "items": known.sum(),
+        "scores": score_prediction(belief, reference, seed=seed),
+        "plain": score_prediction(plain, reference, seed=seed),
+    }
+    if reference.labels is None or belief.probabilities is None:
+        return gold, None
+    truth = reference.labels[known].astype(int)
+    outcomes = belief.probabilities[known], truth, belief.labels()[known]
+    return gold | calibration_scores(*outcomes), reliability_table(*outcomes)
 
 
 def _add_comparison(
-    results: TraitResults,
-    trait: _Trait,
-    design: Design,
-    screened_out: list[Any],
-    config: AggregateConfig,
-    context: Context,
+    results: TraitResults, audit: Audit, design: Design, config: AggregateConfig, context: Context
 ) -> None:
     """From the ratings and not the consensus, so that anchors only screen."""
     systems, groups = design
-    comparison = compare_systems(trait.ratings, systems, groups=groups, without=screened_out)
+    ratings, screened_out = audit.posterior.ratings, audit.screened_out
+    comparison = compare_systems(ratings, systems, groups=groups, without=screened_out)
     name = by_file_name(str(systems.name))
     pairing = describe_pairing(comparison)
     if comparison.group or config.group:
@@ -391,8 +369,8 @@ def _add_comparison(
             "ratings name no two."
         )
     method = describe_comparison(comparison)
-    if trait.anchors is not None and not trait.ratings.anonymous:
-        method += f" {describe_screening(trait.ratings, trait.anchors)}"
+    if "screened_out" in audit.annotators:
+        method += f" {describe_screening(ratings, audit.posterior.anchors)}"
     if screened_out:
         context.say(f"{name} leaves out the raters who fail the anchors: {listing(screened_out)}.")
         method += f" Those who fail are left out ({len(screened_out):,}: {listing(screened_out)})."

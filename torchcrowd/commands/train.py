@@ -16,13 +16,13 @@ from torchcrowd.data.tables import write_table
 from torchcrowd.errors import InputError
 from torchcrowd.evaluation.prediction import of_trait
 from torchcrowd.events.learning import train_detector
-from torchcrowd.events.marks import with_matched_marks
+from torchcrowd.events.marks import MATCHED_FILE, with_matched_marks
 from torchcrowd.features.options import TIMING
 from torchcrowd.grading.auto import MAX_SCREENED_ITEMS
 from torchcrowd.grading.options import GP_SEARCH_POINTS
 from torchcrowd.grading.scores import MAX_REFITTED_FOLDS, Evaluation
 from torchcrowd.grading.training import Training, train
-from torchcrowd.models.preferences import with_scores
+from torchcrowd.models.preferences import PreferenceScores, with_scores
 from torchcrowd.models.preprocess import PART, RANKS
 from torchcrowd.options import subset
 from torchcrowd.report.evolution import ensemble_sections, selection_sections
@@ -116,6 +116,8 @@ def _method(training: Training, config: TrainConfig) -> dict[str, Any]:
         "search_points": search_points,
         "winsorised": bool(robust),
         "screening": screening,
+        "matched_marks": config.audio is not None and config.audio.name == MATCHED_FILE,
+        "preferences": PreferenceScores in map(type, training.dataset.rated.values()),
     }
 
 

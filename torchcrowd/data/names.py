@@ -18,6 +18,7 @@ ITEM = CLEAR_ITEM + VAGUE_ITEM
 ANNOTATOR = (
     "annotator", "annotatorid", "rater", "raterid", "worker", "workerid", "judge", "judgeid",
     "listener", "listenerid", "coder", "labeler", "labeller", "observer", "performer",
+    "transcriber",
     "sessionuuid", "participantprivateid", "assignment:workerid",  # webMUSHRA, Gorilla, Toloka
 )
 MUSHRA_SCORE = "ratingscore"  # webMUSHRA's slider, from 0 to 100

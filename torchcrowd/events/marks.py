@@ -22,6 +22,7 @@ from torchcrowd.data.tables import write_table
 from torchcrowd.errors import InputError, listing
 from torchcrowd.events.scoring import MIN_IOU, best_pairs, middles, score_events
 from torchcrowd.raters.agreement import measure_agreement, ratio_score
+from torchcrowd.raters.audit import AnswerAudit
 from torchcrowd.raters.base import confusion_counts, softmax_, tally, to_shares_, vote_shares
 from torchcrowd.raters.confusion import PLACE_SHARES, MarkRaters, ShrunkConfusion
 
@@ -34,6 +35,7 @@ ROUNDS, MARK_ROUNDS = 15, 6  # of EM on the labels, and on the marks within each
 MAX_CELLS, BLOCK = 100_000_000, 10_000
 MAX_LUCK = 1e-6  # of missing every event at one end of a recording
 ANCHOR = -1  # the true marks are matched as one more rater's
+MIN_ANCHORED = 10  # fewer true marks than this cannot show a lateness that all raters share
 UNHEARD = "unheard"
 MATCHED_FILE = "matched.csv"
 
@@ -41,9 +43,9 @@ MATCHED_FILE = "matched.csv"
 class TimeMarks:
     """The events that annotators marked, with each annotator weighted by what EM learns of them.
 
-    After `fit`, `consensus_`, `rejected_`, `annotators_` and `confusions_` are the tables of
-    `aggregate`, with channels from 0. `marks_` has each mark's event as its `item`. `agreement_`
-    has scores by name, `raters_` is the fitted `MarkRaters`, and `doubts_` are warnings.
+    After `fit`, `consensus_`, `rejected_` and `confusions_` are the tables of `aggregate`, with
+    channels from 0. `marks_` has each mark's event as its `item`, and `raters_` is the fitted
+    `MarkRaters`.
     """
 
     def __init__(self, options: DatasetOptions | None = None, **flags: Any) -> None:
@@ -59,6 +61,10 @@ class TimeMarks:
 
     def fit_predict(self, marks: Any, *, anchors: Any = None) -> pd.DataFrame:
         return self.fit(marks, anchors=anchors).consensus_
+
+    def audit(self) -> AnswerAudit:
+        """The annotators' figures, their agreement, warnings, and the candidates by doubt."""
+        return self.audit_
 
     def score(self, gold: Any) -> dict[str, float]:
         """Against the true marks of some recordings, leaving out those that were anchors."""
@@ -139,16 +145,16 @@ class TimeMarks:
             label_accuracy=pd.Series(counts.trace(axis1=1, axis2=2)) / counts.sum((1, 2)),
         )
         is_compared = ((events.annotators > 1) | anchor.notna()).to_numpy()[answers.event]
-        self.annotators_ = pd.DataFrame({"annotator": names}).assign(
+        annotators = pd.DataFrame({"annotator": names}).assign(
             recordings=rows.groupby("rater")["item"].nunique(),
             marks=np.bincount(marks.rater, minlength=len(names)),
             **figures.join(habits).loc[answers.rater[is_compared].unique()],
         )
 
         pairs = events.marks * (events.marks - 1), events.marks * (events.annotators - 1)
-        self.agreement_ = {"pairwise_event_f": ratio_score(*pairs, events["item"].to_numpy())}
-        self.agreement_ |= measure_agreement(labels)
-        self.doubts_ = _doubts(answers[is_kept.to_numpy()[answers.event]], events, self.annotators_)
+        agreement = {"pairwise_event_f": ratio_score(*pairs, events["item"].to_numpy())}
+        agreement |= measure_agreement(labels)
+        doubts = _doubts(answers[is_kept.to_numpy()[answers.event]], events, annotators)
 
         stems = self.paths_.map(lambda path: Path(path).stem)[events["item"]].to_numpy()
         numbers = events.groupby(stems).cumcount() + 1
@@ -157,6 +163,9 @@ class TimeMarks:
             **events[["item", "path"]].iloc[marks.event].set_axis(marks.index)
         )
         self.consensus_, self.rejected_ = events[is_kept], events[~is_kept]
+        events["doubt"] = 1 - np.maximum(events.confidence, 1 - events.p_event)
+        review = events.sort_values("doubt", ascending=False)
+        self.audit_ = AnswerAudit(annotators, review, agreement, doubts)
         return self
 
     def _read(self, source: Any) -> pd.DataFrame:
@@ -204,7 +213,8 @@ def with_matched_marks(
     if is_usable_as_it_is and are_clips(rows):
         return options
     fit = TimeMarks(options).fit_rows(rows)
-    for note in [*notes, f"The marks match into {len(fit.consensus_):,} events.", *fit.doubts_]:
+    notes += f"The marks match into {len(fit.consensus_):,} events.", *fit.audit_.notes
+    for note in notes:
         say(note)
     events = fit.consensus_.filter(["item", "path", *EDGES, "channel", *BOX_COLUMNS, "label"])
     events = widened(events, fit.width_)
@@ -240,20 +250,25 @@ def _instant_width(marks: pd.DataFrame) -> float:
 def _match(marks: pd.DataFrame, width: float) -> tuple[pd.DataFrame, pd.DataFrame, pd.DataFrame]:
     """The marks with their `event`, the events in order of time, and each rater's habits in time.
 
-    Marks are matched twice, the second time without each rater's earliness or lateness.
+    Marks are matched twice: loosely, and then without each rater's earliness or lateness.
     """
     raw, kind = marks[EDGES], pd.factorize(marks.label)[0]
     spans = marks[["item", "rater", *EDGES, "channel", *BOX_COLUMNS]].assign(kind=kind)
     last = raw.end.groupby(marks["item"]).transform("max")
-    for _ in range(2):
-        event = _link(widened(spans, width))
+    for margin in width, 0:
+        wide = widened(spans, width)
+        wide[EDGES] += [-margin, margin]
+        event = _link(wide)
         is_shared = event.duplicated(keep=False)
+        anchored = is_shared[marks.rater == ANCHOR].sum()
         for _ in range(4):  # one rater's offset shows in the others' residuals
             centres = spans[EDGES].groupby(event).transform("mean")
             offsets = (raw - centres).where(is_shared, axis=0).groupby(marks.rater).median()
-            zero = offsets.reindex([ANCHOR]).iloc[0].fillna(offsets.median())
-            offsets = (offsets - zero).round(6)
-            moved = raw - offsets.fillna(0).loc[marks.rater].to_numpy()
+            offsets -= offsets.median()
+            if anchored >= MIN_ANCHORED:
+                offsets -= offsets.loc[ANCHOR]
+            offsets = offsets.round(6).drop(ANCHOR, errors="ignore")
+            moved = raw - offsets.reindex(marks.rater).fillna(0).to_numpy()
             moved["end"] = moved.end.mask(raw.start == raw.end, moved.start)
             # What an offset would reverse, or push out of the recording, stays as it was marked.
             fits = (moved.start >= 0) & (moved.start <= moved.end) & (moved.end <= last)

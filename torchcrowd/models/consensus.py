@@ -124,7 +124,8 @@ class Consensus:
 
         Raters and classes are matched by name; `anchors` are in the fitted coding.
         """
-        return replace(self.latent.predict(self.recode(ratings), anchors), median=self.median)
+        belief = self.latent.to(ratings.device).predict(self.recode(ratings), anchors)
+        return replace(belief, median=self.median)
 
     @torch.no_grad()
     def audit(
@@ -150,7 +151,7 @@ class Consensus:
         raters = getattr(self.latent, "raters", None)
         if not isinstance(raters, OrdinalRaters) or self.classes is None or ratings.anonymous:
             return audit
-        cuts = raters.cut_points[0].cpu().numpy()[self.annotators.get_indexer(ratings.annotators)]
+        cuts = raters.cut_points[0].cpu().numpy()[match_ids(ratings.annotators, self.annotators)]
         table = pd.DataFrame(cuts, columns=[f"cut_{grade}" for grade in self.classes[1:]])
         # Cut points mean nothing unless the answers rise with the truth.
         table = table.where(audit.annotators["verdict"].isin(SOUND), axis=0)
@@ -158,7 +159,7 @@ class Consensus:
 
     def recode(self, ratings: Ratings) -> Ratings:
         """The same ratings with this model's classes, scale, retest counts and rater numbers."""
-        position = self.annotators.get_indexer(ratings.annotators)
+        position = match_ids(ratings.annotators, self.annotators)
         ratings = self.with_classes(discount_retests(ratings, self.retest_correlation[position]))
         raters = pd.RangeIndex(len(self.annotators) + 1)
         if not ratings.annotators.equals(self.annotators):
@@ -176,7 +177,7 @@ class Consensus:
             )
         if self.classes is None or ratings.classes is None or self.classes.equals(ratings.classes):
             return replace(ratings, classes=self.classes, scale=self.scale)
-        position = torch.tensor(self.classes.get_indexer(ratings.classes), device=ratings.device)
+        position = torch.tensor(match_ids(ratings.classes, self.classes), device=ratings.device)
         value = position[ratings.value]
         if (value < 0).any():
             unknown = ratings.classes[ratings.value[value < 0].unique().tolist()]
@@ -199,7 +200,7 @@ class Consensus:
         }
 
     @classmethod
-    def from_state(cls, state: dict[str, Any], device: torch.device) -> Consensus:
+    def from_state(cls, state: dict[str, Any]) -> Consensus:
         annotators = pd.Index(state["annotators"])
         classes = None if state["classes"] is None else pd.Index(state["classes"])
         latent = _new_latent(state["model"], annotators, classes)
@@ -211,7 +212,6 @@ class Consensus:
         # Format 1 took retests as independent, and the likeliest grade as the label.
         correlation = np.array(state.get("retest_correlation", [0.0] * (len(annotators) + 1)))
         median = state.get("median", False)
-        latent.to(device)
         return cls(state["model"], latent, annotators, classes, state["scale"], correlation, median)
 
 
@@ -501,14 +501,11 @@ class Aggregator(ABC):
     """The consensus of answers that are no ratings. After `fit`, `consensus_` is consensus.csv.
 
     A subclass names its `model` and `scale`, and the usual names of the `columns` that it reads.
-    Its `legends` explain review.csv and the raters' table in the report, and name the columns of
-    the latter to chart.
     """
 
     model: ClassVar[str]
     scale: ClassVar[str]
     columns: ClassVar[dict[str, tuple[str, ...]]]
-    legends: ClassVar[tuple[str, str, list[str]]]
     consensus_: pd.DataFrame
     audit_: AnswerAudit
     plain_: pd.Series

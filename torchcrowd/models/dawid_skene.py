@@ -1,7 +1,7 @@
 """The estimator for ratings without features."""
 
 from collections.abc import Mapping
-from dataclasses import field, replace
+from dataclasses import field
 from typing import Any, Self
 
 import numpy as np
@@ -10,7 +10,6 @@ import torch
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
-from torchcrowd.data.ids import match_ids
 from torchcrowd.data.ratings import Ratings, Scale, class_order
 from torchcrowd.devices import Device
 from torchcrowd.errors import InputError
@@ -117,13 +116,4 @@ class DawidSkene(BaseEstimator):
         # The fitted classes supply the order, which a few new ratings need not show.
         scale: Scale = "continuous" if self.classes_ is None else "nominal"
         ratings = Ratings.coerce(ratings, scale=scale)
-        ratings = replace(ratings, annotators=_spelt_as(self.model_.annotators, ratings.annotators))
-        if ratings.classes is not None and self.model_.classes is not None:
-            ratings = replace(ratings, classes=_spelt_as(self.model_.classes, ratings.classes))
         return ratings.items, self.model_.predict(ratings.to(self.ratings_.device))
-
-
-def _spelt_as(fitted: pd.Index, names: pd.Index) -> pd.Index:
-    """Rater 7 of a DataFrame is rater "7" of a file."""
-    pairs = zip(names, match_ids(names, fitted), strict=True)
-    return pd.Index([name if position < 0 else fitted[position] for name, position in pairs])

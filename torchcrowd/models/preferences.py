@@ -37,6 +37,7 @@ MAX_DENSE_ITEMS = 2000
 # in a tournament, their small gaps would pass for a small spread.
 MIN_SPREAD = 9.0
 ONE_SIDED = 2  # log odds
+LEFT, RIGHT = zip(*names.SIDES, strict=True)
 # The left item's share of the win, for a label that names no item.
 WORDS = {"left": 1, "a": 1, "right": 0, "b": 0} | dict.fromkeys(
     ["tie", "draw", "same", "equal", "both", "neither", "no preference", "="], 0.5
@@ -94,18 +95,7 @@ class BradleyTerry(Aggregator):
     """
 
     model, scale = "bradley_terry", "pairs"
-    columns: ClassVar = {
-        "left": ("left", "winner"),
-        "right": ("right", "loser"),
-        "label": names.CHOICE,
-        "tie": names.TIE,
-    }
-    legends = (
-        "More comparisons would help these most. `expected` is the score, and `sd` its error.",
-        "Keenness is 1 for a typical rater, 0 for one who guesses, and negative for one who "
-        "reverses the question. Side is the log odds of choosing the left of two equal items.",
-        ["keenness", "side"],
-    )
+    columns: ClassVar = {"left": LEFT, "right": RIGHT, "label": names.CHOICE, "tie": names.TIE}
 
     def _fit(self, answers: pd.DataFrame) -> None:
         sides, items = pd.concat([answers.left, answers.right]).factorize(sort=True)
@@ -251,7 +241,7 @@ def _anchor(table: pd.DataFrame, known: pd.Series) -> float:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class _Scores(Ratings):
+class PreferenceScores(Ratings):
     """A score for each item, and the `comparisons` that gave them."""
 
     comparisons: Any = None
@@ -280,7 +270,7 @@ def with_scores(table: LongTable) -> dict[str, Ratings]:
         scores[trait] = model.fit_predict(table.answers(trait))
         table.notes.extend(model.audit_.notes)
     return {
-        trait: _Scores(
+        trait: PreferenceScores(
             **vars(Ratings.coerce(labels, scale="continuous")), comparisons=table.answers(trait)
         )
         for trait, labels in pd.DataFrame(scores).items()

@@ -35,6 +35,7 @@ MIN_VOTE = 0.05
 CROWD_WORDS, TRANSCRIBER_WORDS = 20, 100
 CORRELATION = 0.2  # of errors on one word; it lowers the confidence, and changes no vote
 WORDS_PER_TRIAL = 4  # errors come in runs, so this many words test a transcriber once
+MIN_SPACED = 0.2  # if fewer of the transcripts have a space, each is one word, aligned by letter
 IN_DOUBT, MIN_RIVAL = 0.7, 0.1  # chances under which a word is marked, and over which a rival is
 
 # A word is a character of a script that has no spaces, or a run of any others. It keeps its marks
@@ -81,12 +82,6 @@ class WordVote(Aggregator):
         "item": names.ITEM,
         "label": (*names.LABEL, "text", "transcript", "transcription"),
     }
-    legends = (
-        "A word in doubt is in braces, before its rivals. An empty place means no word.",
-        "Accuracy is the share of words that agree with the consensus, on items that others "
-        "transcribed too.",
-        ["accuracy"],
-    )
 
     def _fit(self, answers: pd.DataFrame) -> None:
         item, items = answers["item"].factorize()
@@ -97,11 +92,12 @@ class WordVote(Aggregator):
         words = _split_words(texts)
         if words.empty:
             raise InputError("No transcript holds a word.")
-        is_long = np.bincount(words.text, minlength=len(item))[: len(item)] > MAX_WORDS
-        fault = (
-            f"the transcript has over {MAX_WORDS:,} words. Cut the recording into shorter items."
+        lengths = np.bincount(words.text, minlength=len(texts))
+        refuse_rows(
+            answers,
+            lengths[: len(item)] > MAX_WORDS,
+            f"the transcript has over {MAX_WORDS:,} words. Cut the recording into shorter items.",
         )
-        refuse_rows(answers, is_long, fault)
         votes = _align(words)
         votes["option"] = votes.groupby(["slot", "key"]).ngroup()
         # Each word is spelt and punctuated as by most of its voters.
@@ -113,7 +109,7 @@ class WordVote(Aggregator):
         repeats = answers.groupby(["item", "annotator"]).label.transform("size").to_numpy()
         share = 1 / repeats if len(annotators) > 1 else np.ones(len(item))
         voters = np.bincount(item, share)
-        tested = share * (texts.index.value_counts()[item].to_numpy() * share > 1)
+        tested = share * (np.bincount(texts.index, lengths > 0)[item] * share > 1)
         tempering = np.where(is_word, 1, GAP_VOTE) / (
             1 + CORRELATION * (voters[options["item"]] - 1)
         )
@@ -180,7 +176,8 @@ def _spell_out(options: pd.DataFrame) -> pd.DataFrame:
     is_shown = (options.chance > MIN_RIVAL) | ~options.slot.duplicated()
     doubts = options[is_shown & options.slot.map(best.chance < IN_DOUBT)]
     rivals = ("|" + doubts.typed.str.strip()).groupby(doubts.slot).sum().str[1:]
-    best["marked"] = ("{" + rivals + "} ").reindex(best.index).fillna(best.typed)
+    space = doubts.typed.str.replace(r".*\S", "", regex=True).groupby(doubts.slot).max()
+    best["marked"] = ("{" + rivals + "}" + space).combine_first(best.typed)
     best["chance"] = best.chance.where(best.key > 0)
     by_item = best.groupby("item")
     return pd.DataFrame(
@@ -195,17 +192,16 @@ def _spell_out(options: pd.DataFrame) -> pd.DataFrame:
 def _split_words(texts: pd.Series) -> pd.DataFrame:
     """A row per word: its `item` and `text`, the word as `typed`, and the `key` that it votes for.
 
-    `texts` are indexed by item. Where most of an item's have no space, its words are letters.
+    `texts` are indexed by item.
     """
     texts = texts.str.normalize("NFC").str.strip().str.replace(r"[\s\x1f]+", " ", regex=True)
-    by_letter = texts.str.contains(" ").groupby(level=0).transform("mean") < 0.5
-    # The last word may end up within the consensus, where it needs a space like the rest.
-    texts = texts.where(by_letter | texts.str.contains(f"[{_UNSPACED}]{_AFTER}$"), texts + " ")
-    letters, whole = (
-        pc.replace_substring_regex(pa.array(texts), f"(?:{word}){_AFTER}", "\\0\x1f")
-        for word in (_LETTER, _WORD)
-    )
-    pieces = pc.split_pattern(pc.if_else(by_letter.to_numpy(), letters, whole), "\x1f")
+    word = _LETTER
+    if texts.str.contains(" ").mean() >= MIN_SPACED:
+        word = _WORD
+        # The last word may end up within the consensus, where it needs a space like the rest.
+        texts = texts.where(texts.str.contains(f"[{_UNSPACED}]{_AFTER}$"), texts + " ")
+    parted = pc.replace_substring_regex(pa.array(texts), f"(?:{word}){_AFTER}", "\\0\x1f")
+    pieces = pc.split_pattern(parted, "\x1f")
     text = pc.list_parent_indices(pieces).to_numpy()
     typed = pc.list_flatten(pieces).dictionary_encode().to_pandas()
     keys = typed.cat.categories.str.casefold().str.replace("’", "'")

@@ -16,7 +16,7 @@ from torchcrowd.errors import InputError, listing
 from torchcrowd.raters.agreement import measure_agreement, measure_retests
 from torchcrowd.raters.base import anchor_numbers, confusion_counts
 from torchcrowd.raters.categorical import MAX_MATRIX_CELLS
-from torchcrowd.raters.dependence import discount_retests, find_retests, has_retests
+from torchcrowd.raters.dependence import discount_retests, find_retests, has_retests, has_unlike
 from torchcrowd.raters.effects import rater_totals
 from torchcrowd.raters.gaussian import Normal
 from torchcrowd.raters.panels import find_panels, link_strength
@@ -86,7 +86,7 @@ class Audit:
     def screened_out(self) -> list[Any]:
         """The raters who fail the anchors."""
         table = self.annotators
-        return table["annotator"][table["screened_out"]].tolist() if "screened_out" in table else []
+        return table.annotator[table.screened_out].tolist() if "screened_out" in table else []
 
     @cached_property
     def review(self) -> pd.DataFrame:
@@ -278,13 +278,10 @@ def give_verdicts(
 
 def _is_constant(ratings: Ratings, skill: Skill) -> np.ndarray:
     """[annotators]: who gives one answer to many items, some of which clearly differ."""
-    annotator, value = ratings.annotator.numpy(), ratings.value.numpy()
-    last_answer = np.zeros(len(ratings.annotators))
-    last_answer[annotator] = value
-    changes = np.bincount(annotator, value != last_answer[annotator], len(last_answer))
     items = rater_totals(ratings).round().numpy()
+    changes = has_unlike(ratings.annotator, ratings.value, len(items))
     misses = (items * (1 - skill.columns.get("accuracy", 0))).round(9)
-    return (changes == 0) & (items >= MIN_CONSTANT_RUN) & (misses >= MIN_OTHER_TRUTHS)
+    return ~changes & (items >= MIN_CONSTANT_RUN) & (misses >= MIN_OTHER_TRUTHS)
 
 
 def _swap_scores(counts: np.ndarray) -> np.ndarray:

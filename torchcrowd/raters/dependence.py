@@ -137,6 +137,12 @@ def differences(ratings: Ratings, group: np.ndarray, weight: np.ndarray) -> np.n
     return size * squares + np.bincount(group, weight * squares)[group]
 
 
+def has_unlike(group: Tensor, value: Tensor, groups: int) -> np.ndarray:
+    """[groups]: whether its values differ."""
+    one_of_each = value.new_zeros(groups).scatter(0, group, value)
+    return np.bincount(group, value != one_of_each[group], groups) > 0
+
+
 def same_class_totals(ratings: Ratings, group: np.ndarray, weight: np.ndarray) -> np.ndarray:
     """[ratings]: the summed `weight` of those in the same `group` that name the same class."""
     cell = np.unique(group * ratings.class_count + ratings.value.numpy(), return_inverse=True)[1]

@@ -156,6 +156,13 @@ def _train(config: TrainOptions, metrics: Metrics) -> Sentences:
         yield from _detector(config, metrics)
         return
     yield from _by_trait(metrics, _data)
+    if metrics["matched_marks"]:
+        yield "The items are events, into which the annotators' overlapping time marks are matched."
+    if metrics["preferences"]:
+        yield (
+            "The labels are scores from paired comparisons (Bradley and Terry, 1952), which each "
+            "fold fits again without the comparisons of its held-out items."
+        )
     yield from _by_trait(metrics, _agreement)
     if config.anchors is not None:
         yield "Items with a known answer (anchors) are fixed at it."

@@ -1,11 +1,9 @@
 """Report sections on ratings: the audit, scores against gold, and a listening test's systems."""
 
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from torchcrowd.data.audio import Clip
@@ -15,7 +13,7 @@ from torchcrowd.errors import listing
 from torchcrowd.evaluation.metrics import format_score
 from torchcrowd.events.marks import TimeMarks
 from torchcrowd.raters.audit import FAULTS, AnswerAudit, Audit
-from torchcrowd.raters.dependence import first_ratings
+from torchcrowd.raters.dependence import first_ratings, has_unlike
 from torchcrowd.raters.systems import Comparison
 from torchcrowd.report.excerpts import Spectrogram
 from torchcrowd.report.figures import Picture, calibration_picture, interval_figure
@@ -43,12 +41,20 @@ AGREEMENT_NAMES = {
     "retest_alpha": "Intra-rater alpha: each rater with their own retests",
 }
 WITH_INTERVALS = "accuracy sensitivity specificity noise bias slope keenness side"
+# By a column of the raters' table.
+LEGENDS = {
+    "noise": "Bias is a rater's offset from the average rater on the same items. Slope is how far "
+    "their answers move when the consensus moves by 1, and noise is their SD about that line.",
+    "keenness": "Keenness is 1 for a typical rater, 0 for one who guesses, and negative for one "
+    "who reverses the question.",
+    "side": "Side is the log odds of choosing the left of two equal items.",
+}
 # Each with the plain rule that it is set against.
 LEADING_SCORES = {
-    "accuracy": "vote",
-    "rmse": "mean",
-    "rank_correlation": "share of wins",
-    "word_error": "first transcript",
+    "accuracy": "the plain vote",
+    "rmse": "the plain mean",
+    "rank_correlation": "the share of wins",
+    "word_error": "the first transcript",
 }
 
 
@@ -63,54 +69,58 @@ def rater_sections(
         finding = "Each item has one label and no named rater, so there is nothing to compare."
         advice = "To measure the labels' quality, have some items rated by two people."
         return [Section("Agreement", [finding], finding, advice)]
-    cards = [] if ratings.anonymous else [_raters_section(audit, ratings)]
-    return [_agreement_section(audit, len(ratings)), *cards, _review_section(audit, ratings, clips)]
-
-
-def answer_sections(
-    audit: AnswerAudit, items: int, review_legend: str, rater_legend: str, charted: list[str]
-) -> list[Section]:
-    """For answers that are no ratings. `charted` are columns of the raters' table."""
-    sections = [
-        _agreement_section(audit, items),
-        Section("Most in doubt", [review_legend, Tabular(audit.review.head(MAX_REVIEWED))]),
+    legends = list(audit.notes)
+    if ratings.classes is not None and ratings.class_count == 2:
+        legends.append(f"Sensitivity is the accuracy on the class {ratings.classes[1]}.")
+    return [
+        _agreement_section(audit, len(ratings)),
+        *_raters_section(audit.annotators, legends, audit.counts, ratings.classes),
+        _review_section(audit, ratings, clips),
     ]
-    if len(audit.annotators):
-        sections.append(_verdicts_section(audit.annotators, [rater_legend], charted))
-    return sections
+
+
+def answer_sections(audit: AnswerAudit) -> list[Section]:
+    """For preferences or transcripts."""
+    table, legends = audit.review, []
+    if "marked" in table:
+        legend = "A word in doubt is in braces, before its rivals. An empty place means no word."
+        result = Section("Most in doubt", [legend, Tabular(table.head(MAX_REVIEWED))])
+        legends.append("Accuracy is the share of words that agree with the consensus.")
+    else:
+        ranking = table.sort_values([*table.filter(["group"]), "expected"], ascending=False)
+        legend = "The most preferred come first. The score is expected, and sd is its error."
+        result = Section("Ranking", [*audit.notes, legend, Tabular(ranking)])
+    agreement = _agreement_section(audit, len(table))
+    return [result, agreement, *_raters_section(audit.annotators, legends)]
 
 
 def marks_sections(fit: TimeMarks) -> list[Section]:
     """Of `aggregate` on time marks."""
-    scores = {
-        AGREEMENT_NAMES[name]: score.get("reason") or format_score(score)
-        for name, score in fit.agreement_.items()
-    }
+    audit = fit.audit()
     finding = (
         f"The marks give {len(fit.consensus_):,} events, and {len(fit.rejected_):,} more are "
-        f"rejected. Event F between annotators: {scores['Event F']}."
+        "rejected. Event F between annotators: "
+        f"{_format_agreement(audit.agreement['pairwise_event_f'])}."
     )
     advice = "Take the events from consensus.csv. Check the most disputed stretches, below."
     agreement: list[Block] = [
         "Event F is the chance that an event marked by one annotator is marked by another. The "
-        "others measure agreement on its label. The intervals are 95%.",
-        Tabular(pd.DataFrame(scores.items(), columns=["statistic", "value"])),
+        "others measure agreement on its label.",
+        _agreement_table(audit),
     ]
-    mistakes = fit.confusions_.query("truth != label and count >= 1").nlargest(
-        MAX_REVIEWED, "count"
-    )
+    mistakes = fit.confusions_.query("truth != label and count >= 1")
     annotators: list[Block] = [
         "Recall allows for the events that everyone missed. Offsets are in seconds, and positive "
         "is late.",
-        Tabular(fit.annotators_),
+        Tabular(audit.annotators),
     ]
     if len(mistakes):
-        annotators.append(Tabular(mistakes, "The commonest confusions"))
+        commonest = mistakes.nlargest(MAX_REVIEWED, "count")
+        annotators.append(Tabular(commonest, "The commonest confusions"))
 
-    events = pd.concat([fit.consensus_, fit.rejected_]).sort_index()
+    events = audit.review.sort_index()
     seconds = min(EVENTS_A_STRETCH * fit.width_, MAX_STRETCH)
-    doubt = 1 - np.maximum(events.confidence, 1 - events.p_event)
-    stretches = doubt.groupby([events.path, events.start // seconds * seconds]).sum()
+    stretches = events.doubt.groupby([events.path, events.start // seconds * seconds]).sum()
     cards = []
     for path, start in stretches.nlargest(STRETCHES_DRAWN).index:
         stretch = Clip("", Path(path), max(start - seconds / 4, 0), start + 1.25 * seconds)
@@ -138,13 +148,16 @@ def summary_table(metrics: dict[str, dict[str, Any]]) -> pd.DataFrame:
 
 
 def gold_section(gold: dict[str, Any], reliability: pd.DataFrame | None) -> Section:
-    rows = [
-        (name, format_score(score), format_score(gold["plain"][name]))
-        for name, score in gold["scores"].items()
-    ]
+    name = next(name for name in LEADING_SCORES if name in gold["scores"])
+    rule = LEADING_SCORES[name]
+    table = pd.DataFrame({"consensus": gold["scores"], rule: gold["plain"]}).map(format_score)
+    finding = (
+        f"On {gold['items']:,} items with a known answer, the {name.replace('_', ' ')} of the "
+        f"consensus is {table.consensus[name]}, and that of {rule} is {table[rule][name]}."
+    )
     blocks: list[Block] = [
         f"{gold['items']:,} items have gold, which the fit never saw. The intervals are 95%.",
-        Tabular(pd.DataFrame(rows, columns=["metric", "consensus", "plain vote or mean"])),
+        Tabular(table.reset_index(names="metric")),
     ]
     if reliability is not None:
         blocks += [
@@ -154,12 +167,6 @@ def gold_section(gold: dict[str, Any], reliability: pd.DataFrame | None) -> Sect
             calibration_picture(reliability, "calibration"),
             Tabular(reliability),
         ]
-    name = next(name for name in LEADING_SCORES if name in gold["scores"])
-    finding = (
-        f"On {gold['items']:,} items with a known answer, the {name} of the consensus is "
-        f"{format_score(gold['scores'][name])}, and that of the plain {LEADING_SCORES[name]} is "
-        f"{gold['plain'][name]['value']:.3f}."
-    )
     return Section("Against gold", blocks, finding)
 
 
@@ -215,12 +222,16 @@ def systems_section(comparison: Comparison, method: str) -> Section:
     return Section(f"By {keys[0]}", blocks, finding, advice)
 
 
+def _format_agreement(statistic: dict[str, Any]) -> str:
+    return statistic.get("reason") or format_score(statistic)
+
+
+def _agreement_table(audit: Audit | AnswerAudit) -> Tabular:
+    values = pd.Series(audit.agreement, name="value (95% interval)").map(_format_agreement)
+    return Tabular(values.rename(AGREEMENT_NAMES).rename_axis("statistic").reset_index())
+
+
 def _agreement_section(audit: Audit | AnswerAudit, items: int) -> Section:
-    rows = [
-        (AGREEMENT_NAMES[name], statistic.get("reason") or format_score(statistic))
-        for name, statistic in audit.agreement.items()
-    ]
-    table = pd.DataFrame(rows, columns=["statistic", "value (95% interval)"])
     legend = "1 is perfect agreement and 0 is chance. Between raters, retests are left out."
     alpha = audit.agreement["krippendorff_alpha"]
     finding = f"The raters' agreement on {items:,} items "
@@ -229,44 +240,31 @@ def _agreement_section(audit: Audit | AnswerAudit, items: int) -> Section:
     else:
         finding += f"is {alpha['value']:.2f} (Krippendorff's alpha: 1 is perfect, 0 is chance)."
     if len(audit.annotators):
-        flagged = audit.annotators["verdict"].isin(FAULTS)
+        flagged = audit.annotators.verdict.isin(FAULTS)
         finding += f" Flagged as unreliable: {flagged.sum():,} of {len(flagged):,} raters."
     advice = "Take the labels from consensus.csv. More ratings help most at the top of review.csv."
-    return Section("Agreement", [legend, Tabular(table)], finding, advice)
+    return Section("Agreement", [legend, _agreement_table(audit)], finding, advice)
 
 
-def _raters_section(audit: Audit, ratings: Ratings) -> Section:
-    legends = list(audit.notes)
-    if ratings.scale != "nominal":
-        legends.append(
-            "Bias is a rater's offset from the average rater on the same items. Slope is how far "
-            "their answers move when the consensus moves by 1, and noise is their SD about that "
-            "line."
-        )
-    if ratings.classes is not None and ratings.class_count == 2:
-        legends.append(f"Sensitivity is the accuracy on the class {ratings.classes[1]}.")
-    charted = ["noise", "bias"] if "noise" in audit.annotators else ["accuracy"]
-    confusion = partial(_confusion, audit, ratings)
-    return _verdicts_section(audit.annotators, legends, charted, confusion)
-
-
-def _verdicts_section(
-    table: pd.DataFrame,
-    legends: list[str],
-    charted: list[str],
-    confusion: Callable[[int], list[Block]] = lambda row: [],
-) -> Section:
-    table = table.assign(flagged=table["verdict"].isin(FAULTS))
-    counts = table["verdict"].value_counts()
-    verdicts = ", ".join(f"{count:,} {verdict}" for verdict, count in counts.items())
+def _raters_section(
+    table: pd.DataFrame, legends: list[str], counts: Any = None, classes: Any = None
+) -> list[Section]:
+    """Nothing if the raters have no names. `counts` is [annotators, truth, observed], or None."""
+    if table.empty:
+        return []
+    table = table.assign(flagged=table.verdict.isin(FAULTS))
+    tally = table.verdict.value_counts().items()
+    verdicts = ", ".join(f"{count:,} {verdict}" for verdict, count in tally)
     blocks: list[Block] = [
         f"Verdicts: {verdicts}. Raters are measured against the consensus, with 95% intervals.",
         *legends,
+        *(LEGENDS[column] for column in table.filter(LEGENDS)),
     ]
+    charted = ["noise", "bias"] if "noise" in table else ["accuracy", "keenness", "side"]
     for column in table.filter(charted):
         ranked = table.sort_values(column, ascending=column == "accuracy")
         caption = f"The {len(table):,} raters, by {column}. The flagged are red."
-        chart = interval_figure(ranked, ranked["annotator"], column)
+        chart = interval_figure(ranked, ranked.annotator, column)
         blocks.append(Picture(chart, caption, f"all raters {column}"))
     legend = "Each card is a rater."
     if len(table) > MAX_CARDS:
@@ -275,20 +273,20 @@ def _verdicts_section(
         table = pd.concat([flagged, others.nlargest(MAX_CARDS - len(flagged), "ratings")])
         legend = "The busiest of the flagged raters, then of the others. annotators.csv has all."
     blocks.append(legend)
-    blocks += [_card(rater, confusion(row)) for row, rater in table.iterrows()]
-    return Section("Raters", blocks)
+    for row, rater in table.iterrows():
+        lines = _describe_rater(rater)
+        if counts is not None and len(classes) <= MAX_HEATMAP_CLASSES and counts[row].any():
+            lines.append(Heatmap(pd.DataFrame(counts[row], classes, classes), "consensus", "said"))
+        blocks.append(Card(str(rater.annotator), lines, rater.verdict, rater.flagged))
+    return [Section("Raters", blocks)]
 
 
-def _card(rater: pd.Series, confusion: list[Block]) -> Card:
-    detail = f"; {rater['detail']}" if rater["detail"] else ""
-    lines = [f"{rater['ratings']:,} ratings{detail}"]
+def _describe_rater(rater: pd.Series) -> list[Block]:
+    detail = f"; {rater.detail}" if rater.detail else ""
+    lines: list[Block] = [f"{rater.ratings:,} ratings{detail}"]
     for name in WITH_INTERVALS.split():
-        if pd.notna(rater.get(f"{name}_low")):
-            score = {
-                "value": rater[name],
-                "low": rater[f"{name}_low"],
-                "high": rater[f"{name}_high"],
-            }
+        if pd.notna(low := rater.get(f"{name}_low")):
+            score = {"value": rater[name], "low": low, "high": rater[f"{name}_high"]}
             lines.append(f"{name.capitalize()} {format_score(score)}")
     if rater.get("retests"):
         parts = [
@@ -296,23 +294,13 @@ def _card(rater: pd.Series, confusion: list[Block]) -> Card:
             for name in ("alpha", "agreement", "SD")
             if pd.notna(value := rater.get(f"retest_{name.lower()}"))
         ]
-        lines.append(f"{rater['retests']:,} retests: {', '.join(parts)}")
-    return Card(str(rater["annotator"]), [*lines, *confusion], rater["verdict"], rater["flagged"])
-
-
-def _confusion(audit: Audit, ratings: Ratings, row: int) -> list[Block]:
-    if audit.counts is None or ratings.class_count > MAX_HEATMAP_CLASSES:
-        return []
-    counts = pd.DataFrame(audit.counts[row], ratings.classes, ratings.classes)
-    return [Heatmap(counts, "consensus", "said")] if audit.counts[row].any() else []
+        lines.append(f"{rater.retests:,} retests: {', '.join(parts)}")
+    return lines
 
 
 def _review_section(audit: Audit, ratings: Ratings, clips: Mapping[Any, Clip] | None) -> Section:
     first = first_ratings(ratings.to("cpu"))
-    item, value = first.item.numpy(), first.value.numpy()
-    any_answer = np.zeros(len(ratings))
-    any_answer[item] = value
-    is_disputed = np.bincount(item, value != any_answer[item], len(ratings)) > 0
+    is_disputed = has_unlike(first.item, first.value, len(ratings))
     if not is_disputed.any():
         return Section("Most disputed items", ["No two raters differ on any item."])
     table = audit.review[is_disputed[ratings.items.get_indexer(audit.review["item"])]]
@@ -353,5 +341,5 @@ def _summary(metrics: dict[str, Any]) -> dict[str, str]:
     for name, rule in LEADING_SCORES.items():
         if name in gold["scores"]:
             rows[f"{name} on gold"] = format_score(gold["scores"][name])
-            rows[f"{name} of the plain {rule}"] = format_score(gold["plain"][name])
+            rows[f"{name} of {rule}"] = format_score(gold["plain"][name])
     return rows

@@ -22,6 +22,7 @@ from torchcrowd.data.spans import as_manifest, span_clips
 from torchcrowd.data.tables import write_table
 from torchcrowd.errors import InputError, listing
 from torchcrowd.evaluation.prediction import stack_traits
+from torchcrowd.events.marks import MATCHED_FILE
 from torchcrowd.options import changed_flags, subset
 from torchcrowd.report.listening.page import Card, Excerpt, Form, choice, slider
 from torchcrowd.review.answers import (
@@ -136,12 +137,15 @@ def _next_ratings(run: Path, config: ListenConfig, context: Context) -> Form:
 
     assert config.out
     labels, copy = as_paths(earlier.labels), config.out / EARLIER
+    audio: list = []
+    if (run / MATCHED_FILE).exists():  # the ratings are of the events, not of the raw marks
+        labels, audio = [], ["--audio", run / MATCHED_FILE]
     if not labels:  # They were in the manifest or the features, which --labels would set aside.
         table = stack_traits({trait: ratings.to_frame() for trait, ratings in queue.traits.items()})
         write_table(table.drop(columns="count", errors="ignore"), context.folder / EARLIER)
     elif copy in labels:  # It must outlive the run that this one replaces.
         shutil.copy(copy, context.folder)
-    next_step = _rerun(run, "--labels", *labels or [copy])
+    next_step = _rerun(run, *audio, "--labels", *labels or [copy])
     if earlier.raters and config.annotator not in earlier.raters:
         next_step += "--raters", *earlier.raters, config.annotator or "NAME"
     form = _ratings(queue.table, queue.clips, questions, next_step, config)

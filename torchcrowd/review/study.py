@@ -15,7 +15,7 @@ from torchcrowd.data.audio import Clip
 from torchcrowd.data.dataset import load_dataset, recordings_of
 from torchcrowd.data.ids import match_ids, near_matches
 from torchcrowd.data.manifest import Manifest, read_manifest
-from torchcrowd.data.options import AudioOptions, DatasetOptions, TableOptions
+from torchcrowd.data.options import OTHER_ANSWERS, AudioOptions, DatasetOptions, TableOptions
 from torchcrowd.data.paths import moved_with_run
 from torchcrowd.data.ratings import VECTORS, Ratings
 from torchcrowd.data.sheets.answers import what_pages_say
@@ -78,11 +78,18 @@ def read_study(run: Path, audio: AudioOptions, device: str, say: Say) -> Study:
             f"{run} holds no consensus. Give the --out folder of one `train` or `aggregate` run."
         )
     config = read_config(run)
-    if (run / "rejected.csv").exists():
-        raise InputError(f"{run} is of time marks. Check them with --export, in Raven or Praat.")
+    metrics = json.loads((run / "metrics.json").read_bytes())
+    traits = metrics.get("traits", {ONLY_TRAIT: metrics}).values()
+    scales = [trait["scale"] for trait in traits]
+    if "marks" in metrics or metrics.get("preferences") or scales[0] in OTHER_ANSWERS:
+        raise InputError(
+            f"{run} holds no ratings, and a page cannot ask for preferences, transcripts or time "
+            "marks. Collect those in your own tool. To check marks, use --export."
+        )
     if (run / MATCHED_FILE).exists():  # the items are the events that the marks were matched into
         config = replace(config, audio=run / MATCHED_FILE)
-    stored = load_bundle(run / STUDY_FILE) if (run / STUDY_FILE).exists() else _migrate(run, config)
+    path = run / STUDY_FILE
+    stored = load_bundle(path) if path.exists() else _migrate(run, config, scales)
     if stored["format"] != FORMAT:
         raise InputError(f"{run} was written by a later release. Upgrade torchcrowd.")
     lists = json.loads(stored["lists"].tobytes())
@@ -97,8 +104,8 @@ def read_study(run: Path, audio: AudioOptions, device: str, say: Say) -> Study:
             raise
         say(f"The recordings are sought where the run found them. {error}")
         clips = {
-            item: Clip(item, Path(moved_with_run(run, path)), *span)
-            for item, path, *span in lists["clips"]
+            item: Clip(item, Path(moved_with_run(run, file)), *span)
+            for item, file, *span in lists["clips"]
         }
         systems = NO_SYSTEMS
     unrated = pd.Index(list(clips), dtype="str").difference(rated, sort=False)
@@ -125,9 +132,9 @@ def read_study(run: Path, audio: AudioOptions, device: str, say: Say) -> Study:
             forecast=_predictions_for(ratings, trait, forecasts).to_numpy(),
             anchors=pd.Series(packed["anchors"], dtype=float).reindex(range(len(items))).to_numpy(),
         )
-    undecided, scales, instructions = lists["pages"]
+    undecided, asked, instructions = lists["pages"]
     return Study(
-        items, posteriors, clips, undecided, scales, instructions, systems, config.ignore_case
+        items, posteriors, clips, undecided, asked, instructions, systems, config.ignore_case
     )
 
 
@@ -229,17 +236,11 @@ def _narrowest(values: torch.Tensor) -> torch.Tensor:
     return values
 
 
-def _migrate(run: Path, config: Any) -> dict:
+def _migrate(run: Path, config: Any, scales: list) -> dict:
     """Releases 0.1.0 and 0.2.0 stored no ratings, so they are read from the run's inputs.
 
     The flags may leave open the scale and the order of grades that the run settled on.
     """
-    metrics = json.loads((run / "metrics.json").read_bytes())
-    scales = [trait["scale"] for trait in metrics.get("traits", {ONLY_TRAIT: metrics}).values()]
-    if not set(scales) <= {"nominal", "ordinal", "continuous"}:
-        raise InputError(
-            f"{run} holds no ratings, and a page cannot ask for preferences, transcripts or marks."
-        )
     options = subset(config, DatasetOptions)
     consensus = _read_predictions(run / "consensus.csv", options)
     classes = consensus.filter(regex="^p_").columns.str.removeprefix("p_")
@@ -260,7 +261,7 @@ def _migrate(run: Path, config: Any) -> dict:
         return _pack(traits, config, {})
     except InputError as error:
         if config.ticks is None:  # 0.2.0 inferred it, and the run's classes show how
-            return _migrate(run, replace(config, ticks=set(classes) == set(TAG_CLASSES)))
+            return _migrate(run, replace(config, ticks=set(classes) == set(TAG_CLASSES)), scales)
         raise InputError(
             f"{run} holds no copy of its ratings, and they cannot be read again. {error}\n"
             "Restore them; or run it again, with any flag named above, and listen to the new run: "
