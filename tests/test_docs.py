@@ -2,6 +2,7 @@ import re
 import shlex
 import shutil
 import subprocess
+import sys
 from importlib import import_module
 from pathlib import Path
 
@@ -46,6 +47,10 @@ def test_a_pages_examples_run_and_its_links_lead_somewhere(page, study, tmp_path
     for language, block in re.findall(r"^```(\w*)\n(.*?)^```", text, re.M | re.S):
         if language == "bash":
             run_shell(block)
+        elif language == "python" and block.startswith("# Without torchcrowd"):
+            barred = ["torchcrowd", "gpytorch", "torchaudio"]
+            barring = f"import sys; sys.modules.update(dict.fromkeys({barred}))\n"
+            subprocess.run([sys.executable, "-c", barring + block], check=True)
         elif language == "python":
             exec(block, names)
         elif language == "yaml" and (named := re.match(r"# (\S+\.yaml)", block)):

@@ -82,6 +82,17 @@ def test_other_architectures_stop_before_their_last_norm(tmp_path, speech_like):
     )
 
 
+def test_a_last_layer_with_another_frame_rate_keeps_time_and_is_not_mixed(tmp_path):
+    model = save_tiny(tmp_path, transformers.Wav2Vec2Model, add_adapter=True)
+    wave = torch.randn(8 * 16000, generator=torch.Generator().manual_seed(0))
+    analysis = frame_analysis(settings(tmp_path, layer=6))
+    assert analysis.per_second == 50 / 2**3
+    theirs = whole_model(model, wave).last_hidden_state[0]
+    np.testing.assert_allclose(analysis([wave])[0][:, 1:], theirs, atol=1e-4)
+    with pytest.raises(InputError, match=r"another frame rate.*--layer 6 alone"):
+        frame_analysis(settings(tmp_path, layer=[1, 6]))
+
+
 def test_upper_layers_are_dropped(tiny):
     assert len(frame_analysis(settings(tiny[0], layer=1)).encoder.model.encoder.layers) == 2
 

@@ -1,3 +1,4 @@
+import os
 import pickle
 import re
 import shutil
@@ -15,9 +16,10 @@ from hypothesis import strategies as st
 from torchcrowd import InputError
 from torchcrowd import parallel as threads
 from torchcrowd.cli import main
-from torchcrowd.data.audio import Clip, read_audio
+from torchcrowd.data.audio import Clip, cut_spans, read_audio
+from torchcrowd.data.cache import FeatureCache
 from torchcrowd.features import engine
-from torchcrowd.features.analysis import Analysis, Cutter
+from torchcrowd.features.analysis import Analysis, cut_into_pieces
 from torchcrowd.features.extract import extract_features
 from torchcrowd.features.formulas.formula_set import FormulaSet
 from torchcrowd.features.frames import frame_features, frames_of_files
@@ -145,6 +147,23 @@ def test_a_half_written_entry_is_computed_again(clips, empty_cache, damage):
     assert len(entries) == 8 and extract_features(clips, SETTINGS).equals(first)
 
 
+def test_the_cache_keeps_its_newest_entries_within_its_limit(clips, empty_cache, monkeypatch):
+    monkeypatch.setenv("TORCHCROWD_CACHE_GB", "0.001")
+    cache, values = FeatureCache(), np.ones(15_000, np.float32)
+    for number in range(50):
+        cache.write(clips[0], (number,), values)
+        entries = [path for path in empty_cache.rglob("*") if path.is_file()]
+        assert sum(path.stat().st_size for path in entries) <= 1e6
+        for path in entries:  # a day passes
+            os.utime(path, (path.stat().st_atime - 86400,) * 2)
+    kept = [number for number in range(50) if cache.read(clips[0], (number,)) is not None]
+    assert kept == list(range(50 - len(kept), 50)) and len(kept) >= 14
+
+    monkeypatch.setenv("TORCHCROWD_CACHE_GB", "ten")
+    with pytest.raises(InputError, match="TORCHCROWD_CACHE_GB"):
+        FeatureCache()
+
+
 def test_runs_may_share_a_cache(clips):
     with ThreadPoolExecutor(3) as pool:
         tables = list(pool.map(lambda _: extract_features(clips, SETTINGS), range(3)))
@@ -185,18 +204,21 @@ def test_a_decoder_thread_passes_its_error_on():
 
 
 @given(
-    size=st.integers(1, 30), hop=st.integers(1, 30), blocks=st.lists(st.integers(0, 90), max_size=6)
+    size=st.integers(1, 30),
+    hop=st.integers(1, 30),
+    blocks=st.lists(st.integers(0, 90), max_size=6),
+    stated=st.integers(0, 500),
 )
-def test_pieces_hold_each_frame_once(size, hop, blocks):
+def test_pieces_hold_each_frame_once_whatever_the_header_states(size, hop, blocks, stated):
     def frames(samples):
         return [tuple(samples[k : k + size]) for k in range(0, len(samples) - size + 1, hop)]
 
     samples = torch.arange(sum(blocks))
     analysis = feature_set("mfcc", SETTINGS)
     analysis.framing, analysis.piece_samples = Framing(size, hop), 40
-    cutter = Cutter(analysis)
-    groups = [group for block in samples.split([*blocks, 0]) for group in cutter.push(0, block)]
-    pieces = [piece.tolist() for group in [*groups, *cutter.finish()] for piece in group.waves]
+    spans = cut_into_pieces([analysis], [[0, 2**62]], stated)
+    stream = (block.numpy() for block in samples.split([*blocks, 0]))
+    pieces = [piece.tolist() for _, piece in cut_spans(stream, spans)]
     assert [frame for piece in pieces for frame in frames(piece)] == frames(samples.tolist())
 
 

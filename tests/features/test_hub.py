@@ -64,6 +64,12 @@ def test_the_encoder_set_alone_means_auto(downloaded, saved_clip, speech_like):
     assert settings.encoder == RECOMMENDED_ENCODER
 
 
+def test_what_auto_downloaded_is_found_offline_by_its_name(downloaded):
+    folder = downloaded(RECOMMENDED_ENCODER)
+    shutil.rmtree(folder.parents[1] / "refs")  # the download of a commit names no branch
+    assert pretrained.pinned_name("openai/whisper-base") == RECOMMENDED_ENCODER
+
+
 def test_offline_the_message_says_how_to_supply_a_folder(downloaded):
     with pytest.raises(
         InputError, match=r"(?s)hf download openai/whisper-base --revision e379.*--encoder FOLDER"

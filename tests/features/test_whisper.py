@@ -126,12 +126,21 @@ def test_a_clip_has_statistics_of_every_layer_and_passes_gradients(whisper, spee
     assert values.isfinite().all() and wave.grad.isfinite().all() and wave.grad.any()
 
 
-def test_the_commands_shorter_products_stay_close(tmp_path, speech_like):
-    analysis = frame_analysis(FrameOptions(rate=16000, encoder=save_whisper(tmp_path, 256)[0]))
-    (exact,) = analysis([speech_like()])
+def test_shorter_products_stay_close_and_are_cached_apart(
+    tmp_path, speech_like, saved_clip, empty_cache, monkeypatch
+):
+    encoder = save_whisper(tmp_path, 256)[0]
+    settings = FeatureOptions(rate=16000, sets=["encoder"], encoder=encoder)
+    clips, found = [saved_clip("a", speech_like())], []
+    monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: True)
+    for is_fast in (True, False):
+        monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda fast=is_fast: fast)
+        with torch.autocast("cpu", torch.bfloat16):  # a caller's must not reach the cache
+            found.append(torch.tensor(extract_features(clips, settings, device="cpu").to_numpy()))
     with torch.inference_mode():
-        (reduced,) = analysis([speech_like()])
-    assert (reduced - exact).norm() < 0.01 * exact.norm()
+        exact = feature_set("encoder", settings)([speech_like()])
+    torch.testing.assert_close(found[1], exact)
+    assert 1e-4 < (found[0] - exact).norm() / exact.norm() < 0.01
 
 
 def test_a_model_of_the_first_release_still_hears_30_seconds(whisper, speech_like):

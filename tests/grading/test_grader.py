@@ -9,7 +9,8 @@ import torch
 from scipy.io import wavfile
 
 import torchcrowd
-from torchcrowd.data.audio import Clip
+from torchcrowd.data.audio import Clip, read_audio
+from torchcrowd.data.media import IN_MEMORY
 
 STORED = Path(__file__).parents[1] / "stored/v1"
 TABLE_MODELS = ["blend", "continuous", "ensemble", "lda", "majority", "pairwise", "pca", "traits"]
@@ -91,6 +92,30 @@ def test_lists_and_waveforms_answer_as_the_files_do(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("rate", "channels", "kind"), [(44100, 2, "int16"), (22050, 3, "float32"), (16000, 1, "uint8")]
+)
+def test_waveforms_are_heard_as_files_are_and_never_written(
+    rate, channels, kind, tmp_path, monkeypatch
+):
+    model = torchcrowd.load(STORED / "models/voices")
+    vowel = np.tile(read_audio(Clip("", PATHS[0]), rate), 3)
+    quiet = np.random.default_rng(0).normal(0, 1e-3, 7 * rate)
+    samples = np.outer([1, -0.5, 0.2][:channels], np.r_[quiet, vowel, quiet])  # one is inverted
+    pcm = {"int16": samples * 32767, "uint8": samples * 127 + 128}.get(kind, samples).astype(kind)
+    wavfile.write(tmp_path / "0.wav", rate, pcm.T)
+    wanted = model.measure(tmp_path / "0.wav")
+    events = model.detect(tmp_path / "0.wav", reject=False)
+
+    monkeypatch.setenv("TORCHCROWD_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "no such folder"))
+    torch.testing.assert_close(model.measure([pcm], rate=rate), wanted, atol=1e-3, rtol=1e-4)
+    found = model.detect([pcm], rate=rate, reject=False)
+    columns = ["start", "end", "expected"]
+    pd.testing.assert_frame_equal(found[columns], events[columns], atol=1e-4)
+    assert len(found) and not IN_MEMORY and not (tmp_path / "cache").exists()
+
+
+@pytest.mark.parametrize(
     ("name", "audio", "rate", "cause"),
     [
         ("voices", np.ones(8000), None, "Pass rate="),
@@ -98,6 +123,9 @@ def test_lists_and_waveforms_answer_as_the_files_do(tmp_path):
         ("voices", np.ones((8000, 2)), 8000, r"Give \[items, samples\]"),
         ("voices", np.arange(8000), 8000, "int64"),
         ("voices", np.full(8000, np.nan), 8000, "NaN"),
+        ("voices", np.zeros(8000), 8000, "waveform 0: it is silent"),
+        ("voices", np.zeros(0), 8000, "no length"),
+        ("voices", Clip("early", PATHS[0], -1.0, 0.2), None, "start"),
         ("voices", [], None, "empty"),
         ("voices", PATHS * 2, None, "List each item once"),
         ("lda", np.ones((3, 99)), None, "in that order"),

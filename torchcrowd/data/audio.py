@@ -3,12 +3,13 @@
 import gc
 import wave
 from collections import defaultdict, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import av
 import av.filter
@@ -85,7 +86,7 @@ def read_clips(clips: Sequence[Clip], rate: int | None = None) -> Iterator[tuple
                 yield position, clip.kept[key].copy()
             else:
                 missing[position] = span
-        for position, samples in _cut_spans(stream_audio(path, file_rate, channel), missing):
+        for position, samples in cut_spans(stream_audio(path, file_rate, channel), missing):
             clip = clips[position]
             if isinstance(clip, _KeptClip) and samples.nbytes <= clip.kept.free_bytes:
                 clip.kept[path, channel, file_rate, missing[position]] = samples.copy()
@@ -190,24 +191,15 @@ def _filtered(
 
     Its own source filter decodes a whole block without the GIL, so threads work side by side.
     """
-    track = find_soundtrack(path)
-    options = [f"{name}={value}" for name, value in media.open_options(path).items()]
     graph = av.filter.Graph()
     graph.threads = 1
     try:
-        source = graph.add(
-            "amovie",
-            filename=f"file:{path.absolute()}",
-            format_name=track.format,  # it opens the file anew: keep it to the allowed format
-            format_opts=":".join(options),
-            stream_index=str(track.index),
-            seek_point=str(seek),
-            discontinuity=str(MAX_GAP if track.format in JOINED_FORMATS else 0),
-            dec_threads="1",
-        )
+        source = _source(graph, path, seek)
         steps = [graph.add(name, arguments) for name, arguments in filters.items()]
         graph.link_nodes(source, *steps, graph.add("abuffersink")).configure()
         graph.set_audio_frame_size(size)
+        if path in media.IN_MEMORY:
+            _push_samples(source, path, seek)
         while isinstance(block := graph.pull(), av.AudioFrame):
             yield block
     except EOFError:
@@ -218,6 +210,34 @@ def _filtered(
         for held in gc.get_referents(graph):
             if type(held) is dict:
                 held.clear()
+
+
+def _source(graph: av.filter.Graph, path: Path, seek: float) -> Any:
+    track = find_soundtrack(path)
+    if path in media.IN_MEMORY:
+        rate, channels = track.info.rate, track.info.channels
+        return graph.add("abuffer", f"1/{rate}:{rate}:flt:{channels}c")
+    options = [f"{name}={value}" for name, value in media.open_options(path).items()]
+    return graph.add(
+        "amovie",
+        filename=f"file:{path.absolute()}",
+        format_name=track.format,  # it opens the file anew: keep it to the allowed format
+        format_opts=":".join(options),
+        stream_index=str(track.index),
+        seek_point=str(seek),
+        discontinuity=str(MAX_GAP if track.format in JOINED_FORMATS else 0),
+        dec_threads="1",
+    )
+
+
+def _push_samples(source: Any, path: Path, seek: float) -> None:
+    samples, rate = media.IN_MEMORY[path]
+    for first in range(round(seek * rate), len(samples), BLOCK_SAMPLES):
+        block = samples[first : first + BLOCK_SAMPLES].reshape(1, -1)
+        frame = av.AudioFrame.from_ndarray(block, "flt", f"{samples.shape[1]}c")
+        frame.sample_rate, frame.pts = rate, first
+        source.push(frame)
+    source.push(None)
 
 
 @lru_cache(maxsize=2**17)
@@ -270,9 +290,9 @@ def _sample_span(clip: Clip, rate: int) -> tuple[int, float]:
     return round((clip.start or 0.0) * rate), end
 
 
-def _cut_spans(
-    blocks: Iterator[np.ndarray], spans: dict[int, tuple[int, float]]
-) -> Iterator[tuple[int, np.ndarray]]:
+def cut_spans(
+    blocks: Iterator[np.ndarray], spans: Mapping[Any, tuple[int, float]]
+) -> Iterator[tuple[Any, np.ndarray]]:
     """Each key and its (first sample, end) of a stream, which is read no further than needed."""
     waiting = sorted(spans, key=spans.__getitem__)[::-1]
     pieces: dict[int, list[np.ndarray]] = {}

@@ -142,10 +142,11 @@ def _file_is_silent(path: Path) -> bool:
 
     Floating-point ones are read through, for NaN.
     """
-    with media.open_media(path) as container:
-        stream = media.audio_stream(container, path)
-        if not stream.codec_context.name.startswith("pcm_f"):
-            return not any(_varies(frame.to_ndarray()) for frame in container.decode(stream))
+    if path not in media.IN_MEMORY:
+        with media.open_media(path) as container:
+            stream = media.audio_stream(container, path)
+            if not stream.codec_context.name.startswith("pcm_f"):
+                return not any(_varies(frame.to_ndarray()) for frame in container.decode(stream))
     return not sum(map(_varies, stream_audio(path)))
 
 

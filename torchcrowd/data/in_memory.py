@@ -1,16 +1,16 @@
 """Waveforms, lists of recordings and arrays as the inputs of a saved model.
 
-They go through the readers of files, so they are checked, resampled and measured exactly as files
-are.
+While they are in use, they stand under made-up paths that the readers of files know. So they are
+checked, mixed, resampled and measured exactly as files are, though nothing is written.
 """
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import count
 from os import PathLike
 from os.path import commonpath
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -18,41 +18,47 @@ import pandas as pd
 from torch import Tensor
 
 from torchcrowd.data.audio import Clip
-from torchcrowd.data.manifest import read_manifest
+from torchcrowd.data.manifest import LISTED, read_manifest
+from torchcrowd.data.media import IN_MEMORY
 from torchcrowd.data.options import DatasetOptions
 from torchcrowd.data.paths import item_of
-from torchcrowd.data.spans import as_manifest, span_table
-from torchcrowd.data.tables import write_table
 from torchcrowd.errors import InputError, listing
 from torchcrowd.options import check_range
 
 MAX_CHANNELS = 8
 PCM_TYPES = (np.uint8, np.int16, np.int32)
 
+_NUMBERS = count(1)
+
 
 @contextmanager
-def audio_on_disk(audio: Any, rate: int | None) -> Iterator[Path | None]:
-    """`audio` as a path that `--audio` takes. Lists and waveforms get a temporary manifest."""
+def audio_path(audio: Any, rate: int | None) -> Iterator[Path | None]:
+    """`audio` as a path that `--audio` takes."""
     if audio is None or isinstance(audio, str | PathLike):
         _refuse_rate(rate)
         yield None if audio is None else Path(audio)
         return
     recordings = _recordings(audio)
-    with TemporaryDirectory(prefix="torchcrowd-") as name:
-        folder = Path(name)
-        if all(isinstance(recording, str | PathLike | Clip) for recording in recordings):
-            _refuse_rate(rate)
-            clips = _as_clips(recordings)
-        elif rate is None:
-            raise InputError("Waveforms need their sample rate. Pass rate=, in Hz.")
-        else:
-            check_range("rate", rate, 1)
-            clips = [
-                Clip(str(k), _write(wave, rate, folder / f"{k}.wav"))
-                for k, wave in enumerate(recordings)
-            ]
-        write_table(as_manifest(span_table(clips)), folder / "recordings.csv")
-        yield folder / "recordings.csv"
+    folder = Path(f"/in memory {next(_NUMBERS)}").absolute()
+    waveforms = {}
+    if all(isinstance(recording, str | PathLike | Clip) for recording in recordings):
+        _refuse_rate(rate)
+        clips = _as_clips(recordings)
+    elif rate is None:
+        raise InputError("Waveforms need their sample rate. Pass rate=, in Hz.")
+    else:
+        check_range("rate", rate, 1)
+        clips = [Clip(str(k), folder / f"waveform {k}") for k in range(len(recordings))]
+        for clip, waveform in zip(clips, recordings, strict=True):
+            waveforms[clip.path] = _samples(waveform, clip.item), int(rate)
+    LISTED[folder] = clips
+    IN_MEMORY.update(waveforms)
+    try:
+        yield folder
+    finally:
+        del LISTED[folder]
+        for path in waveforms:
+            del IN_MEMORY[path]
 
 
 def feature_frame(
@@ -119,25 +125,25 @@ def _as_clips(recordings: list[Any]) -> list[Clip]:
             f"Several recordings are called {listing(items[items.duplicated()])}. List each item "
             "once."
         )
+    for clip in clips:
+        check_range("A clip's start or channel", min(clip.start or 0, clip.channel or 0), 0)
     return [replace(clip, path=Path(clip.path).absolute()) for clip in clips]
 
 
-def _write(waveform: Any, rate: int, path: Path) -> Path:
-    """As a WAV file that loses nothing: floats stay floats, and integers are PCM."""
-    from scipy.io import wavfile  # 0.1 s, which files need not wait for
-
+def _samples(waveform: Any, item: str) -> np.ndarray:
+    """[samples, channels] float32. Integers are PCM, as in a WAV file."""
     samples = _as_array(waveform)
     is_waveform = samples.ndim == 1 or (samples.ndim == 2 and len(samples) <= MAX_CHANNELS)
     if not is_waveform or not (samples.dtype.kind == "f" or samples.dtype in PCM_TYPES):
         raise InputError(
-            f"Waveform {path.stem} has shape {samples.shape} and type {samples.dtype}. Give "
+            f"Waveform {item} has shape {samples.shape} and type {samples.dtype}. Give "
             "floats or 16-bit integers, as [samples] or [channels, samples], and no paths in the "
             "same list."
         )
-    if samples.dtype.kind == "f":
-        samples = samples.astype(np.float32)
-    wavfile.write(path, int(rate), samples.T)
-    return path
+    if samples.dtype.kind != "f":
+        limits = np.iinfo(samples.dtype)
+        samples = (samples - float(limits.min)) / 2 ** (limits.bits - 1) - 1
+    return np.ascontiguousarray(np.atleast_2d(samples).T, np.float32)
 
 
 def _as_array(values: Any) -> np.ndarray:

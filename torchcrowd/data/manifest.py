@@ -83,6 +83,10 @@ class Manifest:
         return self.rows.drop_duplicates("item").set_index("item").reindex(self.items)
 
 
+LISTED: dict[Path, list[Clip]] = {}
+"""Clips that were given in Python, under a path that is no file. See `in_memory`."""
+
+
 def read_manifest(path: Path, options: AudioOptions) -> Manifest:
     """List the clips of a file, folder, manifest, annotation file or wildcard.
 
@@ -230,6 +234,8 @@ def _table_marks(
 
 def read_listing(path: Path, options: AudioOptions) -> Manifest:
     """As `read_manifest`, but a recording that was found empty has a clip too."""
+    if path in LISTED:
+        return Manifest(LISTED[path])
     files, folder = reading.list_files(path)
     if path.is_dir():
         return _from_files(_recordings_among(files, folder), folder)

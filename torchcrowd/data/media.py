@@ -99,6 +99,10 @@ class Soundtrack:
     decoded_rate: int
 
 
+IN_MEMORY: dict[Path, tuple[np.ndarray, int]] = {}
+"""Samples [samples, channels] and their rate, under a path that is no file. See `in_memory`."""
+
+
 class NoSoundtrackError(InputError):
     """The file is readable but holds no audio."""
 
@@ -140,6 +144,10 @@ def audio_stream(container: InputContainer, path: Path) -> AudioStream:
 
 def find_soundtrack(path: Path) -> Soundtrack:
     """Opening a short file costs as much as decoding it, so its header is remembered."""
+    if path in IN_MEMORY:
+        samples, rate = IN_MEMORY[path]
+        info = AudioInfo(rate, samples.shape[1], len(samples) / rate)
+        return Soundtrack(info, "wav", 0, info.seconds, 0.0, 0.0, rate)
     return read_header(path, file_version(path))
 
 
@@ -173,6 +181,8 @@ def read_header(path: Path, version: tuple[int, ...]) -> Soundtrack:
 
 
 def file_version(path: Path) -> tuple[int, ...]:
+    if path in IN_MEMORY:
+        return ()
     if not path.is_file():
         raise InputError(f"{path}: no such file.")
     status = path.stat()

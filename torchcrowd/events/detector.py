@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torchcrowd.data.audio import Clip, stream_clip
 from torchcrowd.data.cache import file_digest
 from torchcrowd.data.dataset import Dataset, load_dataset
-from torchcrowd.data.in_memory import audio_on_disk
+from torchcrowd.data.in_memory import audio_path
 from torchcrowd.data.options import DatasetOptions
 from torchcrowd.data.sheets.layouts import ONLY_TRAIT
 from torchcrowd.data.spans import BOX_COLUMNS, as_manifest, overlaps, span_table, with_times
@@ -175,7 +175,7 @@ class Detector:
         self, audio: Any, *, rate: int | None = None, threshold: float | None = None, **flags: Any
     ) -> pd.DataFrame:
         """The table of events.csv, from what `--audio` takes, paths, or waveforms at `rate`."""
-        with audio_on_disk(audio, rate) as path:
+        with audio_path(audio, rate) as path:
             dataset = load_dataset(DatasetOptions(audio=path, **flags), labelled=False)
             events = event_table(self.scan(dataset, threshold=threshold).events)
         return events if rate is None else events.drop(columns="path")

@@ -52,7 +52,7 @@ class NetworkInputs(nn.Module):
         return cls(mean, pad(kept, (0, inputs - kept.shape[1])))
 
     def forward(self, x: Tensor) -> Tensor:
-        return (x.to(self.mean.dtype) - self.mean) @ self.axes
+        return (x.to(self.mean) - self.mean) @ self.axes
 
 
 class Committee(nn.Module):
@@ -80,7 +80,7 @@ class Committee(nn.Module):
         return cls(projection, networks, seed).double()
 
     def forward(self, x: Tensor) -> Tensor:
-        batches = batch_slices(len(x), 16 * self.networks.hidden_bias.numel(), x.device)
+        batches = batch_slices(x.shape[0], 16 * self.networks.hidden_bias.numel(), x.device)
         return torch.cat(
             [self.networks(self.projection(x[rows])).softmax(1) for rows in batches], 2
         )
@@ -156,7 +156,7 @@ class Fuser:
         inputs = _svm_inputs(outputs)
         support = self.support.to(inputs)
         margins = []
-        for rows in batch_slices(len(inputs), 24 * len(support), inputs.device):
+        for rows in batch_slices(inputs.shape[0], 24 * len(support), inputs.device):
             kernel = (-self.gamma * torch.cdist(inputs[rows], support).square()).exp()
             margins.append(kernel @ self.dual.to(inputs))
         return torch.cat(margins) + self.intercept.to(inputs)

@@ -4,7 +4,7 @@ import sys
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain
+from itertools import chain, product
 from typing import NamedTuple
 
 import numpy as np
@@ -47,7 +47,11 @@ class Analysis(nn.Module, ABC):
     keep_pauses = True
     keep_inner_pauses = False  # if so, only the quiet before and after the sound is left out
     differentiable = False  # with respect to the waveform
-    half_precision = False  # of the result, and so of its entry in the cache
+    cached_type = "<f4"  # NumPy's name for the type of the result
+    gains_by_bfloat16 = False
+    # The type in which an encoder multiplies, which `forward` and the engine set before they
+    # measure. All else ignores autocast, since a spectrum needs its digits.
+    autocast: torch.dtype | None = None
 
     def __init__(self, settings: FrameOptions) -> None:
         super().__init__()
@@ -56,6 +60,8 @@ class Analysis(nn.Module, ABC):
 
     def forward(self, waves: Sequence[Tensor]) -> Results:
         """The results for mono clips of any lengths, at the analysis rate."""
+        if torch.compiler.is_compiling():  # every batch has other shapes, so would compile anew
+            return torch.compiler.disable(Analysis.forward)(self, waves)
         needs_gradient = torch.is_grad_enabled() and any(wave.requires_grad for wave in waves)
         if needs_gradient and not self.differentiable:
             raise InputError(
@@ -70,6 +76,8 @@ class Analysis(nn.Module, ABC):
             return zip(batch, results, strict=True)
 
         device = waves[0].device
+        is_cast = torch.is_autocast_enabled(device.type)
+        self.autocast = torch.get_autocast_dtype(device.type) if is_cast else None
         full = batch_samples(device, self.max_samples)
         grouped = batches(enumerate(waves), self.piece_length, full)
         by_position = dict(chain.from_iterable(side_by_side(analyse, grouped, device)))
@@ -141,55 +149,26 @@ class PooledFrames(FeatureSet):
         return mean if self.pooling == "mean" else torch.hstack([mean, sd])
 
 
-class Pieces(NamedTuple):
-    """Parts of one clip that are measured together, each with the number of its segment."""
+class Piece(NamedTuple):
+    """Of a long clip's `segment`. Unless it `opens` that, it counts only if it holds a frame."""
 
     analysis: Analysis
-    segments: list[int]
-    waves: list[Tensor]
+    segment: int
+    first: int
+    opens: bool
 
 
-class Cutter:
-    """Cuts a stream of segments into an analysis's pieces, and gathers short pieces into groups."""
-
-    def __init__(self, analysis: Analysis) -> None:
-        self.analysis = analysis
-        self.segment = self.group_samples = 0
-        self.has_cut = False
-        self.blocks: list[Tensor] = []
-        self.group = Pieces(analysis, [], [])
-
-    def push(self, segment: int, block: Tensor) -> Iterator[Pieces]:
-        """The groups that this block, of the segment of that number, completes."""
-        if segment != self.segment:
-            yield from self._end_segment()
-            self.segment, self.has_cut, self.blocks = segment, False, []
-        self.blocks.append(block)
-        length = self.analysis.piece_length
-        if sum(map(len, self.blocks)) >= length:
-            samples = torch.cat(self.blocks) if len(self.blocks) > 1 else block
-            while len(samples) >= length:
-                yield from self._add(samples[:length])
-                samples = samples[self.analysis.piece_step :]
-            self.blocks, self.has_cut = [samples], True
-
-    def finish(self) -> Iterator[Pieces]:
-        yield from self._end_segment()
-        if self.group.waves:
-            yield self.group
-
-    def _end_segment(self) -> Iterator[Pieces]:
-        rest = torch.cat(self.blocks or [torch.zeros(0)])
-        if len(rest) >= self.analysis.framing.size or not self.has_cut:
-            yield from self._add(rest)
-
-    def _add(self, piece: Tensor) -> Iterator[Pieces]:
-        self.group.segments.append(self.segment)
-        self.group.waves.append(piece)
-        self.group_samples += len(piece)
-        if self.group_samples >= self.analysis.piece_step:
-            yield self.group
-            self.group, self.group_samples = Pieces(self.analysis, [], []), 0
+def cut_into_pieces(
+    analyses: Sequence[Analysis], segments: Segments, samples: int
+) -> dict[Piece, tuple[int, int]]:
+    """Each piece's first sample and end. Nothing is lost if the clip has more than `samples`."""
+    spans = {}
+    for analysis, (segment, (first, end)) in product(analyses, enumerate(segments)):
+        last = max(min(end, samples) - analysis.framing.size, first)
+        for start in range(first, last + 1, analysis.piece_step):
+            stop = end if start + analysis.piece_step > last else start + analysis.piece_length
+            spans[Piece(analysis, segment, start, start == first)] = start, stop
+    return spans
 
 
 def analyse_batch(
@@ -202,58 +181,50 @@ def analyse_batch(
     """
     segments = [analyses[0].segments([samples]) for samples in on_host]
     if any(len(waves[0]) > analysis.piece_length for analysis in analyses):
-        return analyse_stream(analyses, waves, segments[0], waves[0].device)
+        pieces = cut_into_pieces(analyses, segments[0], len(waves[0]))
+        cut = ((piece, waves[0][first:end]) for piece, (first, end) in pieces.items())
+        return analyse_pieces(analyses, cut, waves[0].device)
     parts = [
         wave[first:end] for wave, spans in zip(waves, segments, strict=True) for first, end in spans
     ]
     reach = max(analysis.reach for analysis in analyses)
     front = FrontEnd(parts, reach, list(map(len, segments)))
-    return [analysis.summarise(front.by_clip(analysis.measure(front))) for analysis in analyses]
+    with torch.autocast(waves[0].device.type, enabled=False):
+        return [analysis.summarise(front.by_clip(analysis.measure(front))) for analysis in analyses]
 
 
-def analyse_stream(
-    analyses: Sequence[Analysis], blocks: Iterable[Tensor], segments: Segments, device: torch.device
+def analyse_pieces(
+    analyses: Sequence[Analysis], pieces: Iterable[tuple[Piece, Tensor]], device: torch.device
 ) -> list[Results]:
-    """As `analyse_batch`, for one clip in consecutive blocks. Its samples are never all held."""
+    """As `analyse_batch`, for one clip. Its samples are never all held."""
 
-    def groups() -> Iterator[Pieces]:
-        cutters = [Cutter(analysis) for analysis in analyses]
-        for segment, samples in _within_segments(blocks, segments):
-            for cutter in cutters:
-                yield from cutter.push(segment, samples)
-        for cutter in cutters:
-            yield from cutter.finish()
+    def groups() -> Iterator[dict[Piece, Tensor]]:
+        """Short pieces are measured together."""
+        waiting = defaultdict[Analysis, dict](dict)
+        for piece, wave in pieces:
+            analysis = piece.analysis
+            if piece.opens or len(wave) >= analysis.framing.size:
+                waiting[analysis][piece] = wave
+                if sum(map(len, waiting[analysis].values())) >= analysis.piece_step:
+                    yield waiting.pop(analysis)
+        yield from waiting.values()
 
-    def measure(group: Pieces) -> tuple[Pieces, Ragged]:
-        waves = [wave.to(device) for wave in group.waves]
-        return group, group.analysis.measure(FrontEnd(waves, group.analysis.reach, [len(waves)]))
-
-    values = defaultdict(list)
-    segment_counts = {analysis: Counter[int]() for analysis in analyses}
-    for group, rows in side_by_side(measure, groups(), device):
-        values[group.analysis].append(rows.values)
-        for segment, count in zip(group.segments, rows.counts, strict=True):
-            segment_counts[group.analysis][segment] += count
+    def measure(group: dict[Piece, Tensor]) -> Iterable[tuple[Piece, Tensor]]:
+        analysis = next(iter(group)).analysis
+        front = FrontEnd([wave.to(device) for wave in group.values()], analysis.reach, [len(group)])
+        return zip(group, analysis.measure(front).split(), strict=True)
 
     results = []
-    for analysis, counts in segment_counts.items():
-        rows = Ragged(torch.cat(values.pop(analysis)), [counts.total()], list(counts.values()))
-        results.append(analysis.summarise(rows))
+    with torch.autocast(device.type, enabled=False):
+        measured = dict(chain.from_iterable(side_by_side(measure, groups(), device)))
+        for analysis in analyses:
+            own = [piece for piece in measured if piece.analysis is analysis]
+            counts = Counter[int]()
+            for piece in own:
+                counts[piece.segment] += len(measured[piece])
+            values = torch.cat(list(map(measured.pop, own)))
+            results.append(analysis.summarise(Ragged(values, [len(values)], [*counts.values()])))
     return results
-
-
-def _within_segments(blocks: Iterable[Tensor], segments: Segments) -> Iterator[tuple[int, Tensor]]:
-    """The parts of consecutive blocks that lie in the segments, each with its segment's number."""
-    number = offset = 0
-    for block in blocks:
-        block_end = offset + len(block)
-        while number < len(segments) and segments[number][0] < block_end:
-            first, end = segments[number]
-            yield number, block[max(first - offset, 0) : end - offset]
-            if end > block_end:
-                break
-            number += 1
-        offset = block_end
 
 
 def to_host(tensors: Results) -> list[np.ndarray]:

@@ -1,7 +1,8 @@
 """An encoder's frames, and the `encoder` set that pools them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import groupby
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from torchcrowd.devices import batch_slices, memory_budget
+from torchcrowd.devices import memory_budget
 from torchcrowd.errors import InputError
 from torchcrowd.features.analysis import FrameAnalysis, PooledFrames
 from torchcrowd.features.frontend import POWER_FLOOR, PRE_EMPHASIS, Framing, FrontEnd, resample
@@ -23,15 +24,16 @@ POOLED_DEPTH, FRAME_DEPTH = 1 / 6, 1 / 2
 # Unpadded, the frames of Whisper's lower layers mostly tell their position.
 WHISPER_FRAME_LAYERS = 3
 SPEECH_RMS = 0.05  # -26 dB, the usual level of speech
-SILENT_RMS, SILENT_POWER = 1e-9, 1e-16
+SILENT_POWER = 1e-16
 WINDOW_SECONDS, CONTEXT_SECONDS, SHORTEST_SECONDS = 16, 1, 0.1
 BYTES_PER_SAMPLE = 4096
-# Unpadded, a frame takes these bytes for each value that it gives, and for a few layers more.
+# In Whisper, a frame takes these bytes for each value that it gives, and for a few layers more.
 BYTES_PER_STATE, WORKING_LAYERS = 32, 3
 CPU_BATCH_SAMPLES = 2**19  # larger batches fall out of the cache
 # On a GPU, windows are padded to one of this many lengths an octave. cuDNN plans anew for each
 # length that it meets.
 LENGTHS_PER_OCTAVE = 4
+NARROWEST_FOR_BFLOAT16 = 256  # smaller products gain nothing by it
 # What one CPU core does in a second.
 MULTIPLICATIONS_PER_SECOND = 3e10
 
@@ -47,7 +49,7 @@ class Window(NamedTuple):
 
 
 Batch = tuple[list[Window], int]
-"""Windows, and the samples to which they are padded."""
+"""Windows, and the samples to which they are padded; 0 if they lie end to end."""
 
 
 class EncoderFrames(FrameAnalysis):
@@ -58,6 +60,7 @@ class EncoderFrames(FrameAnalysis):
 
     first_value = 1
     differentiable = True
+    is_levelled = False
     piece_samples = 2**22  # a window at a cut lacks its context
     max_samples = 2**25  # clips of like length must be many, to fill a GPU
 
@@ -65,16 +68,21 @@ class EncoderFrames(FrameAnalysis):
         super().__init__(settings)
         name = settings.encoder or "auto"
         layers = chosen_layers(settings, pooled=pooled)
-        self.encoder = load_encoder(name, layers, settings.pad_whisper)
+        self.encoder = load_encoder(name, layers)
+        self.pads = settings.pad_whisper
+        self.is_packed = self.encoder.is_whisper and not self.pads
         self.per_second = self.encoder.per_second
         self.hop = round(self.encoder.rate / self.per_second)
         self.framing = Framing(self.rate // 50, self.rate)  # cut at whole seconds
         self.reach = 1
-        self.key = ("encoder", self.rate, self.encoder.identity, layers, self.encoder.unpadded)
+        self.key = ("encoder", self.rate, self.encoder.identity, layers, self.is_packed)
         self.names = ["energy", *_state_names(layers, self.encoder.dims)]
         # A frame meets each weight about once, and those of the convolutions several times.
         weights = sum(part.numel() for part in self.encoder.parameters())
         self.sample_seconds = 2 * weights * self.per_second / self.rate / MULTIPLICATIONS_PER_SECOND
+        self.gains_by_bfloat16 = (
+            self.is_packed and self.encoder.model.config.d_model >= NARROWEST_FOR_BFLOAT16
+        )
 
     @property
     def layers(self) -> nn.ModuleList:
@@ -88,7 +96,9 @@ class EncoderFrames(FrameAnalysis):
         waves, counts = self.waves_and_counts(front)
         rows = Ragged(front.signal.new_empty(sum(counts), len(self.names)), counts)
         rows.values[:, 0] = _log_energy(waves, counts, self.hop)
-        for windows, states in self.encode(waves, counts, lambda states: states.values):
+        if self.is_levelled:
+            waves = [_at_speech_level(wave - wave.mean()) for wave in waves]
+        for windows, states in self.encode(waves, counts, attrgetter("values"), self.autocast):
             filled = np.concatenate([window.top + np.arange(window.rows) for window in windows])
             rows.values[torch.as_tensor(filled, device=states.device), 1:] = states
         return rows
@@ -102,19 +112,22 @@ class EncoderFrames(FrameAnalysis):
         return waves, [max(round(len(wave) / self.hop), 1) for wave in waves]
 
     def encode(
-        self, waves: list[Tensor], counts: list[int], reduce: Callable[[Ragged], Tensor]
+        self,
+        waves: list[Tensor],
+        counts: list[int],
+        reduce: Callable[[Ragged], Tensor],
+        autocast: torch.dtype | None,
     ) -> Iterator[tuple[list[Window], Tensor]]:
         """Each batch's windows, with what `reduce` makes of their states."""
         device = waves[0].device
-        windows = list(self._windows(waves, counts))
-        batches = self._unpadded_batches if self.encoder.unpadded else self._padded_batches
+        batches = self._batches(self._windows(waves, counts), device)
 
         def run(batch: Batch) -> tuple[list[Window], Tensor]:
-            return batch[0], reduce(self._states(*batch))
+            with torch.autocast(device.type, autocast, enabled=autocast is not None):
+                states = self._states(*batch)
+            return batch[0], reduce(states)
 
-        if device.type == "cpu":
-            return side_by_side(run, batches(windows, device), device)
-        return map(run, batches(windows, device))
+        return side_by_side(run, batches, device) if device.type == "cpu" else map(run, batches)
 
     def _windows(self, waves: list[Tensor], counts: list[int]) -> Iterator[Window]:
         hop = self.encoder.rate / self.per_second
@@ -131,33 +144,31 @@ class EncoderFrames(FrameAnalysis):
                 yield Window(number, samples, lead, top + first, min(size, count - first))
             top += count
 
-    def _padded_batches(self, windows: list[Window], device: torch.device) -> Iterator[Batch]:
-        """Windows of like length. A CPU would pay for padding, so it gets none."""
-        fixed = getattr(self.encoder.extractor, "n_samples", 0)
+    def _batches(self, windows: Iterable[Window], device: torch.device) -> Iterator[Batch]:
+        """The longest first. Each counts as long as the first, to which a GPU's attention pads."""
+        encoder, on_cpu = self.encoder, device.type == "cpu"
 
         def padded_length(window: Window) -> int:
+            if encoder.is_whisper:
+                return encoder.extractor.n_samples if self.pads else 0
             length = len(window.samples)
-            if device.type == "cpu" or not self.encoder.takes_padding:
+            if on_cpu or not encoder.masks:  # a CPU would pay for padding
                 return length
             step = 2 ** (length.bit_length() - 1) // LENGTHS_PER_OCTAVE
-            return fixed or -(-length // step) * step
+            return -(-length // step) * step
 
-        for length, group in groupby(sorted(windows, key=padded_length), padded_length):
-            alike = list(group)
-            bytes_each = (fixed // 8 or length) * BYTES_PER_SAMPLE
-            for batch in batch_slices(len(alike), bytes_each, device):
-                yield alike[batch], length
-
-    def _unpadded_batches(self, windows: list[Window], device: torch.device) -> Iterator[Batch]:
-        """The longest first. Each counts as long as the first, to which a GPU's attention pads."""
-        values = self.encoder.dims + WORKING_LAYERS * self.encoder.model.config.d_model
-        bytes_each = BYTES_PER_STATE * values / self.hop
-        room = CPU_BATCH_SAMPLES if device.type == "cpu" else memory_budget(device) / bytes_each
-        waiting = sorted(windows, key=lambda window: -len(window.samples))
-        while waiting:
-            count = max(int(room / len(waiting[0].samples)), 1)
-            yield waiting[:count], 0
-            del waiting[:count]
+        bytes_each: float = BYTES_PER_SAMPLE
+        if encoder.is_whisper:
+            values = encoder.dims + WORKING_LAYERS * encoder.model.config.d_model
+            bytes_each = BYTES_PER_STATE * values / self.hop
+        room = min(memory_budget(device) / bytes_each, CPU_BATCH_SAMPLES if on_cpu else np.inf)
+        longest_first = sorted(windows, key=lambda window: -len(window.samples))
+        for length, alike in groupby(longest_first, padded_length):
+            waiting = list(alike)
+            while waiting:
+                count = max(int(room / (length or len(waiting[0].samples))), 1)
+                yield waiting[:count], length
+                del waiting[:count]
 
     def _states(self, windows: list[Window], length: int) -> Ragged:
         """The rows that each window fills. A window's last frame covers any shortfall."""
@@ -180,18 +191,12 @@ class LevelledFrames(EncoderFrames):
     def __init__(self, settings: FrameOptions) -> None:
         super().__init__(settings)
         self.key += (SPEECH_RMS,)
-        self.half_precision = not settings.posteriorgram  # whose smallest probabilities matter
-
-    def measure(self, front: FrontEnd) -> Ragged:
-        samples = Ragged(front.signal[: sum(front.spans), None], front.spans)
-        gains = SPEECH_RMS / samples.mean_and_sd()[1].float().clamp_min(SILENT_RMS)
-        waves = (samples.values * samples.spread(gains))[:, 0].split(front.spans)
-        rows = super().measure(FrontEnd(waves, self.reach))
-        rows.values[:, :1] -= rows.spread(2 * gains.log())
-        return rows
+        self.is_levelled = True
+        if not settings.posteriorgram:  # whose smallest probabilities matter
+            self.cached_type = "<f2"
 
     def summarise(self, rows: Ragged) -> list[Tensor]:
-        return rows.like(rows.values.half() if self.half_precision else rows.values).split()
+        return rows.like(rows.values.half() if self.cached_type == "<f2" else rows.values).split()
 
 
 class PooledEncoder(PooledFrames):
@@ -201,7 +206,8 @@ class PooledEncoder(PooledFrames):
 
     def __init__(self, settings: FeatureOptions) -> None:
         super().__init__(settings, EncoderFrames(settings, pooled=True))
-        is_whisper = self.frames.encoder.unpadded
+        is_whisper = self.frames.is_packed
+        self.gains_by_bfloat16 = self.frames.gains_by_bfloat16
         # Whisper learnt from whole utterances, and its upper layers tell fluency by their pauses.
         self.keep_inner_pauses = is_whisper
         # Its states follow the gain, which says more of the microphone than of the speaker.
@@ -219,7 +225,7 @@ class PooledEncoder(PooledFrames):
             waves = list(map(_at_speech_level, waves))
         width = 1 + 2 * self.frames.encoder.dims
         sums = front.signal.new_zeros(len(waves), width, dtype=torch.float64)
-        for windows, by_window in self.frames.encode(waves, counts, _count_and_sums):
+        for windows, by_window in self.frames.encode(waves, counts, _count_and_sums, self.autocast):
             owners = torch.tensor([window.wave for window in windows], device=sums.device)
             sums.index_add_(0, owners, by_window)
         return Ragged(sums, [1] * len(waves))

@@ -9,11 +9,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchcrowd.data.audio import Clip, probe, read_clips, stream_clip
+from torchcrowd.data.audio import Clip, cut_spans, probe, read_clips, stream_clip
 from torchcrowd.data.cache import FeatureCache
-from torchcrowd.devices import own_device, resolve_device
+from torchcrowd.devices import Device, own_device, resolve_device
 from torchcrowd.errors import InputError
-from torchcrowd.features.analysis import Analysis, analyse_batch, analyse_stream, to_host
+from torchcrowd.features.analysis import (
+    Analysis,
+    Piece,
+    analyse_batch,
+    analyse_pieces,
+    cut_into_pieces,
+    to_host,
+)
 from torchcrowd.features.frontend import MIN_BATCH_SAMPLES, batch_samples
 from torchcrowd.features.ragged import batches
 from torchcrowd.parallel import Runtime, map_tasks, read_ahead, side_by_side, thread_count
@@ -38,13 +45,15 @@ def analyse_clips(
 
     Each is cached at once, so a stopped run loses little.
     """
+    reduced = _has_bfloat16(runtime.device)
+    builders = {name: partial(_built, build, reduced) for name, build in builders.items()}
     analyses = {name: build() for name, build in builders.items()}
-    keys = {name: (*analysis.key, analysis.keep_pauses) for name, analysis in analyses.items()}
+    keys = {name: (*each.key, each.keep_pauses, each.autocast) for name, each in analyses.items()}
     passes = defaultdict(list)  # the clips that lack these analyses, which hear the same segments
     for clip in dict.fromkeys(clips):
         lacking = defaultdict(list)
         for name, analysis in analyses.items():
-            values = cache.read(clip, keys[name], half=analysis.half_precision)
+            values = cache.read(clip, keys[name], analysis.cached_type)
             if values is None:
                 lacking[analysis.keep_pauses, analysis.keep_inner_pauses].append(name)
             else:
@@ -76,7 +85,7 @@ def analyse_clips(
         try:
             for clip, computed in results:
                 for name, values in zip(names, computed, strict=True):
-                    cache.write(clip, keys[name], values, half=analyses[name].half_precision)
+                    cache.write(clip, keys[name], values, analyses[name].cached_type)
                     yield (name, clip), values.ravel()
                 done += seconds[clip]
                 report()
@@ -86,6 +95,18 @@ def analyse_clips(
             ) from error
     if passes:
         report(total)
+
+
+def _has_bfloat16(device: Device) -> bool:
+    """Whether the work is sure to run on a CPU that multiplies that type three times as fast."""
+    on_cpu = str(device) == "cpu" or not torch.cuda.device_count()
+    return on_cpu and torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
+
+
+def _built(build: Builder, reduced: bool) -> Analysis:
+    analysis = build()
+    analysis.autocast = torch.bfloat16 if reduced and analysis.gains_by_bfloat16 else None
+    return analysis
 
 
 def _analyse(
@@ -152,15 +173,14 @@ def analyse_long(
     rate = analyses[0].rate
     # What is a pause depends on the whole clip's level, so finding pauses takes a pass of its own.
     segments = analyses[0].segments(stream_clip(clip, rate))
+    spans = cut_into_pieces(analyses, segments, round(clip.seconds(probe(clip.path)) * rate))
 
-    def blocks() -> Iterator[Tensor]:
-        read = 0
-        for block in read_ahead([stream_clip(clip, rate)]):
-            yield torch.from_numpy(block)
-            read += len(block)
-            report(read / rate)
+    def pieces() -> Iterator[tuple[Piece, Tensor]]:
+        for piece, samples in cut_spans(read_ahead([stream_clip(clip, rate)]), spans):
+            yield piece, torch.from_numpy(samples)
+            report((piece.first + len(samples)) / rate)
 
-    results = analyse_stream(analyses, blocks(), segments, device)
+    results = analyse_pieces(analyses, pieces(), device)
     return [values.cpu().numpy() for (values,) in results]
 
 

@@ -21,13 +21,14 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn.functional import layer_norm, pad
+from torch.nn.utils import parametrize
 from torch.nn.utils.rnn import pad_sequence
 
 from torchcrowd.data.cache import file_digest
 from torchcrowd.devices import float32_precision
 from torchcrowd.errors import InputError, first_line, listing
 from torchcrowd.features.options import RECOMMENDED_ENCODER
-from torchcrowd.features.whisper import padded_log_mel, whisper_states
+from torchcrowd.features.whisper import PackedLayer, whisper_states
 from torchcrowd.parallel import Progress
 
 try:
@@ -42,7 +43,7 @@ except ImportError as error:
 
 CHOICES_OF_CODE = re.compile("implementation|quantization|transformers_weights|auto_map")
 
-WAVEFORM, WHISPER = "Wav2Vec2FeatureExtractor", "WhisperFeatureExtractor"
+WAVEFORM = "Wav2Vec2FeatureExtractor"
 # A mask hides padding from every layer of these but their first norm. Others mix it in by pooling
 # or convolutions.
 MASKED_MODELS = ("wav2vec2", "hubert", "wavlm")
@@ -59,11 +60,11 @@ class SpeechEncoder(nn.Module):
     """A model's `outputs` layers side by side, or a CTC model's probabilities if there are none.
 
     `rate` is the sample rate that it hears; it gives `per_second` frames of `dims` values. If it
-    `takes_padding`, the clips of a batch may differ in length, and each gets the states that it
-    would get alone.
+    `masks` or `is_whisper`, the clips of a batch may differ in length, and each gets the states
+    that it would get alone.
     """
 
-    def __init__(self, name: str, outputs: tuple[int, ...], pad_whisper: bool) -> None:
+    def __init__(self, name: str, outputs: tuple[int, ...]) -> None:
         super().__init__()
         # On a CPU, PyTorch keeps a plan for each length that a convolution meets. Over 100 clips of
         # wav2vec 2.0 base, memory grew by 880 MB with the default 1,024 plans, and by 110 MB with
@@ -79,8 +80,10 @@ class SpeechEncoder(nn.Module):
         self.outputs = outputs
         self.depth = config.num_hidden_layers
         self.top = max(outputs, default=self.depth)
-        self.unpadded = config.model_type == "whisper" and not pad_whisper
-        if inner := [layer for layer in outputs if layer < self.depth]:
+        self.is_whisper = config.model_type == "whisper"
+        if self.is_whisper:
+            self.model.layers = nn.ModuleList(map(PackedLayer, self.model.layers[: self.top]))
+        elif inner := [layer for layer in outputs if layer < self.depth]:
             stack = self._stack(self.depth)
             for layer in inner:
                 hook = partial(_keep_input, is_last=layer == self.top)
@@ -93,14 +96,15 @@ class SpeechEncoder(nn.Module):
         self.masks = (
             self.kind == WAVEFORM and config.model_type in MASKED_MODELS and not has_unmasked_part
         )
-        self.takes_padding = self.masks or self.kind == WHISPER
 
-        # The states of one second of silence, and of two, show the frames' rate and width.
+        # The states of a second of silence, and of some more, show the frames' rate and width. An
+        # adapter's frames are so long that a second holds no whole number of them.
         second = torch.zeros(self.rate, device="cpu")
-        (one,), (two,) = self([second]), self([second.repeat(2)])
-        # A padded Whisper always hears `chunk_length` seconds.
+        more = 4 if getattr(config, "add_adapter", False) else 1
+        (one,), (longer,) = self([second]), self([second.repeat(1 + more)])
+        # Whisper's feature extractor, which other models borrow, pads to `chunk_length` seconds.
         fixed_seconds = getattr(self.extractor, "chunk_length", np.inf)
-        self.per_second = float(len(two) - len(one) or len(one) / fixed_seconds)
+        self.per_second = (len(longer) - len(one)) / more or len(one) / fixed_seconds
         self.dims: int = one.shape[-1]
         if not self.per_second:
             raise InputError(
@@ -111,6 +115,8 @@ class SpeechEncoder(nn.Module):
     @property
     def layers(self) -> nn.ModuleList:
         """The transformer layers that are run."""
+        if self.is_whisper:
+            return self.model.layers
         return self._stack(min(self.top + 1, self.depth))[: self.top]
 
     def train(self, mode: bool = True) -> Self:
@@ -119,8 +125,10 @@ class SpeechEncoder(nn.Module):
         return self
 
     def forward(self, waves: Sequence[Tensor], width: int = 0) -> list[Tensor]:
-        """Each wave's states [frames, dims]. A model that masks pads them to `width` samples."""
-        if self.unpadded:
+        """Each wave's states [frames, dims]. They are padded to `width` samples."""
+        if self.is_whisper:
+            if width:
+                waves = [pad(wave, (0, width - len(wave))) for wave in waves]
             return whisper_states(self.model, self.extractor, waves, self.outputs).split()
         lengths = [len(wave) for wave in waves]
         width = max(width, *lengths)
@@ -134,13 +142,11 @@ class SpeechEncoder(nn.Module):
             return list(self._states(self._inputs(batch)))
 
     def _inputs(self, batch: Tensor) -> Tensor:
-        """What the model's feature extractor gives, made on the device for the two common kinds."""
+        """What the model's feature extractor gives, made on the device for the common kind."""
         if self.kind == WAVEFORM:
             if not self.extractor.do_normalize:
                 return batch
             return layer_norm(batch, batch.shape[1:], eps=WAVEFORM_EPS)
-        if self.kind == WHISPER:
-            return padded_log_mel(batch, self.extractor)
         if batch.requires_grad:
             raise InputError(
                 f"This encoder's {self.kind} cannot pass gradients to a waveform. Detach the "
@@ -161,7 +167,12 @@ class SpeechEncoder(nn.Module):
             pass
         finally:
             _passed_states.reset(before)
-        return torch.cat(states, dim=-1)
+        if states[0].shape != states[-1].shape:
+            raise InputError(
+                f"This encoder's last layer has another frame rate or width than the others. Pass "
+                f"--layer {self.depth} alone, or leave it out."
+            )
+        return torch.cat(states, dim=-1).to(inputs.dtype)
 
     def _masked_states(self, batch: Tensor, lengths: list[int]) -> list[Tensor]:
         config, counts = self.model.config, [np.array(lengths)]
@@ -192,12 +203,12 @@ class SpeechEncoder(nn.Module):
         )
 
 
-def load_encoder(name: str, outputs: tuple[int, ...], pad_whisper: bool) -> SpeechEncoder:
+def load_encoder(name: str, outputs: tuple[int, ...]) -> SpeechEncoder:
     """The last one loaded is kept and shared, until its files are saved again."""
     paths = _model_files(name)
     with _loading(name), _quietly():
         stamps = tuple((path.resolve(), path.stat().st_mtime_ns) for path in paths)
-        return _kept_encoder(stamps, name, outputs, pad_whisper)
+        return _kept_encoder(stamps, name, outputs)
 
 
 @lru_cache(maxsize=1)
@@ -225,6 +236,9 @@ def _load_model(name: str, config: Any, *, with_ctc_head: bool) -> Any:
         raise InputError(f"--encoder {name} has no weights for {listing(absent, 3)}. {remedy}.")
     if model.config.is_encoder_decoder:
         model = model.get_encoder()
+    # A weight norm cannot be pickled, and nor can the hook that it leaves.
+    for part in list(filter(parametrize.is_parametrized, model.modules())):
+        parametrize.remove_parametrizations(part, "weight")._load_state_dict_pre_hooks.clear()
     return model.requires_grad_(False).eval()
 
 
@@ -375,7 +389,10 @@ def _is_folder(name: str) -> bool:
 
 
 def _repository_and_revision(name: str) -> tuple[str, str | None]:
-    repository, _, revision = (RECOMMENDED_ENCODER if name == "auto" else name).partition("@")
+    """The recommended model's bare name is `auto` too: offline, the Hub knows only its commit."""
+    if name in ("auto", RECOMMENDED_ENCODER.partition("@")[0]):
+        name = RECOMMENDED_ENCODER
+    repository, _, revision = name.partition("@")
     return repository, revision or None
 
 

@@ -228,7 +228,7 @@ class _SpectralMeasures(nn.Module):
         for _ in range(SMOOTHING_PASSES):
             running = nn.functional.pad(cepstrum, (1, 0)).cumsum(1, dtype=torch.float64)
             cepstrum = running[:, self.smoothing :] - running[:, : -self.smoothing]
-        levels = cepstrum.float().clamp_min_(1e-30).log_()
+        levels = cepstrum.to(self.trend).clamp_min_(1e-30).log_()
         peak, position = levels[:, self.searched].max(1)
         intercept, slope = (levels @ self.trend).unbind(1)
         return peak - intercept - slope * (position + self.searched.start)

@@ -10,12 +10,30 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import gelu, linear, pad, scaled_dot_product_attention
+from torch.nn.functional import gelu, linear, scaled_dot_product_attention
 
 from torchcrowd.features.frontend import power_spectrum
 from torchcrowd.features.ragged import Ragged
 
-NARROWEST_FOR_BFLOAT16 = 256  # smaller products gain nothing by it
+
+class PackedLayer(nn.Module):
+    """One of transformers' layers, under the same names, for frames that lie end to end."""
+
+    def __init__(self, layer: nn.Module) -> None:
+        super().__init__()
+        for name, part in layer.named_children():
+            self.add_module(name, part)
+
+    def forward(self: Any, states: Tensor, attend: Callable[..., Tensor]) -> Tensor:
+        """`states` is [frames, dims]."""
+        attention = self.self_attn
+        normalised = self.self_attn_layer_norm(states)
+        heads = [
+            project(normalised).unflatten(1, (attention.num_heads, -1))
+            for project in (attention.q_proj, attention.k_proj, attention.v_proj)
+        ]
+        states = states + attention.out_proj(attend(*heads).flatten(1))
+        return states + self.fc2(self.activation_fn(self.fc1(self.final_layer_norm(states))))
 
 
 def whisper_states(
@@ -23,32 +41,18 @@ def whisper_states(
 ) -> Ragged:
     """Each wave's [frames, layers x dims]. Layer 0 is the input, and the last one is normalised.
 
-    In inference mode, as in the commands, a CPU with bfloat16 instructions multiplies in that type,
-    three times as fast. The sums between layers stay float32.
+    Under autocast the spectra, and the sums between layers, stay float32.
     """
-    mel = _log_mel(waves, extractor, model.conv2.stride[0])
-    in_bfloat16 = (
-        torch.is_inference_mode_enabled()
-        and mel.values.is_cpu
-        and model.config.d_model >= NARROWEST_FOR_BFLOAT16
-        and torch.backends.mkldnn.is_available()
-        and torch.cpu._is_avx512_bf16_supported()
-    )
-    with torch.autocast("cpu", torch.bfloat16, enabled=in_bfloat16):
-        frames = _convolve(model.conv2, _convolve(model.conv1, mel))
-        states = [frames.values + model.embed_positions.weight[frames.positions()]]
-        attend = _attention(frames)
-        for layer in model.layers[: max(layers)]:
-            states.append(_transform(layer, states[-1], attend))
-    if max(layers) == model.config.encoder_layers:
+    with torch.autocast(waves[0].device.type, enabled=False):
+        mel = _log_mel(waves, extractor, model.conv2.stride[0])
+    frames = _convolve(model.conv2, _convolve(model.conv1, mel))
+    states = [frames.values + model.embed_positions.weight[frames.positions()]]
+    attend = _attention(frames)
+    for layer in model.layers:
+        states.append(layer(states[-1], attend))
+    if len(model.layers) == model.config.encoder_layers:
         states[-1] = model.layer_norm(states[-1])
     return frames.like(torch.cat([states[layer] for layer in layers], dim=1))
-
-
-def padded_log_mel(batch: Tensor, extractor: Any) -> Tensor:
-    """[clips, bands, frames] of 30 s, for transformers' own forward pass."""
-    batch = pad(batch, (0, extractor.n_samples - batch.shape[1]))
-    return _log_mel(list(batch), extractor, 1).values.unflatten(0, (len(batch), -1)).transpose(1, 2)
 
 
 def _log_mel(waves: Sequence[Tensor], extractor: Any, multiple: int) -> Ragged:
@@ -83,15 +87,6 @@ def _convolve(convolution: nn.Conv1d, frames: Ragged) -> Ragged:
     taps = torch.cat([before[::stride], frames.values[::stride], after[::stride]], dim=1)
     values = linear(taps, convolution.weight.transpose(1, 2).flatten(1), convolution.bias)
     return Ragged(gelu(values), [count // stride for count in frames.counts])
-
-
-def _transform(layer: Any, states: Tensor, attend: Callable[..., Tensor]) -> Tensor:
-    attention = layer.self_attn
-    normalised = layer.self_attn_layer_norm(states)
-    projections = (attention.q_proj, attention.k_proj, attention.v_proj)
-    heads = [project(normalised).unflatten(1, (attention.num_heads, -1)) for project in projections]
-    states = states + attention.out_proj(attend(*heads).flatten(1))
-    return states + layer.fc2(layer.activation_fn(layer.fc1(layer.final_layer_norm(states))))
 
 
 def _attention(frames: Ragged) -> Callable[..., Tensor]:

@@ -21,7 +21,7 @@ from torch import Tensor, nn
 
 from torchcrowd import __version__
 from torchcrowd.data.dataset import Dataset, load_dataset
-from torchcrowd.data.in_memory import audio_on_disk, feature_frame
+from torchcrowd.data.in_memory import audio_path, feature_frame
 from torchcrowd.data.options import DatasetOptions
 from torchcrowd.data.ratings import Scale
 from torchcrowd.data.spans import BOX_COLUMNS, as_manifest, span_table
@@ -139,7 +139,7 @@ class Grader(nn.Module):
         **flags: Any,
     ) -> pd.DataFrame:
         """The table of events.csv, from whole recordings in any form that `predict` takes."""
-        with audio_on_disk(audio, rate) as path:
+        with audio_path(audio, rate) as path:
             dataset = load_dataset(DatasetOptions(audio=path, **flags), labelled=False)
             found = self.scan(dataset, time_scale=time_scale, reject=reject, threshold=threshold)
             events = event_table(found.events)
@@ -270,7 +270,7 @@ class Grader(nn.Module):
         is_array = isinstance(audio, pd.DataFrame | np.ndarray | Tensor)
         if is_array and not self.extraction.needs_audio and features is None and rate is None:
             audio, features = None, audio
-        with audio_on_disk(audio, rate) as path:
+        with audio_path(audio, rate) as path:
             options = DatasetOptions(audio=path, **flags)
             if isinstance(features, str | PathLike):
                 yield self.read(replace(options, features=Path(features)))

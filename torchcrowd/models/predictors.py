@@ -36,7 +36,7 @@ class LinearSoftmax(nn.Module):
 
     def unweighted(self, x: Tensor) -> Tensor:
         """The logits without the class weights: the belief that a rater model should be given."""
-        logits = self.kernel(x.to(self.slope.dtype)) @ self.slope + self.intercept
+        logits = self.kernel(x.to(self.slope)) @ self.slope + self.intercept
         if self.class_sizes is None:
             return logits
         return couple(logits.mT, self.class_sizes).mT.log()

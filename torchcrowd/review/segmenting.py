@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 
 from torchcrowd.data.dataset import Dataset, load_dataset
-from torchcrowd.data.in_memory import audio_on_disk
+from torchcrowd.data.in_memory import audio_path
 from torchcrowd.data.options import DatasetOptions
 from torchcrowd.events.repertoire import find_segments, segment_manifest
 from torchcrowd.events.segmenter import Band
@@ -34,7 +34,7 @@ def segment(
     which have no `path`. `names` is an earlier run, or a list with files that `listen` saved.
     """
     paths = [names] if isinstance(names, str | Path) else names or []
-    with audio_on_disk(audio, rate) as path:
+    with audio_path(audio, rate) as path:
         reading = DatasetOptions(audio=path, **flags)
         config = replace(
             subset(reading, SegmentConfig),

@@ -274,7 +274,7 @@ class GaussianEstimator(CrowdEstimator):
             if target.classes is not None:
                 levels = class_levels(target.classes)
                 expected = expected.clip(levels[0], levels[-1])
-                probabilities = mass_between(Normal(mean, variance), cuts).cpu().numpy()
+                probabilities = mass_between(Normal(mean, variance), cuts.to(mean)).cpu().numpy()
             sd = variance.sqrt().cpu().numpy()
             predictions.append(Prediction(probabilities=probabilities, expected=expected, sd=sd))
         return predictions
@@ -307,6 +307,8 @@ class GaussianEstimator(CrowdEstimator):
                 f"This state was fitted with another kernel. Give {type(self).__name__} the "
                 "kernel and ard of that fit."
             )
+        with torch.no_grad():  # it keeps the kernel's factor, which an export then need not repeat
+            self.predictor_.eval().expected(self.predictor_.points[:1])
         return self._name_classes(self._targets)
 
     def _load_prior(self, values: dict[str, Tensor], kernel_sample: Tensor | None) -> bool:

@@ -64,6 +64,8 @@ class RaterLikelihood(gpytorch.likelihoods._GaussianLikelihoodBase):
     That takes a row per rating; `pool` says the same of the truth in a row per item.
     """
 
+    __call__ = nn.Module.__call__  # GPyTorch's skips the hooks
+
     def __init__(self, raters: Iterable[GaussianRaters]) -> None:
         super().__init__(noise_covar=None)
         self.raters: Any = nn.ModuleList(raters)
@@ -102,8 +104,10 @@ class RaterLikelihood(gpytorch.likelihoods._GaussianLikelihoodBase):
         observed = Observations.of(observed)
         return list(zip(self.raters, observed.ratings, observed.anchors, strict=True))
 
-    def forward(self, truth: Tensor, observed: Observed) -> torch.distributions.Normal:
-        """[..., ratings], from a `truth` of [..., items], or of [..., items, traits]."""
+    def forward(self, truth: Any, observed: Observed) -> torch.distributions.Distribution:
+        """[..., ratings], from a `truth` of [..., items] or [..., items, traits], or a belief."""
+        if isinstance(truth, MultivariateNormal):
+            return self.marginal(truth, observed)
         cell, slope, intercept, noise = self._by_rating(observed)
         cells = truth.flatten(-2) if len(self.raters) > 1 else truth
         return torch.distributions.Normal(intercept + slope * cells[..., cell], noise.sqrt())
@@ -138,6 +142,8 @@ class CrowdMarginalLogLikelihood(gpytorch.mlls.MarginalLogLikelihood):
     Call it as `mll(model(x), ratings)`. Like GPyTorch's own it is divided by items x traits. Unlike
     it, it takes a row per item, and stays exact above 800 rows.
     """
+
+    __call__ = nn.Module.__call__  # GPyTorch's skips the hooks
 
     def forward(self, truth: MultivariateNormal, observed: Observed) -> Tensor:
         pooled = self.likelihood.pool(observed)

@@ -38,6 +38,8 @@ class PriorGP(gpytorch.models.GP):
     kernel that many length scales. Call `start_from` before training it.
     """
 
+    __call__ = nn.Module.__call__  # GPyTorch's skips the hooks
+
     def __init__(
         self,
         kernel: str | Kernel = "rbf",
@@ -97,21 +99,22 @@ class PriorGP(gpytorch.models.GP):
 
     def similarity(self, left: Tensor, right: Tensor) -> Tensor:
         """[left, right]: the kernel."""
-        if self.isotropic:  # GPyTorch's own distances double the work of a gradient
-            return self._of_distances(squared_distances(left, right))
+        # GPyTorch's own distances double the work of a gradient, and cannot be exported.
+        if self.kernel_unit is None:
+            length = self.kernel.lengthscale
+            return self._of_distances(squared_distances(left / length, right / length))
         columns = self.kernel.active_dims
         if columns is not None:
             left, right = left[:, columns], right[:, columns]
         # Calling the kernel would give a lazy operator, whose first use imports torch's compiler.
-        matrix = self.kernel.forward(left, right).to_dense()
-        return matrix if self.kernel_unit is None else matrix / self.kernel_unit
+        return self.kernel.forward(left, right).to_dense() / self.kernel_unit
 
     def similarity_among(self, x: Tensor) -> Callable[[], Tensor]:
         """`similarity(x, x)` as a function of the kernel's current parameters."""
         if not self.isotropic:
             return lambda: self.similarity(x, x)
         squared = squared_distances(x, x).fill_diagonal_(0)
-        return lambda: self._of_distances(squared)
+        return lambda: self._of_distances(squared, self.kernel.lengthscale[0, 0])
 
     def self_similarity(self, x: Tensor) -> Tensor | float:
         """[items]: the diagonal of `similarity(x, x)`, which is 1 for the named kernels."""
@@ -197,11 +200,10 @@ class PriorGP(gpytorch.models.GP):
             if getattr(part, "has_lengthscale", False) and not isinstance(part, PeriodicKernel)
         ]
 
-    def _of_distances(self, squared: Tensor) -> Tensor:
-        """An isotropic kernel, from `squared` distances."""
-        length = self.kernel.lengthscale[0, 0]
+    def _of_distances(self, squared: Tensor, length: Tensor | float = 1.0) -> Tensor:
+        """A named kernel, from `squared` distances."""
         if isinstance(self.kernel, RBFKernel):
-            return (squared * (-0.5 / length.square())).exp_()
+            return (squared * (-0.5 / length**2)).exp_()
         scaled = squared.clamp_min(1e-30).sqrt() * (5**0.5 / length)  # the slope at 0 is infinite
         return (1 + scaled + scaled.square() / 3) * (-scaled).exp()
 

@@ -10,7 +10,7 @@ from typing import Self
 import gpytorch
 import torch
 from gpytorch.distributions import MultivariateNormal
-from torch import Tensor
+from torch import Tensor, nn
 
 from torchcrowd.devices import batch_slices
 from torchcrowd.errors import InputError
@@ -28,7 +28,8 @@ class PosteriorGP(gpytorch.models.GP):
     weights: Tensor
     root: Tensor
     _cached_kernel_root: Tensor | None
-    _cached_coordinates: Tensor | None
+
+    __call__ = nn.Module.__call__  # GPyTorch's skips the hooks
 
     def __init__(self, prior: PriorGP, points: Tensor) -> None:
         super().__init__()
@@ -38,7 +39,6 @@ class PosteriorGP(gpytorch.models.GP):
         self.register_buffer("weights", points.new_zeros(len(points), len(prior.mean)))
         self.register_buffer("root", points.new_ones(self.weights.numel()).diag())
         self.register_buffer("_cached_kernel_root", None, persistent=False)
-        self.register_buffer("_cached_coordinates", None, persistent=False)
 
     def forward(self, x: Tensor) -> MultivariateNormal:
         """The joint belief about the truths of new items `x` [items, features]."""
@@ -85,6 +85,7 @@ class PosteriorGP(gpytorch.models.GP):
 
     def predict(self, x: Tensor) -> Normal:
         """The means and variances of `forward`, in memory that does not grow with the items."""
+        x = x.to(self.points)
         truth = self._blank(x)
         for rows in self._batches(len(x)):
             mean, factor, left_out = self._marginals(x[rows])
@@ -163,13 +164,9 @@ class PosteriorGP(gpytorch.models.GP):
 
     def _coordinates(self, x: Tensor) -> Tensor:
         """[items, points]: the whitened features in which f is linear."""
-        # An exact fit asks for the coordinates of the points several times.
-        is_points = not torch.is_grad_enabled() and torch.equal(x, self.points)
-        if is_points and self._cached_coordinates is not None:
-            return self._cached_coordinates
-        coordinates = _divide(self.prior.similarity(x, self.points), self._kernel_root())
-        self._cached_coordinates = coordinates if is_points else None
-        return coordinates
+        if not torch.is_grad_enabled() and torch.equal(x, self.points):
+            return self._kernel_root()  # the same, but for the jitter
+        return _divide(self.prior.similarity(x, self.points), self._kernel_root())
 
     def _left_out(self, x: Tensor, coordinates: Tensor) -> Tensor:
         """[items, traits, traits]: the covariance of the truth that the weights do not carry."""
@@ -184,12 +181,17 @@ class PosteriorGP(gpytorch.models.GP):
         """
         parameters = self.prior.kernel.parameters()
         learning = torch.is_grad_enabled() and any(value.requires_grad for value in parameters)
-        if self._cached_kernel_root is not None and not learning:
+        exporting = torch.compiler.is_exporting()
+        if self._cached_kernel_root is not None and (exporting or not learning):
             return self._cached_kernel_root
-        similarity = self.prior.similarity(self.points, self.points)
+        points = self.points.double()  # float32 would lose the jitter
+        similarity = self.prior.similarity(points, points)
         diagonal = similarity.diagonal()
         jittered = similarity.diagonal_scatter(diagonal + JITTER * diagonal.mean())
         root, failure = torch.linalg.cholesky_ex(jittered)
+        root = root.to(self.points).contiguous()
+        if exporting:
+            return root
         if failure:
             raise InputError(
                 "The kernel is not positive definite on these features. Choose another."
@@ -199,7 +201,7 @@ class PosteriorGP(gpytorch.models.GP):
 
     def _clear_cache(self) -> None:
         """GPyTorch calls this on `train()` and `load_state_dict`."""
-        self._cached_kernel_root = self._cached_coordinates = None
+        self._cached_kernel_root = None
 
     def _batches(self, count: int, items_each: int = 1) -> list[slice]:
         bytes_each = 64 * items_each * len(self.points) * len(self.prior.mean) ** 2
