@@ -35,15 +35,12 @@ def measured(clips, model, **flags):
     return extract_features(clips, settings, device="cpu")
 
 
-@pytest.mark.parametrize(
-    ("samples", "hop", "count"),
-    [(0, 3, 1), (500, 3, 1), (WINDOW, 1, 1), (WINDOW + 1, 3, 2), (5 * RATE, 1, 3), (RATE, 0.5, 1)],
-)
-def test_windows_start_a_hop_apart_until_one_reaches_the_end(model, samples, hop, count):
+@pytest.mark.parametrize(("samples", "count"), [(0, 1), (500, 1), (WINDOW, 1), (WINDOW + 1, 2)])
+def test_windows_follow_each_other_until_one_reaches_the_end(model, samples, count):
     wave = torch.arange(1.0, samples + 1)
     filled = torch.cat([wave, torch.zeros(WINDOW)])
-    expected = [filled[round(k * hop * RATE) :][:DIMS] for k in range(count)]
-    assert torch.equal(embed_windows(model, wave, hop), torch.stack(expected))
+    expected = [filled[k * WINDOW :][:DIMS] for k in range(count)]
+    assert torch.equal(embed_windows(model, wave), torch.stack(expected))
 
 
 @pytest.mark.parametrize("seconds", [0.5, 4, 21, 46])  # the last two are measured in pieces

@@ -1,6 +1,5 @@
 """BirdNET's embeddings, from its makers' .tflite file. LiteRT runs it, always on the CPU."""
 
-import math
 import threading
 import warnings
 from functools import lru_cache
@@ -29,20 +28,15 @@ SOURCE = (
 )
 
 
-def embed_windows(model: str | Path, wave: Tensor, hop: float = WINDOW_SECONDS) -> Tensor:
-    """[windows, 1024] of a mono wave at 48 kHz, on its device. Window k starts at k x `hop` s.
-
-    The last is the first that reaches the wave's end, and is filled with silence.
-    """
-    step = round(hop * BIRDNET_RATE)
-    steps = max(math.ceil((len(wave) - WINDOW) / step), 0)
-    filled = pad(wave.detach().cpu().float(), (0, steps * step + WINDOW - len(wave)))
+def embed_windows(model: str | Path, wave: Tensor) -> Tensor:
+    """[windows, 1024] of a mono wave at 48 kHz, on its device. Silence fills the last window."""
     network = _network(model)
     # The embedding is the tensor before the species' scores.
     embedding = network.get_output_details()[0]["index"] - 1
     rows = []
-    for window in filled.unfold(0, WINDOW, step):
-        network.set_tensor(network.get_input_details()[0]["index"], window[None].numpy())
+    for window in wave.detach().cpu().float().split(WINDOW):
+        filled = pad(window, (0, WINDOW - len(window)))
+        network.set_tensor(network.get_input_details()[0]["index"], filled[None].numpy())
         network.invoke()
         rows.append(network.get_tensor(embedding))
     return torch.from_numpy(np.concatenate(rows)).to(wave.device)

@@ -62,8 +62,7 @@ def analyse_clips(
             passes[tuple(together)].append(clip)
 
     to_do = list(chain(*passes.values()))
-    infos = {path: probe(path) for path in _by_file(to_do)}
-    seconds = {clip: clip.seconds(infos[clip.path]) for clip in to_do}
+    seconds = {clip: clip.seconds(probe(clip.path)) for clip in to_do}
     total = max(round(sum(seconds[clip] for clip in to_do)), 1)
     done = 0.0
 

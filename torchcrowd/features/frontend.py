@@ -130,10 +130,7 @@ class SpectralSums(nn.Module):
 
 
 class FrontEnd:
-    """A batch of mono clips at one rate.
-
-    The `log_mels` that one feature set computes, the next gets free.
-    """
+    """A batch of mono clips at one rate."""
 
     def __init__(
         self, waves: Sequence[Tensor], reach: int, segments: list[int] | None = None
@@ -153,7 +150,6 @@ class FrontEnd:
         joined = torch.cat([silence[:1], *parts, silence])
         self.signal = joined[1:]
         self._delayed = joined[:-1]
-        self.log_mels: dict[tuple, Ragged] = {}
 
     def waves(self) -> list[Tensor]:
         spans = self.signal[: sum(self.spans)].split(self.spans)
@@ -258,6 +254,4 @@ class LogMel(nn.Module):
             energies = self.filters(front.emphasised_frames(starts, width))
             return energies.clamp_min_(POWER_FLOOR).log_()
 
-        if self.key not in front.log_mels:
-            front.log_mels[self.key] = by_blocks(measure, front.starts(self.framing), width)
-        return front.log_mels[self.key]
+        return by_blocks(measure, front.starts(self.framing), width)

@@ -93,7 +93,7 @@ def _step_sums(steps: np.ndarray) -> np.ndarray:
 @_compiled
 def _segments(sums: np.ndarray, step: int, samples: int) -> np.ndarray:
     power = _window_power(sums)
-    loudest = _loudest(power)
+    loudest = _running_sums(power, LOUDEST_WINDOW).max() / LOUDEST_WINDOW
     spans = _spans_above(power, QUIET * loudest)
     if len(spans):
         # The room is also looked for between the sound's ends, where padding that is quieter still
@@ -117,29 +117,18 @@ def _window_power(sums: np.ndarray) -> np.ndarray:
 
     An offset or a rumble does not count.
     """
-    power = np.empty(len(sums) + WINDOW - 1)
-    total = squares = 0.0
-    held = 0
-    for k in range(len(power)):
-        if k < len(sums):
-            total += sums[k, 0]
-            squares += sums[k, 1]
-            held += 1
-        if k >= WINDOW:
-            total -= sums[k - WINDOW, 0]
-            squares -= sums[k - WINDOW, 1]
-            held -= 1
-        power[k] = (squares - total * total / held) / WINDOW
-    return power
+    total, squares = _running_sums(sums[:, 0], WINDOW), _running_sums(sums[:, 1], WINDOW)
+    held = _running_sums(np.ones(len(sums)), WINDOW)
+    return (squares - total * total / held) / WINDOW
 
 
 @_compiled
-def _loudest(power: np.ndarray) -> float:
-    total = most = 0.0
-    for k in range(len(power)):
-        total += power[k] - (power[k - LOUDEST_WINDOW] if k >= LOUDEST_WINDOW else 0.0)
-        most = max(most, total)
-    return most / LOUDEST_WINDOW
+def _running_sums(values: np.ndarray, width: int) -> np.ndarray:
+    """Of every run of `width` that holds some of the values."""
+    changes = np.zeros(len(values) + width)
+    changes[:-width] = values
+    changes[width:] -= values
+    return changes.cumsum()[:-1]
 
 
 @_compiled

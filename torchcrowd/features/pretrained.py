@@ -24,7 +24,7 @@ from torch.nn.functional import layer_norm, pad
 from torch.nn.utils import parametrize
 from torch.nn.utils.rnn import pad_sequence
 
-from torchcrowd.data.cache import file_digest
+from torchcrowd.data.locating import digest_of
 from torchcrowd.devices import float32_precision
 from torchcrowd.errors import InputError, first_line, listing
 from torchcrowd.features.options import RECOMMENDED_ENCODER
@@ -59,12 +59,13 @@ WEIGHT_FILES = ["model.safetensors", "model-*.safetensors"]
 class SpeechEncoder(nn.Module):
     """A model's `outputs` layers side by side, or a CTC model's probabilities if there are none.
 
+    `identity` has the digests of its files.
     `rate` is the sample rate that it hears; it gives `per_second` frames of `dims` values. If it
     `masks` or `is_whisper`, the clips of a batch may differ in length, and each gets the states
     that it would get alone.
     """
 
-    def __init__(self, name: str, outputs: tuple[int, ...]) -> None:
+    def __init__(self, name: str, outputs: tuple[int, ...], identity: tuple[str, ...]) -> None:
         super().__init__()
         # On a CPU, PyTorch keeps a plan for each length that a convolution meets. Over 100 clips of
         # wav2vec 2.0 base, memory grew by 880 MB with the default 1,024 plans, and by 110 MB with
@@ -89,7 +90,7 @@ class SpeechEncoder(nn.Module):
                 hook = partial(_keep_input, is_last=layer == self.top)
                 stack[layer].register_forward_pre_hook(hook, with_kwargs=True)
             del stack[self.top + 1 :]
-        self.identity = tuple(map(file_digest, _model_files(name)))
+        self.identity = identity
         self.rate: int = self.extractor.sampling_rate
         self.kind = type(self.extractor).__name__
         has_unmasked_part = any(getattr(config, part, False) for part in UNMASKED_PARTS)
@@ -205,15 +206,12 @@ class SpeechEncoder(nn.Module):
 
 def load_encoder(name: str, outputs: tuple[int, ...]) -> SpeechEncoder:
     """The last one loaded is kept and shared, until its files are saved again."""
-    paths = _model_files(name)
+    paths = _files_in(model_folder(name), SETTINGS_FILES) + weight_files(name)
     with _loading(name), _quietly():
-        stamps = tuple((path.resolve(), path.stat().st_mtime_ns) for path in paths)
-        return _kept_encoder(stamps, name, outputs)
+        return _kept_encoder(name, outputs, tuple(map(digest_of, paths)))
 
 
-@lru_cache(maxsize=1)
-def _kept_encoder(stamps: tuple, *arguments: Any) -> SpeechEncoder:
-    return SpeechEncoder(*arguments)
+_kept_encoder = lru_cache(maxsize=1)(SpeechEncoder)
 
 
 def _load_model(name: str, config: Any, *, with_ctc_head: bool) -> Any:
@@ -246,10 +244,6 @@ def _under(prefix: str, weights: dict) -> dict:
     """The weights of the part that has this prefix; all of them if there is no such part."""
     part = {key.removeprefix(prefix): weights[key] for key in weights if key.startswith(prefix)}
     return part or weights
-
-
-def _model_files(name: str) -> list[Path]:
-    return _files_in(model_folder(name), SETTINGS_FILES) + weight_files(name)
 
 
 def read_config(name: str) -> Any:

@@ -9,12 +9,13 @@ from collections.abc import Iterable
 from statistics import median
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor, nn
 
 from torchcrowd.errors import InputError
 from torchcrowd.features.analysis import FeatureSet, to_host
-from torchcrowd.features.frontend import Framing, FrontEnd, block_samples, by_blocks, power_spectrum
+from torchcrowd.features.frontend import Framing, FrontEnd, by_blocks, power_spectrum
 from torchcrowd.features.options import SAMPLES_PER_LONGEST_PERIOD, FeatureOptions
 from torchcrowd.features.periodicity import (
     PERIODS_PER_FRAME,
@@ -162,15 +163,12 @@ def _bias(samples: np.ndarray) -> float:
 
 def _robust_spread(contour: Ragged) -> Tensor:
     """[2, clips]: the interquartile range and median step, which an octave error does not move."""
-    spread = contour.values.new_empty(2, len(contour.counts))
     semitones = contour.values
     changes = (semitones - semitones.roll(1)).abs().where(contour.positions() > 0, torch.nan)
-    both = contour.like(torch.column_stack([semitones, changes]))
-    for clips, block, inside in both.buckets(block_samples(changes.device)):
-        values, steps = block.where(inside, torch.nan).unbind(1)
-        quartiles = values.nanquantile(values.new_tensor([0.25, 0.75]), dim=1)
-        spread[:, clips] = torch.stack([quartiles[1] - quartiles[0], steps.nanmedian(1).values])
-    return spread
+    table = pd.DataFrame({"pitch": semitones.cpu(), "step": changes.cpu()})
+    clips = table.groupby(np.arange(len(contour.counts)).repeat(contour.counts))
+    iqr = clips.pitch.quantile(0.75) - clips.pitch.quantile(0.25)
+    return semitones.new_tensor(np.array([iqr, clips.step.quantile(0.5, "lower")]))
 
 
 class _SpectralMeasures(nn.Module):

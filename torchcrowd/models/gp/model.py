@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from copy import deepcopy
-from typing import Any, Self
+from typing import Self
 
 import gpytorch
 import torch
@@ -126,10 +126,16 @@ class PriorGP(gpytorch.models.GP):
         jitter = JITTER * signal
         return signal, jitter if self.residual is None else jitter + self.residual()
 
-    def covariance(self, similarity: Tensor) -> Tensor:
-        """Of the flattened truths [items, traits], given the items' `similarity` [items, items]."""
+    def covariance(self, similarity: Tensor, noise: Tensor | None = None) -> Tensor:
+        """Of the flattened truths [items, traits], given the items' `similarity` [items, items].
+
+        With the variances of `noise` [items, traits], it is that of readings of them.
+        """
         signal, unexplained = self.parts()
-        return _kronecker_plus_blocks(similarity, signal, unexplained[None])
+        blocks = unexplained[None] if noise is None else unexplained + noise.diag_embed()
+        covariance = similarity[:, None, :, None] * signal[:, None, :]
+        covariance.diagonal(dim1=0, dim2=2).add_(blocks.permute(1, 2, 0))
+        return covariance.reshape(len(similarity) * len(signal), -1)
 
     def observe(self, pooled: Pooled) -> Normal:
         """Pooled ratings [items, traits] as noisy readings of the truth, less its prior mean."""
@@ -139,9 +145,8 @@ class PriorGP(gpytorch.models.GP):
     def log_evidence(self, similarity: Tensor, pooled: Pooled) -> Tensor:
         """The exact log density of all the pooled ratings, from one row per item and trait."""
         reading = self.observe(pooled)
-        signal, unexplained = self.parts()
-        blocks = unexplained + reading.variance.diag_embed()
-        density = _LogDensity.apply(reading.mean, similarity, signal, blocks)
+        covariance = self.covariance(similarity, reading.variance)
+        density = _log_density(reading.mean.flatten(), covariance)
         return density + pooled.log_scatter(reading.variance).sum()
 
     def held_out_errors(self, similarity: Tensor, pooled: Pooled, folds: list[Tensor]) -> Normal:
@@ -150,8 +155,7 @@ class PriorGP(gpytorch.models.GP):
         `folds` has each fold's positions.
         """
         reading = self.observe(pooled)
-        covariance = self.covariance(similarity)
-        covariance.diagonal().add_(reading.variance.flatten())
+        covariance = self.covariance(similarity, reading.variance)
         cells = torch.arange(len(covariance), device=covariance.device).view_as(reading.mean)
         held_cells = (cells[rows].flatten() for rows in folds)
         errors, variances = held_out_errors(covariance, reading.mean.reshape(-1, 1), held_cells)
@@ -281,46 +285,21 @@ def log_normal(values: Tensor, sd: float) -> Tensor:
     return values.square().sum() * (-0.5 / sd**2)
 
 
-def _kronecker_plus_blocks(similarity: Tensor, signal: Tensor, blocks: Tensor) -> Tensor:
-    """similarity ⊗ signal, with `blocks` [items or 1, traits, traits] added along the diagonal."""
-    covariance = similarity[:, None, :, None] * signal[:, None, :]
-    covariance.diagonal(dim1=0, dim2=2).add_(blocks.permute(1, 2, 0))
-    return covariance.reshape(len(similarity) * len(signal), -1)
-
-
-class _LogDensity(torch.autograd.Function):
-    """log N(reading [items, traits] | 0, similarity ⊗ signal + blocks on the diagonal).
+def _log_density(reading: Tensor, covariance: Tensor) -> Tensor:
+    """log N(`reading` | 0, `covariance`), or NaN if that is not positive definite.
 
     Its gradient takes one inverse. GPyTorch's `log_prob`, which `CrowdMarginalLogLikelihood` uses,
-    differentiates the Cholesky factor: at 1,000 items that takes 3.1 times as long.
+    differentiates the Cholesky factor: at 1,000 items that takes three times as long.
     """
-
-    @staticmethod
-    def forward(
-        context: Any, reading: Tensor, similarity: Tensor, signal: Tensor, blocks: Tensor
-    ) -> Tensor:
-        covariance = _kronecker_plus_blocks(similarity, signal, blocks)
-        root, failure = torch.linalg.cholesky_ex(covariance.mT)  # the same, in LAPACK's order
-        whitened = torch.linalg.solve_triangular(root, reading.reshape(-1, 1), upper=False)
-        context.save_for_backward(root, whitened, similarity, signal)
-        log_determinant = 2 * root.diagonal().log().sum()
-        constant = reading.numel() * math.log(2 * math.pi)
-        density = -(whitened.square().sum() + log_determinant + constant) / 2
-        return density.where(failure == 0, math.nan)
-
-    @staticmethod
-    def backward(context: Any, outer: Tensor) -> tuple[Tensor, ...]:  # type: ignore[override]
-        root, whitened, similarity, signal = context.saved_tensors
-        items, traits = len(similarity), len(signal)
-        weights = torch.linalg.solve_triangular(root.mT, whitened, upper=True)
-        # With respect to the covariance: (weights weightsᵀ - inverse) / 2.
-        inverse = root.cholesky_inverse().mT
-        gradient = inverse.addmm_(weights, weights.mT, beta=-outer / 2, alpha=outer / 2)
-        gradient = gradient.reshape(items, traits, items, traits).permute(1, 3, 0, 2)
-        by_traits = gradient.reshape(traits * traits, items * items)
-        return (
-            -outer * weights.view(items, traits),
-            (signal.flatten() @ by_traits).view(items, items),
-            (by_traits @ similarity.flatten()).view(traits, traits),
-            gradient.diagonal(dim1=2, dim2=3).permute(2, 0, 1),
-        )
+    root, failure = torch.linalg.cholesky_ex(covariance.detach().mT)  # the same, in LAPACK's order
+    if failure:
+        return reading.new_tensor(math.nan)
+    fixed = reading.detach()
+    inverse = root.cholesky_inverse().mT
+    weights = inverse @ fixed
+    log_determinant = 2 * root.diagonal().log().sum()
+    density = -(weights @ fixed + log_determinant + len(fixed) * math.log(2 * math.pi)) / 2
+    # A term that is linear in both arguments, and has the density's gradient.
+    slope = inverse.addr_(weights, weights, beta=-0.5, alpha=0.5)
+    tangent = slope.flatten() @ covariance.flatten() - weights @ reading
+    return density + (tangent - tangent.detach())

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 import torch
-from scipy.stats import rankdata
 from torch import Tensor
 
 from torchcrowd.data.ratings import Ratings
@@ -227,7 +226,7 @@ def _log_probs(batch: SoftmaxBatch) -> Tensor:
 def cross_validate(
     problem: SoftmaxProblem, x: Tensor, bases: Basis, fold: Tensor, penalties: list[float] | range
 ) -> tuple[dict[str, Any], np.ndarray]:
-    """scikit-learn's `cv_results_`, and the position in `bases` of each candidate's width.
+    """`params` and `mean_test_score`, as in scikit-learn, and each width's position in `bases`.
 
     The score is the held-out log probability per rating. A range of `penalties` is the grid steps
     from which `climb_penalties` starts.
@@ -238,29 +237,19 @@ def cross_validate(
     for widths in batch_slices(len(bases), 8 * len(x) * bases.axes.shape[2], x.device):
         design = bases[widths].design(x, torch.float32)  # twice as fast, and ample for ranking
         if isinstance(penalties, range):
-            penalty, by_fold = climb_penalties(problem, design, fold, penalties)
+            penalty, score = climb_penalties(problem, design, fold, penalties)
         else:
             penalty = x.new_tensor(penalties).expand(len(design), -1)
-            by_fold = _score_grid(problem, design, penalty, fold)
+            score = _score_grid(problem, design, penalty, fold)
         tried += penalty.tolist()
-        scores += by_fold
+        scores += score
 
     params = pd.Series(tried).explode().astype(float).to_frame("penalty")
     width = params.index.to_numpy()
     if bases.kernel is not None:
         params["gamma"] = bases.kernel.gamma.cpu().numpy()[width]
-    sums = torch.cat(scores).cpu().numpy()
-    fold_sizes = fold.bincount(problem.ratings.totals()).clamp_min(1).cpu().numpy()
-    means = sums / fold_sizes
-    overall = sums.sum(1) / fold_sizes.sum()
-    return {
-        **{f"param_{name}": params[name].to_numpy() for name in params},
-        **{f"split{number}_test_score": split for number, split in enumerate(means.T)},
-        "mean_test_score": overall,
-        "std_test_score": means.std(1),
-        "rank_test_score": rankdata(-overall, "min"),
-        "params": params.to_dict("records"),
-    }, width
+    mean_scores = torch.cat(scores).cpu().numpy()
+    return {"params": params.to_dict("records"), "mean_test_score": mean_scores}, width
 
 
 def climb_penalties(
@@ -281,15 +270,15 @@ def climb_penalties(
         new_scores = _score_grid(problem, design, penalties(steps), fold)
         by_step.update(zip(steps, new_scores.unbind(1), strict=True))
         tried = sorted(by_step)
-        by_fold = torch.stack([by_step[step] for step in tried], 1)
-        scores = (by_fold.sum(-1).amax(0) / problem.ratings.count.sum()).tolist()
+        by_width = torch.stack([by_step[step] for step in tried], 1)
+        scores = by_width.amax(0).tolist()
         first, last = tried[0], tried[-1]
         if scores[0] == max(scores) > scores[1] + MIN_GAIN and first > LOWEST_STEP:
             steps = range(first - STEPS_ADDED, first)
         elif scores[-1] == max(scores) > scores[-2] + MIN_GAIN and last < HIGHEST_STEP:
             steps = range(last + 1, last + 1 + STEPS_ADDED)
         else:
-            return penalties(tried), by_fold
+            return penalties(tried), by_width
 
 
 def hold_out(
@@ -311,13 +300,13 @@ def hold_out(
 
 
 def _score_grid(problem: SoftmaxProblem, design: Tensor, penalty: Tensor, fold: Tensor) -> Tensor:
-    """[widths, penalties, folds]: the summed held-out log probability of the ratings.
+    """[widths, penalties]: the held-out log probability per rating.
 
     `design` is [widths, items, rank], `penalty` [widths, penalties] and `fold` [items].
     """
     refits = _refits(problem, design, penalty, fold, problem.ratings)
     sums = [(scores * held).sum(-1) for held, _, scores in refits]
-    return torch.cat(sums, 1).view(*penalty.shape, -1)
+    return torch.cat(sums, 1).view(*penalty.shape, -1).sum(-1) / problem.ratings.count.sum()
 
 
 @torch.no_grad()
