@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import MISSING, Field, dataclass, field, fields
 from functools import cache
 from numbers import Real
-from types import UnionType
+from types import NoneType, UnionType
 from typing import (
     Any,
     Literal,
@@ -56,10 +56,7 @@ class Options:
     def __post_init__(self) -> None:
         hints = hints_of(type(self))
         for entry in fields(self):
-            value = getattr(self, entry.name)
-            if value is None:
-                continue
-            for part in value if isinstance(value, list | tuple) else [value]:
+            for part in values_of(getattr(self, entry.name)):
                 if choices := _choices(hints[entry.name]):
                     check_choice(entry.name, part, choices)
                 if within := entry.metadata.get("within"):
@@ -68,6 +65,13 @@ class Options:
     def unmet_needs(self) -> Needs:
         """The flags that have no effect beside the other settings."""
         yield from ()
+
+
+def values_of(given: Any) -> list:
+    """Of a flag that takes one value, several or none."""
+    if given is None:
+        return []
+    return list(given) if isinstance(given, list | tuple) else [given]
 
 
 def subset(config: object, group: type[Group]) -> Group:
@@ -123,17 +127,16 @@ def check_choice(name: str, value: Any, choices: Iterable[Any]) -> None:
         raise InputError(f"{name} is {value!r}. Choose from {listing(choices, 20)}.")
 
 
-def alternatives(hint: Any) -> tuple[Any, ...]:
-    """The members of a union, or the one type."""
-    return get_args(hint) if get_origin(hint) in (Union, UnionType) else (hint,)
+def alternatives(hint: Any) -> list:
+    """The members of a union but for None, or the one type."""
+    members = get_args(hint) if get_origin(hint) in (Union, UnionType) else [hint]
+    return [kind for kind in members if kind is not NoneType]
 
 
 @cache
 def _choices(hint: Any) -> tuple[Any, ...]:
     """The values of a `Literal`, or of a list of one. A type that admits anything else has none."""
-    kinds = [kind for kind in alternatives(hint) if kind is not type(None)]
-    if len(kinds) > 1:
+    kind, *others = alternatives(hint)
+    if others or get_origin(kind) not in (list, Literal):
         return ()
-    if get_origin(kinds[0]) is list:
-        return _choices(get_args(kinds[0])[0])
-    return get_args(kinds[0]) if get_origin(kinds[0]) is Literal else ()
+    return get_args(kind) if get_origin(kind) is Literal else _choices(*get_args(kind))

@@ -365,3 +365,8 @@ def test_a_moved_recording_is_told_from_its_namesakes(record, tmp_path):
     assert known.match([old / "south/0500.wav", other]) == {other: other}
     copy, same_size = record("copy/0500.wav"), record("west/0500.wav", level=0.3)
     assert known.match([copy, same_size]) == {copy: north}
+
+
+def test_a_column_that_is_named_for_labels_wins_over_a_cluster(read):
+    manifest = read("onset,offset,cluster,event_label\n0,1,7,owl\n", "a.csv")
+    assert list(manifest.table.label) == ["owl"]

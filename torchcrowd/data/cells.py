@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -56,6 +57,10 @@ class Table:
     def __str__(self) -> str:
         return str(self.path) if self.sheet is None else f"{self.path}, sheet {self.sheet}"
 
+    def __contains__(self, name: str) -> bool:
+        """Whether a column has this name, in any case."""
+        return bool(self.find([name]))
+
     @property
     def columns(self) -> list[str]:
         return self.cells.column_names
@@ -69,13 +74,15 @@ class Table:
         row = f"{self}, row {self.rows[position]}"
         return f"{row}, column {column}" if column and not self.headings else row
 
-    def keep(self, mask: np.ndarray) -> "Table":
+    def keep(self, mask: np.ndarray | pd.Series) -> "Table":
         if mask.all():
             return self
-        return replace(self, cells=self.cells.filter(mask), rows=self.rows[mask])
+        return replace(self, cells=self.cells.filter(pa.array(mask)), rows=self.rows[mask])
 
-    def without(self, columns: Collection[str | None]) -> "Table":
-        kept = [position for position, name in enumerate(self.columns) if name not in columns]
+    def without(self, columns: names.Names) -> "Table":
+        """Without the columns that have these names, in any case."""
+        others = names.without(self.columns, columns)
+        kept = [position for position, name in enumerate(self.columns) if name in others]
         return replace(self, cells=self.cells.select(kept))
 
     def renamed(self, headings: dict) -> "Table":
@@ -83,16 +90,18 @@ class Table:
         return replace(self, cells=self.cells.rename_columns(columns))
 
     def with_text(self, column: str, cells: pd.Series | np.ndarray | Column) -> "Table":
-        position = self.columns.index(column)
+        """The column is replaced, or else added."""
         text = pa.array(cells, pa.string())
-        return replace(self, cells=self.cells.set_column(position, column, text))
+        if column not in self.columns:
+            return replace(self, cells=self.cells.append_column(column, text))
+        return replace(self, cells=self.cells.set_column(self.columns.index(column), column, text))
 
     def with_note(self, note: str) -> "Table":
         return replace(self, notes=(*self.notes, note))
 
     def describe_roles(self, form: str, roles: Mapping[str, Any]) -> str:
         """The column or columns of each role, if it has any; and those that have no role."""
-        used = {self.find([part]) for part in self.options.item_columns}
+        used = set(names.among(self.columns, self.options.item_columns))
         given = []
         for role, columns in roles.items():
             if columns := [columns] if isinstance(columns, str) else columns:
@@ -125,21 +134,20 @@ class Table:
 
     def with_joined_ids(self) -> "Table":
         """With a column for an id of several, as `song1/A`, if the table has them all."""
-        columns = [self.find([name]) for name in self.options.item_columns]
+        columns: list = [self.find([name]) for name in self.options.item_columns]
         if len(columns) < 2 or None in columns:
             return self
-        parts = [clean(self._raw(str(column))) for column in columns]
-        joined = pc.binary_join_element_wise(*parts, "/")
-        for part in parts:
-            joined = pc.if_else(pc.equal(part, ""), "", joined)
-        return replace(self, cells=self.cells.append_column(self.options.item_heading, joined))
+        ids, *others = (self.text(column).replace("", None) for column in columns)
+        for part in others:
+            ids += "/" + part
+        return self.with_text(str(self.options.item_heading), ids)
 
     def find_item_column(self) -> str | None:
         if self.options.item_heading is not None:
             return self.find([self.options.item_heading, "item"])
         column = self.find(names.ITEM)
         # R and pandas write row names under an empty heading.
-        return self.columns[0] if not column and names.is_index(self.columns[0]) else column
+        return self.columns[0] if not column and self.columns[0] in names.INDEX else column
 
     def item_column(self) -> str:
         column = self.find_item_column()
@@ -168,7 +176,7 @@ class Table:
 
     def data_columns(self, besides: Collection[str | None]) -> list[str]:
         """The columns other than `besides` and a leading index. Each must have a name."""
-        columns = self.columns[1:] if names.is_index(self.columns[0]) else self.columns
+        columns = self.columns[1:] if self.columns[0] in names.INDEX else self.columns
         if "" in columns:
             raise InputError(
                 f"{self}: the column after {columns[columns.index('') - 1]} has no heading. "
@@ -206,12 +214,12 @@ class Table:
     def refuse_blanks(self, column: str, is_blank: Any) -> None:
         self.refuse(is_blank, "the cell is blank. Fill it in, or delete the row.", column)
 
-    def unique_ids(self, column: str, remedy: str = "Keep one row for each.") -> pd.Index:
-        ids = pd.Index(self.filled(column), name="item")
-        self.refuse_repeats(ids, ids.duplicated(), remedy)
-        return ids
+    def unique_ids(self) -> pd.Index:
+        ids = self.filled(self.item_column())
+        self.refuse_repeats(ids, ids.duplicated(), "Keep one row for each.")
+        return pd.Index(ids, name="item")
 
-    def refuse_repeats(self, ids: pd.Index | pd.Series, repeats: np.ndarray, remedy: str) -> None:
+    def refuse_repeats(self, ids: pd.Series, repeats: Any, remedy: str) -> None:
         self.refuse(repeats, f"duplicate items ({listing(ids[repeats].unique())}). {remedy}")
 
     def numbers(self, columns: Sequence[str], missing: Iterable[str] = ()) -> np.ndarray:
@@ -220,18 +228,18 @@ class Table:
         Any other cell must be a finite number.
         """
         blanks = pa.array(["", *NOT_A_NUMBER, *missing])
-        values = np.empty((len(self), len(columns)), order="F")
+        values = np.full((len(columns), len(self)), np.inf)
         # One cast reads a plain column, but one odd cell can change what 1.234 means in them all.
-        for position, cells in enumerate(map(self._raw, columns)):
-            if cells.type in (pa.string(), pa.large_string()):
-                if self.options.decimal == "comma":
-                    return self._parsed(columns, blanks)
-                cells = pc.if_else(pc.is_in(cells, blanks), None, cells)
-            try:
-                values[:, position] = cells.cast(pa.float64(), safe=False).to_numpy()
-            except pa.ArrowException:
-                return self._parsed(columns, blanks)
-        return self._parsed(columns, blanks) if np.isinf(values).any() else values
+        with suppress(pa.ArrowException):
+            for position, cells in enumerate(map(self._raw, columns)):
+                if cells.type in ("string", "large_string"):
+                    if self.options.decimal == "comma":
+                        break
+                    cells = pc.if_else(pc.is_in(cells, blanks), None, cells)
+                values[position] = cells.cast("float64", safe=False)
+        if np.isinf(values).any():
+            values = self._parsed(columns, blanks).reshape(values.shape)
+        return values.T
 
     def numbers_or_nan(self, column: str | None) -> np.ndarray:
         """[rows] float64, for a column that `find` may not have found."""
@@ -257,7 +265,7 @@ class Table:
                 "number. Correct it, leave the cell blank, or remove the column (in training, "
                 "with --ignore_columns)."
             )
-        return values.reshape(len(columns), len(self)).T
+        return values
 
 
 def clean(cells: Column) -> Column:

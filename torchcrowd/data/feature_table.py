@@ -118,7 +118,7 @@ def read_features(
             f"{table}: it lacks {len(absent):,} columns that the model was trained on "
             f"({listing(absent)}). Add them, in any order."
         )
-    ids = table.unique_ids(table.item_column())
+    ids = table.unique_ids()
     table.refuse_summary_row()
     headings = list(filter(None, matches))
     words = [marker for marker in keys_of(missing_markers(options)) if isinstance(marker, str)]

@@ -4,6 +4,7 @@ import os
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
+from itertools import filterfalse
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -27,7 +28,7 @@ from torchcrowd.data.locating import (
     refuse_shared,
 )
 from torchcrowd.data.options import AudioOptions, DatasetOptions
-from torchcrowd.data.tables import TABLE_SUFFIXES, open_table, read_sheets
+from torchcrowd.data.tables import TABLE_SUFFIXES, open_table, read_sheets, read_spaced
 from torchcrowd.errors import InputError, listing
 from torchcrowd.options import subset
 
@@ -142,7 +143,7 @@ def read_annotators(
         return _table_marks(Table.from_frame(source, Path("marks"), options), "", options, notes)
     if options.layout != "auto" or options.columns:
         return None
-    sources = list(map(Path, source if isinstance(source, list) else [source]))
+    sources = paths.as_paths(source)
     authors = {}
     for path in sources:
         files, folder = reading.list_files(path)
@@ -150,9 +151,9 @@ def read_annotators(
             authors[file] = path.stem if sources[1:] else paths.item_of(file, folder).split("/")[0]
     is_lone = named and list(authors) == sources[:1]
     drawn = [file for file in authors if reading.find_reader(file, options)]
-    blank = list(filter(reading.is_blank, authors.keys() - drawn))
+    tables = sorted(filterfalse(reading.is_blank, authors.keys() - drawn))
     parts, said = [], list[str]()
-    for file in sorted(authors.keys() - drawn - set(blank)):
+    for file in tables:
         rows = None
         if options.rename or not reading.lacks_times(file):
             table, *others = read_sheets(file, options)
@@ -165,13 +166,12 @@ def read_annotators(
         parts.append(rows)
     if not parts and (is_lone or not drawn):
         return None
-    if drawn := sorted(drawn + blank):
-        rows, more = reading.read_annotations(
-            drawn, pd.RangeIndex(len(drawn)), options, instants=True
-        )
+    if drawn := sorted(authors.keys() - tables):
+        raters = map(authors.get, drawn)
+        rows, more = reading.read_annotations(drawn, raters, options, instants=True)
         said += more
-        number = rows.pop("item").str.extract(r"(\d+)")[0].astype(int)
-        parts.append(rows.assign(annotator=[authors[drawn[k]] for k in number]))
+        rows["annotator"] = rows.pop("item").str.replace("#[0-9]+$", "", regex=True)
+        parts.append(rows)
     notes += reading.brief(said)
     rows = pd.concat(parts, ignore_index=True).astype({"path": "str", "channel": float})
     # Each annotator may have their own copy of a recording.
@@ -203,33 +203,28 @@ def _table_marks(
 
     A recording that was checked and found empty has a row without times.
     """
-    table = table.without(names.among(table.columns, options.ignore_columns or []))
-    table = _labelled_by(_renamed(table, options.rename or {}), ["event_label"])
+    table = _renamed(table.without(options.ignore_columns or []), options.rename or {})
     path, label = table.find(_PATH_NAMES), label_column(table)
-    rater = table.find([options.annotator_column or "annotator", *names.ANNOTATOR])
-    is_timed = spans.names_times(table.columns) and not table.find(["verdict"])
+    rater = table.find([options.annotator_column, *names.ANNOTATOR])
+    is_timed = spans.names_times(table.columns) and "verdict" not in table
     if not (path and is_timed) or (author is None and not rater):
         return None
     files = table.filled(path)
     if locate:
         with suppress(InputError):  # marks can be matched without their recordings
-            files = files.map(_locate(table, files, options.audio, notes))
+            files = _locate(table, files, options.audio, notes)
     rows, roles = spans.read_spans(table, files, points=True)
     endless = rows.start.notna() & rows.end.isna()
     table.refuse(endless, "the mark has no end. For an instant, repeat its start.")
     named = roles | {"path": path, "label": label, "annotator": rater}
     notes += [*table.notes, table.describe_roles("time marks", named)]
-    unused = names.without(table.distinct_columns, ["", *named.values()])
-    others = {name: table.text(name) for name in unused}
-    if "annotation_id" in others:  # Label Studio's spans have no ids but those that we gave them
-        others.pop("item", None)
-    elif item := _id_column(table, list(named.values())):
-        others["item"] = table.text(item)
+    marks = table.frame(names.without(table.distinct_columns, ["", "item", *named.values()]))
+    # Label Studio's spans have no ids but those that we gave them.
+    if "annotation_id" not in table and (item := _id_column(table, [path, label])):
+        marks["item"] = table.text(item)
     labels = table.text(label).replace(NO_LABEL, "") if label else ""
     raters = table.filled(rater) if rater else author
-    return rows.assign(
-        **others | {"path": files, "label": labels, "annotator": raters} | dict(rows.items())
-    )
+    return marks.assign(path=files, label=labels, annotator=raters, **rows)
 
 
 def read_listing(path: Path, options: AudioOptions) -> Manifest:
@@ -283,8 +278,14 @@ def _recordings_among(files: list[Path], folder: Path) -> list[Path]:
 def _from_table(path: Path, options: AudioOptions) -> Manifest:
     if reading.is_blank(path):
         return _from_annotations([path], path.parent, path, options)
-    read = _read_kaldi_list if path.suffix.lower() == ".scp" else open_table
-    return table_manifest(read(path, options), options)
+    if path.suffix.lower() != ".scp":
+        return table_manifest(open_table(path, options), options)
+    table = read_spaced(path, ["item", "path"], options)
+    table.refuse(
+        table.filled("path").str.endswith("|"),
+        "a Kaldi list's commands are never run. Write a manifest with the columns item and path.",
+    )
+    return table_manifest(table, options)
 
 
 def _from_tables(files: list[Path], folder: Path, source: Path, options: AudioOptions) -> Manifest:
@@ -338,34 +339,31 @@ def table_manifest(table: Table, options: AudioOptions) -> Manifest:
     path_column = table.find(_PATH_NAMES)
     if path_column is None:
         table, path_column = _with_own_recording(table, flags.audio), "path"
-    table = _labelled_by(table, ["event_label"])
     notes = list(table.notes)
     written = table.filled(path_column)
-    files = written.map(_locate(table, written, flags.audio, notes))
+    files = _locate(table, written, flags.audio, notes)
     if column := table.find(["digest"]):
         refuse_changed(table.path, files, table.text(column))
-    ignored = names.among(table.columns, flags.ignore_columns or [])
-    rows, span_roles = spans.read_spans(table.without(ignored), files)
+    rows, span_roles = spans.read_spans(table.without(flags.ignore_columns or []), files)
     rows["path"] = files
     span_numbers = rows.groupby(list(rows), sort=False, dropna=False).ngroup()
 
     label = label_column(table)
     blank = np.zeros(len(table), bool)
     if label and any(role.startswith("start") for role in span_roles):
-        blank = (rows.start.isna() & table.text(label).isin(NO_LABEL)).to_numpy()
+        blank = rows.start.isna() & table.text(label).isin(NO_LABEL)
 
     id_column = _id_column(table, [path_column, label])
-    rater = table.find([flags.annotator_column or "annotator", *names.ANNOTATOR])
+    rater = table.find([flags.annotator_column, *names.ANNOTATOR])
     ids = pd.Series("", rows.index)
     if id_column is not None:
         ids = table.text(id_column)
         table.refuse_blanks(id_column, (ids == "") & ~blank)
-    row_numbers = rows.index.to_series()
     if not ids.all():
         stems = written.map(cache(_without_suffix))
         if rows.start.notna().any() or rows.channel.notna().any():
             # With raters, rows of the very same span are one item.
-            stems = spans.numbered_ids(stems, span_numbers if rater else row_numbers)
+            stems = spans.numbered_ids(stems, span_numbers if rater else rows.index.to_series())
         ids = ids.mask(ids == "", stems)
     rows["item"] = ids
 
@@ -373,36 +371,22 @@ def table_manifest(table: Table, options: AudioOptions) -> Manifest:
     roles.update(label=label, annotator=rater, group=table.find(names.GROUP))
     notes.insert(0, table.describe_roles("a manifest", roles))
     if rows.start.isna().all():
-        items = ids if id_column or rater else row_numbers
-        item_files = pd.DataFrame({"item": items, "file": span_numbers}).drop_duplicates().file
+        item_files = span_numbers[~rows.duplicated()] if id_column or rater else span_numbers
         unread = table.without(["", *roles.values()])
         notes += _shared_files(unread, item_files, asked=flags.rename is not None)
 
-    cells = table.without([id_column, "item"]).cells
-    table = replace(table, cells=cells.append_column("item", pa.array(ids, pa.string())))
-    distinct = ~rows.duplicated().to_numpy() if rater else np.ones(len(rows), bool)
+    distinct = ~rows.duplicated() | (not rater)
     remedy = (
         "Give each row its own id, or name several columns with --item_column. "
         "If these are labels, name their column with --label_column."
     )
-    table.keep(distinct).unique_ids("item", remedy)
+    table.refuse_repeats(ids, ids.duplicated() & distinct, remedy)
+    table = table.without([id_column, "item"]).with_text("item", ids)
     return Manifest(spans.span_clips(rows[distinct]), table, notes, blank.tolist())
 
 
 def label_column(table: Table) -> str | None:
-    return table.find([table.options.label_column or "label", *names.MANIFEST_LABEL])
-
-
-def _read_kaldi_list(path: Path, options: AudioOptions) -> Table:
-    """A wav.scp: an id and a path to a line."""
-    lines = paths.read_text(path, options.encoding).splitlines()
-    rows = [line.strip().split(maxsplit=1) for line in lines if line.strip()]
-    if not rows or any(len(row) < 2 or row[1].endswith("|") for row in rows):
-        raise InputError(
-            f"{path}: a Kaldi list needs an id and a file on each line; its commands are never "
-            "run. Write a manifest with the columns item and path."
-        )
-    return Table.from_frame(pd.DataFrame(rows, columns=["item", "path"]), path, options)
+    return table.find([table.options.label_column, *names.MANIFEST_LABEL])
 
 
 def _renamed(table: Table, renaming: dict[str, str]) -> Table:
@@ -410,15 +394,6 @@ def _renamed(table: Table, renaming: dict[str, str]) -> Table:
     renamed = {column: new for old, new in renaming.items() if (column := table.find([old]))}
     displaced = {column: f"old {column}" for column in names.among(table.columns, renamed.values())}
     return table.renamed(displaced | renamed)
-
-
-def _labelled_by(table: Table, headings: list[str]) -> Table:
-    """With one of these columns as its labels, if it has no other."""
-    column = None if label_column(table) else table.find(headings)
-    if column is None or column in table.options.item_columns:
-        return table
-    note = f"{table}: the labels are in the column {column}."
-    return _renamed(table, {column: "label"}).with_note(note)
 
 
 def _with_own_recording(table: Table, audio: Path | None) -> Table:
@@ -435,23 +410,25 @@ def _with_own_recording(table: Table, audio: Path | None) -> Table:
     starts, ends, _ = spans.read_times(table, pd.Series([recording]), points=True)
     # DAS lists each `name` that was not heard, without times, and BirdNET's species may be nocall.
     is_timed = (starts > 0) | (ends > 0)
-    unheard = ~is_timed & bool(table.find(["name"]))
+    unheard = ~is_timed & ("name" in table)
     if species := table.find(["Common name"]):
         unheard |= (table.text(species) == NO_CALL).to_numpy()
     points = (starts == ends) & ~unheard
     cells = [pc.if_else(unheard, None, column) for column in table.cells.columns]
     beside = recording.parent == table.path.absolute().parent
-    written = pa.repeat(recording.name if beside else str(recording.absolute()), len(table))
+    written = [recording.name if beside else str(recording.absolute())] * len(table)
     table = replace(table, cells=pa.table([*cells, written], [*table.columns, "path"]))
     if points.any():
         note = f"{table}: {points.sum():,} points have no length, so give no clip."
         table = table.keep(~points).with_note(note)
-    return _labelled_by(table, ["name", "cluster"])  # as DAS and WhisperSeg call them
+    label = table.find(["name", "cluster"], table.options.item_columns)  # DAS and WhisperSeg
+    if label is None or label_column(table):
+        return table
+    note = f"{table}: the labels are in the column {label}."
+    return table.renamed({label: "label"}).with_note(note)
 
 
-def _locate(
-    table: Table, written: pd.Series, audio: Path | None, notes: list[str]
-) -> dict[str, str]:
+def _locate(table: Table, written: pd.Series, audio: Path | None, notes: list[str]) -> pd.Series:
     """The local file for each path of a column."""
     folder = table.path.absolute().parent
     local, moved = {}, {}
@@ -475,7 +452,7 @@ def _locate(
             f"{len(moved):,} recordings are not where {table.path.name} says, but near it: "
             f"{example} is {moved[example]}."
         )
-    return local
+    return written.map(local)
 
 
 def _id_column(table: Table, taken: list[str | None]) -> str | None:
@@ -483,7 +460,7 @@ def _id_column(table: Table, taken: list[str | None]) -> str | None:
     item = table.find_item_column()
     if item is None or item in taken:
         return None
-    return None if names.is_index(item) and table.text(item).str.isdigit().all() else item
+    return None if item in names.INDEX and table.text(item).str.isdigit().all() else item
 
 
 def _without_suffix(written: str) -> str:

@@ -15,6 +15,7 @@ CLEAR_ITEM = (
 )
 VAGUE_ITEM = ("id", "name")
 ITEM = CLEAR_ITEM + VAGUE_ITEM
+INDEX = ("", "Unnamed: 0", "...1")  # what R and pandas write above row names
 ANNOTATOR = (
     "annotator", "annotatorid", "rater", "raterid", "worker", "workerid", "judge", "judgeid",
     "listener", "listenerid", "coder", "labeler", "labeller", "observer", "performer",
@@ -77,7 +78,7 @@ PERSONAL = (
 # fmt: on
 
 # In a manifest, `score` or `value` is more likely a measurement.
-MANIFEST_LABEL = ("label", "class", "category", "annotation", "commonname")
+MANIFEST_LABEL = ("label", "class", "category", "annotation", "commonname", "eventlabel")
 
 # Columns beside raters or features that are plainly neither.
 REMARKS = ("note", "notes", "comment", "comments", "remark", "remarks", "path")
@@ -110,11 +111,6 @@ def without(columns: Iterable[str], usual: Names) -> list[str]:
     return [column for column in columns if name_key(column) not in keys]
 
 
-def is_index(name: str) -> bool:
-    """Whether a first column's heading is what R or pandas writes above row names."""
-    return name in ("", "Unnamed: 0", "...1")
-
-
 def is_vague(name: str) -> bool:
     """Whether a column of this name holds row numbers as often as ids."""
-    return is_index(name) or name_key(name) in VAGUE_ITEM
+    return name in INDEX or name_key(name) in VAGUE_ITEM

@@ -7,13 +7,17 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal
 
-from torchcrowd.options import Needs, Options, option
+from torchcrowd.options import Needs, Options, option, values_of
 
 Scale = Literal["nominal", "ordinal", "continuous", "pairs", "text"]
 # The scales of answers that are no ratings, and what those answers are called.
 OTHER_ANSWERS = {"pairs": "preferences", "text": "transcripts"}
 AnnotationFormat = Literal["textgrid", "elan", "audacity", "raven", "zerospeech"]
 RECORDING_FLAGS = "tier media rename skip_bad min_samples clip_seconds"
+
+
+def as_texts(given: object) -> list[str]:
+    return list(map(str, values_of(given)))
 
 
 def as_list(values: Iterable[object]) -> str:
@@ -48,9 +52,7 @@ class TableOptions(Options):
 
     @property
     def item_columns(self) -> list[str]:
-        if isinstance(self.item_column, str):
-            return [self.item_column]
-        return list(self.item_column or [])
+        return as_texts(self.item_column)
 
     @property
     def item_heading(self) -> str | None:
@@ -105,9 +107,7 @@ class LabelOptions(TableOptions):
     @property
     def labels_name(self) -> str:
         """For messages; empty without --labels."""
-        if isinstance(self.labels, list):
-            return ", ".join(map(str, self.labels))
-        return str(self.labels or "")
+        return ", ".join(as_texts(self.labels))
 
 
 class AudioOptions(TableOptions):

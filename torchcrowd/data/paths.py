@@ -19,6 +19,7 @@ from typing import IO, Any
 import webencodings
 
 from torchcrowd.errors import InputError, listing
+from torchcrowd.options import values_of
 
 # fmt: off
 AUDIO_SUFFIXES = (
@@ -60,11 +61,22 @@ _UNREAD = [
     ("XML", ".xml", (), _AS_CSV),
     ("an archive", ".7z .rar .zst .tar .tgz", (), "Unpack it."),
     ("a binary Praat file", "", b"ooBinaryFile", "In Praat, choose Save as text file."),
+    ("a misnamed gzip file", "", b"\x1f\x8b", "Add .gz to its name."),
+    (
+        "a misnamed workbook, archive or Parquet file",
+        "",
+        (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"PAR1"),
+        "Give it its true suffix.",
+    ),
 ]
 # In a folder these may be a rater's. Documents are more likely instructions.
 UNREAD_TABLE_SUFFIXES = tuple(
     suffix for name, suffixes, *_ in _UNREAD if name != "a document" for suffix in suffixes.split()
 )
+
+
+def as_paths(given: object) -> list[Path]:
+    return list(map(Path, values_of(given)))
 
 
 def is_litter(name: str) -> bool:
@@ -181,10 +193,12 @@ def read_bytes(path: Path, size: int = -1) -> bytes:
 
 def read_text(path: Path, encoding: str) -> str:
     """A byte-order mark decides the encoding; `encoding` applies to files without one."""
-    content = read_bytes(path)
-    refuse_unread_format(path, content)
+    head, suffix = read_bytes(path, 16), plain_suffix(path)
+    for name, suffixes, beginnings, remedy in _UNREAD:
+        if head.startswith(beginnings) or suffix in suffixes.split():  # type: ignore[arg-type]
+            raise InputError(f"{path}: this is {name}, which torchcrowd does not read. {remedy}")
     try:
-        text, _ = webencodings.decode(content, encoding, errors="strict")
+        text, _ = webencodings.decode(read_bytes(path), encoding, errors="strict")
     except LookupError as error:
         raise InputError(
             f"--encoding {encoding} is not a known encoding. Try utf-8 or windows-1252."
@@ -208,15 +222,6 @@ def first_lines(path: Path) -> list[str]:
     head = read_bytes(path, HEAD_BYTES).replace(b"\0", b"").lstrip(b"\xff\xfe\xef\xbb\xbf")
     lines = head.lstrip().splitlines()[:20]
     return [line.strip().decode("ascii", "replace") for line in lines if line.strip()] or [""]
-
-
-def refuse_unread_format(path: Path, head: bytes, suffix: str | None = None) -> None:
-    """By the file's first bytes and, where it should be a table, by its `suffix`."""
-    for name, suffixes, beginnings, remedy in _UNREAD:
-        if head.startswith(beginnings) or suffix in suffixes.split():  # type: ignore[arg-type]
-            raise InputError(f"{path}: this is {name}, which torchcrowd does not read. {remedy}")
-    if head.startswith(b"\x1f\x8b"):
-        raise InputError(f"{path}: this file is compressed with gzip. Add .gz to its name.")
 
 
 def _is_there(pattern: str) -> bool:

@@ -256,14 +256,11 @@ class Ratings:
 
     def _gather(self, positions: np.ndarray, items: pd.Index) -> Ratings:
         """New item k takes the ratings of item `positions[k]`, or none for -1."""
-        item = self.item.cpu().numpy()
-        sizes = np.bincount(item, minlength=len(self) + 1)  # the extra, empty item serves -1
-        taken = sizes[positions]
-        owner = np.repeat(np.arange(len(positions)), taken)
-        shift = sizes.cumsum()[positions] - taken.cumsum()
-        picked = item.argsort(kind="stable")[np.arange(len(owner)) + shift[owner]]
-        gathered = self.where(torch.as_tensor(picked, device=self.device))
-        return replace(gathered, item=torch.as_tensor(owner, device=self.device), items=items)
+        count = len(self.item)
+        cells = np.ones(count), (self.item.cpu().numpy(), np.arange(count))
+        owns = sparse.csr_array(cells, (len(self) + 1, count))  # the extra, empty item serves -1
+        owner, picked = self.item.new_tensor(np.array(owns[positions].nonzero()))
+        return replace(self.where(picked), item=owner, items=items)
 
 
 @dataclass(frozen=True)

@@ -82,18 +82,18 @@ def split_tensors(tree: Any, tensors: dict[str, Tensor]) -> Any:
 
     Tuples become lists.
     """
-    name = str(len(tensors))
-    if isinstance(tree, Tensor):
-        tensors[name] = tree.detach().cpu().clone(memory_format=torch.contiguous_format)
-        return {TENSOR: name}
-    if isinstance(tree, np.ndarray) and tree.dtype.kind in "biuf":
-        tensors[name] = torch.from_numpy(tree.copy(order="C"))
-        return {ARRAY: name}
-    if isinstance(tree, dict):
-        return {key: split_tensors(value, tensors) for key, value in tree.items()}
-    if isinstance(tree, list | tuple | np.ndarray):
-        return [split_tensors(value, tensors) for value in tree]
-    return tree.item() if isinstance(tree, np.generic) else tree
+
+    def stand_in(value: Any) -> Any:
+        name = str(len(tensors))
+        if isinstance(value, Tensor):
+            tensors[name] = value.detach().cpu().clone(memory_format=torch.contiguous_format)
+            return {TENSOR: name}
+        if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+            tensors[name] = torch.from_numpy(value.copy(order="C"))
+            return {ARRAY: name}
+        return value.tolist()
+
+    return json.loads(json.dumps(tree, default=stand_in))
 
 
 def join_tensors(tree: Any, tensors: dict[str, Tensor]) -> Any:

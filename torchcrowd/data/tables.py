@@ -74,6 +74,14 @@ def write_table(frame: pd.DataFrame, path: Path) -> None:
         pyarrow.csv.write_csv(pa.table(columns, headings).combine_chunks(), file.buffer, style)
 
 
+def read_spaced(path: Path, columns: Row, options: TableOptions) -> Table:
+    """Lines without a header, in which spaces part the cells. The last cell may hold spaces."""
+    lines = paths.read_text(path, options.encoding).splitlines()
+    rows = [line.split(maxsplit=len(columns) - 1) for line in lines if line.strip()]
+    cells = pd.DataFrame(rows).reindex(columns=range(len(columns)))
+    return Table.from_frame(cells.set_axis(columns, axis=1), path, options)
+
+
 def open_table(path: Path, options: TableOptions) -> Table:
     """The one table in a file."""
     tables = sheets_with_items(read_sheets(path, options))
@@ -94,19 +102,12 @@ def read_sheets(
     raters is refused.
     """
     suffix = paths.plain_suffix(path)
-    head = paths.read_bytes(path, 16)
-    paths.refuse_unread_format(path, head, suffix)
     if suffix in WORKBOOK_SUFFIXES:
         tables = _read_workbook(path, options, header)
     elif suffix in _JSON_SUFFIXES or _JSON_START.match(paths.first_lines(path)[0]):
         tables = [_read_json(path, options, ask_layout)]
     elif suffix in _PARQUET_SUFFIXES:
         tables = [_read_parquet(path, replace(options, decimal="auto"), header)]
-    elif head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"PAR1")):
-        raise InputError(
-            f"{path}: this is a workbook, archive or Parquet file, not text. Give it its true "
-            "suffix."
-        )
     else:
         tables = [read_delimited(path, options, header)]
     tables = list(filter(len, map(_without_question_rows, tables)))
@@ -241,8 +242,8 @@ def _read_json(path: Path, options: TableOptions, ask_layout: bool) -> Table:
             records = ratings
         elif records and not label_studio.is_export(list(records[0])):
             records = _with_inner_records(records)
-        frame = pd.DataFrame(map(_flattened, records), dtype=object).fillna("")
-        columns = [pa.chunked_array([cells.tolist()], pa.string()) for _, cells in frame.items()]
+        frame = pd.DataFrame(map(_flattened, records), dtype=object)
+        columns = pa.table(frame).columns
     except (RecursionError, UnicodeEncodeError) as error:
         raise InputError(
             f"{path}: the JSON is nested too deeply, or is not Unicode. Export it as CSV."

@@ -106,7 +106,7 @@ def evolved_on(
             return np.ones_like(seen)
         record = open_table(path, DatasetOptions())
         is_new = np.asarray(record.text(record.require("evolved_on", "--features")) == "no")
-        cleared = record.unique_ids(record.item_column())[is_new]
+        cleared = record.unique_ids()[is_new]
         seen |= match_ids(dataset.items, cleared, options, path) < 0
     return seen if dataset.groups is None else pd.Index(dataset.groups).isin(dataset.groups[seen])
 

@@ -24,7 +24,8 @@ from torchcrowd.data.frames import is_frame_file
 from torchcrowd.data.locating import with_digests
 from torchcrowd.data.manifest import label_column, read_manifest, table_manifest
 from torchcrowd.data.options import AudioOptions
-from torchcrowd.data.sheets.answers import NO, SPELLINGS, UNSURE, YES, as_paths
+from torchcrowd.data.paths import as_paths
+from torchcrowd.data.sheets.answers import NO, SPELLINGS, UNSURE, YES
 from torchcrowd.data.spans import SPAN_COLUMNS, as_manifest, overlaps, span_table
 from torchcrowd.data.tables import TABLE_SUFFIXES, open_table, write_table
 from torchcrowd.errors import InputError, Say, listing

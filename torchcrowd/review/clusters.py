@@ -15,7 +15,8 @@ import pandas as pd
 
 from torchcrowd.data.audio import Clip
 from torchcrowd.data.locating import with_digests
-from torchcrowd.data.sheets.answers import NO, UNSURE, YES, as_paths
+from torchcrowd.data.paths import as_paths
+from torchcrowd.data.sheets.answers import NO, UNSURE, YES
 from torchcrowd.data.tables import open_table
 from torchcrowd.errors import InputError, listing
 from torchcrowd.parallel import Runtime

@@ -15,8 +15,9 @@ from torchcrowd.data.audio import Clip
 from torchcrowd.data.locating import span_digest
 from torchcrowd.data.manifest import read_manifest
 from torchcrowd.data.options import AudioOptions
+from torchcrowd.data.paths import as_paths
 from torchcrowd.data.ratings import Ratings
-from torchcrowd.data.sheets.answers import COLUMNS, LATER_COLUMNS, NO, YES, as_paths
+from torchcrowd.data.sheets.answers import COLUMNS, LATER_COLUMNS, NO, YES
 from torchcrowd.data.sheets.layouts import ONLY_TRAIT
 from torchcrowd.data.spans import as_manifest, span_clips
 from torchcrowd.data.tables import write_table

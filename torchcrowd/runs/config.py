@@ -12,7 +12,6 @@ from operator import or_
 from pathlib import Path
 from typing import Any, ClassVar, Literal, get_args, get_origin
 
-import webencodings
 import yaml
 
 from torchcrowd.data.paths import moved_with_run
@@ -100,8 +99,12 @@ def read_request(path: Path) -> Request:
     means_former = version is None and is_unnamed
 
     def checked(flags: Flags) -> Flags:
-        warnings.extend(_retired(flags))
-        flags = _without(flags, RETIRED_FLAGS)
+        for name, harmless in RETIRED_FLAGS.items():
+            if str(flags.pop(name, harmless)).lower() not in (harmless, "null"):
+                warnings.append(
+                    f"{name} is no longer a flag, so the results may differ from those that this "
+                    "config gave."
+                )
         check_names(command, flags, f"{path}: ")
         folder = path.absolute().parent
         flags = {name: _beside(folder, name, value, hints[name]) for name, value in flags.items()}
@@ -111,7 +114,7 @@ def read_request(path: Path) -> Request:
 
     def swept(name: str, choice: Any) -> Flags:
         varies_several = isinstance(choice, dict) and name not in hints
-        return checked(choice if varies_several else {name: choice})
+        return checked(dict(choice) if varies_several else {name: choice})
 
     sweep = {name: [swept(name, choice) for choice in choices] for name, choices in sweep.items()}
     return Request(command, checked(values), sweep, warnings)
@@ -156,10 +159,10 @@ def takes_several(hint: Any) -> bool:
 
 def describe_type(hint: Any) -> str:
     """What a flag accepts, as `--help` and messages show it."""
-    kinds = [kind for kind in alternatives(hint) if kind is not type(None)]
-    if len(kinds) > 1:
-        return "|".join(map(describe_type, kinds))
-    origin, parts = get_origin(kinds[0]), get_args(kinds[0])
+    kind, *others = alternatives(hint)
+    if others:
+        return "|".join(map(describe_type, alternatives(hint)))
+    origin, parts = get_origin(kind), get_args(kind)
     if origin is Literal:
         return "|".join(map(str, parts))
     if origin in (list, tuple):
@@ -168,7 +171,7 @@ def describe_type(hint: Any) -> str:
         return f"[{','.join(shown)}]"
     if origin is dict:
         return f"{{{describe_type(parts[0])}:{describe_type(parts[1])},...}}"
-    return {bool: "true|false", int: "INTEGER", float: "NUMBER", Path: "PATH"}.get(kinds[0], "TEXT")
+    return {bool: "true|false", int: "INTEGER", float: "NUMBER", Path: "PATH"}.get(kind, "TEXT")
 
 
 def settings_of(config: RunOptions, *besides: str) -> Flags:
@@ -191,14 +194,6 @@ def _without(flags: Flags, names: Container[str]) -> Flags:
     return {name: value for name, value in flags.items() if name not in names}
 
 
-def _retired(flags: Flags) -> list[str]:
-    return [
-        f"{name} is no longer a flag, so the results may differ from those that this config gave."
-        for name, harmless in RETIRED_FLAGS.items()
-        if str(flags.get(name, harmless)).lower() not in (harmless, "null")
-    ]
-
-
 def _plain_values(tree: Any) -> Any:
     return json.loads(json.dumps(tree, default=str))
 
@@ -208,13 +203,7 @@ def _read_mapping(path: Path) -> Flags:
         raise InputError(f"{path}: no such config file.")
     if path.stat().st_size > MAX_CONFIG_BYTES:
         raise InputError(f"{path} is over the limit of 1 MB for a config. Is it the right file?")
-    try:
-        text, _ = webencodings.decode(path.read_bytes(), "utf-8", errors="strict")
-    except UnicodeDecodeError as error:
-        raise InputError(
-            f"{path} is not Unicode text (byte {error.start}). Save it as UTF-8."
-        ) from error
-    values = _parse_yaml(text, path)
+    values = _parse_yaml(path.read_bytes(), path)
     if not isinstance(values, dict):
         raise InputError(
             f"{path} must hold `key: value` lines, starting with one such as `job: train`."
@@ -267,7 +256,7 @@ def _readings(name: str, value: Any, hint: Any) -> list[Any]:
 
 def _absolute(value: Any) -> Any:
     if isinstance(value, list):
-        return [_absolute(part) for part in value]
+        return list(map(_absolute, value))
     return _at_home(value).absolute() if isinstance(value, Path) else value
 
 
@@ -292,7 +281,7 @@ class _TextLoader(yaml.SafeLoader):
 _TextLoader.add_constructor(KEPT_TAGS[0], lambda _, node: _Null(node.value))
 
 
-def _parse_yaml(text: str, source: object) -> Any:
+def _parse_yaml(text: str | bytes, source: object) -> Any:
     """Nested dicts and lists of text."""
     try:
         _check_nodes(yaml.compose(text, _TextLoader), source)

@@ -22,25 +22,19 @@ import torch
 from pydantic_core import to_json
 
 from torchcrowd import __version__
+from torchcrowd.data.manifest import read_manifest
 from torchcrowd.data.options import AudioOptions
-from torchcrowd.data.paths import with_suffixes
-from torchcrowd.data.sheets.answers import as_paths
+from torchcrowd.data.paths import as_paths, with_suffixes
 from torchcrowd.data.tables import TABLE_SUFFIXES, write_table
 from torchcrowd.devices import gpu_allocations, resolve_device, within_memory
 from torchcrowd.dtw.options import DiscoveryOptions, PreprocessOptions
 from torchcrowd.errors import DeviceWarning, InputError, Say, listing
 from torchcrowd.features.options import FrameOptions, SegmentOptions
-from torchcrowd.options import changed_flags, refuse_unused, subset, unused_flags
-from torchcrowd.parallel import ALL_GPUS, Progress, Runtime, map_tasks, open_executor
+from torchcrowd.options import changed_flags, refuse_unused, subset, unused_flags, values_of
+from torchcrowd.parallel import ALL_GPUS, Progress, Runtime, counter, map_tasks, open_executor
 from torchcrowd.report.methods import describe_run
 from torchcrowd.report.page import Section, Tabular, render_page
-from torchcrowd.runs.config import (
-    Flags,
-    Request,
-    config_text,
-    read_request,
-    settings_of,
-)
+from torchcrowd.runs.config import Flags, Request, config_text, read_request, settings_of
 from torchcrowd.runs.context import Context, Outcome
 from torchcrowd.runs.folder import command_of, is_run, writing_run
 from torchcrowd.runs.schema import COMMANDS, RunOptions
@@ -110,11 +104,8 @@ def run_job(request: Request, runtime: Runtime) -> tuple[Path, Outcome]:
     out = config.out or Path("runs", request.command).absolute()
     job: Callable[[Any, Context], Outcome]
     if request.sweep:
-        configs = request.configs()
-        # Each run has its own key, so finished runs are kept when the sweep's lists are edited.
-        keys = [run_key(request.command, each) for each in configs]
-        job, key = partial(_sweep, request, keys), "sweep"
-        inputs = [path for each in configs for path in _input_paths(each)]
+        job, key = partial(_sweep, request), "sweep"
+        inputs = [path for each in request.configs() for path in _input_paths(each)]
     else:
         job = import_module(f"torchcrowd.{COMMANDS[request.command].module}").run
         key = run_key(request.command, config)
@@ -186,10 +177,8 @@ def run_key(command: str, config: RunOptions) -> str:
 
 
 def _input_paths(config: RunOptions) -> list[Path]:
-    paths = []
-    for value in vars(replace(config, out=None)).values():
-        paths += value if isinstance(value, list) else [value]
-    return [path for path in paths if isinstance(path, Path)]
+    flags = vars(replace(config, out=None)).values()
+    return [path for given in flags for path in values_of(given) if isinstance(path, Path)]
 
 
 def _input_stamps(config: RunOptions) -> list[tuple[str, int, int]]:
@@ -199,9 +188,6 @@ def _input_stamps(config: RunOptions) -> list[tuple[str, int, int]]:
     for path in files - {audio}:
         files.update(path.rglob("*"))
     if audio:
-        # 0.05 s of imports, which `aggregate` is spared.
-        from torchcrowd.data.manifest import read_manifest
-
         with suppress(InputError):  # the command judges it, and may take instants
             clips = read_manifest(audio, subset(config, AudioOptions)).clips
             files.update(clip.path for clip in clips)
@@ -278,7 +264,9 @@ def _once(listen: Say, heard: list[str]) -> Say:
     return record
 
 
-def _sweep(request: Request, keys: list[str], config: RunOptions, context: Context) -> Outcome:
+def _sweep(request: Request, config: RunOptions, context: Context) -> Outcome:
+    # Each run has its own key, so finished runs are kept when the sweep's lists are edited.
+    keys = [run_key(request.command, each) for each in request.configs()]
     combinations = request.combinations()
     placement: Flags = {"overwrite": False, "cluster": None}
     if config.device == ALL_GPUS:
@@ -291,9 +279,9 @@ def _sweep(request: Request, keys: list[str], config: RunOptions, context: Conte
     skipped = len(set(keys)) - len(waiting)
     resumed = f"; {skipped} finished earlier and are skipped" if skipped else ""
     context.say(f"A sweep of {len(keys)} runs{resumed}.")
-    context.progress("Sweep", 0, len(waiting))
-    for done, _ in enumerate(map_tasks(_run_one, waiting.values(), context.executor), 1):
-        context.progress("Sweep", done, len(waiting))
+    advance = counter(context.progress, "Sweep", len(waiting))
+    for _ in map_tasks(_run_one, waiting.values(), context.executor):
+        advance()
 
     rows = []
     for number, (key, swept) in enumerate(zip(keys, combinations, strict=True), 1):

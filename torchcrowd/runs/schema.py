@@ -3,6 +3,7 @@
 Nothing here imports a numerical library, so `--help` is quick.
 """
 
+from itertools import chain
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -18,7 +19,7 @@ from torchcrowd.errors import InputError
 from torchcrowd.evolve.options import FormulaSearchOptions, GeneticOptions, Optimizer
 from torchcrowd.features.options import FeatureOptions, FrameOptions, ScaleOptions, SegmentOptions
 from torchcrowd.grading.options import BY_HELP, TrainOptions
-from torchcrowd.options import Needs, Options, option
+from torchcrowd.options import POSITIVE, Needs, Options, check_range, option
 
 Model = Literal[
     "auto", "majority", "one_coin", "dawid_skene", "shrunk", "glad", "mace", "ordinal", "gaussian"
@@ -327,9 +328,7 @@ class ListenConfig(RunOptions, AudioOptions):
         if self.range and self.range[0] >= self.range[1]:
             raise InputError(f"--range is {list(self.range)}. Give the lower end first.")
         for flag, names, least in (("classes", self.classes, 2), ("traits", self.traits, 1)):
-            if names is not None and len({name.strip() for name in names} - {""}) < max(
-                len(names), least
-            ):
+            if names is not None and len({*map(str.strip, names)} - {""}) < max(len(names), least):
                 raise InputError(
                     f"--{flag} is {names}. Give at least {least}, none blank and none twice."
                 )
@@ -372,16 +371,10 @@ class IrisConfig(RunOptions):
                 "There is nothing to run. Pass --repeats from 1, and raters in --accuracies or "
                 "--variances."
             )
-        if any(variance <= 0 for raters in self.variances for variance in raters):
-            raise InputError(f"--variances is {self.variances}. Give variances above 0.")
-        if any(
-            rater != "muddled" and not 0 <= rater <= 1
-            for raters in self.accuracies
-            for rater in raters
-        ):
-            raise InputError(
-                f"--accuracies is {self.accuracies}. Give chances from 0 to 1, or muddled."
-            )
+        for variance in chain(*self.variances):
+            check_range("variances", variance, *POSITIVE)
+        for accuracy in {*chain(*self.accuracies)} - {"muddled"}:
+            check_range("accuracies", accuracy, 0, 1)
 
 
 class EmotionTablesConfig(DatasetOptions, FeatureOptions, GeneticOptions, RunOptions):
@@ -396,34 +389,32 @@ class EmotionTablesConfig(DatasetOptions, FeatureOptions, GeneticOptions, RunOpt
 
 
 class LearningCurveConfig(DatasetOptions, FeatureOptions, RunOptions):
-    sizes: list[int] = option([10, 20, 30, 50, 70], "Training items per class.")
+    sizes: list[int] = option([10, 20, 30, 50, 70], "Training items per class.", within=POSITIVE)
     repeats: int = option(
-        10, "Random splits, each of which tests on about a quarter of the groups."
+        10, "Random splits, each of which tests on about a quarter of the groups.", within=POSITIVE
     )
     kernels: list[Literal["linear", "polynomial", "rbf"]] = option(
         ["linear", "polynomial", "rbf"],
         "Kernels of KLR and the SVM: x·x', (x·x' + 1)² and a Gaussian.",
     )
-    sigma: float = option(2.0, "The rbf kernel's width, on features scaled from 0 to 1.")
-    penalty: list[float] | None = option(
-        None, "Penalty of the logistic models, or a list. Default: chosen per fit."
+    sigma: float = option(
+        2.0, "The rbf kernel's width, on features scaled from 0 to 1.", within=POSITIVE
     )
-    svm_costs: list[float] = option([0.01, 1.0, 100.0], "The SVM's C, or a list to choose from.")
+    penalty: list[float] | None = option(
+        None, "Penalty of the logistic models, or a list. Default: chosen per fit.", within=POSITIVE
+    )
+    svm_costs: list[float] = option(
+        [0.01, 1.0, 100.0], "The SVM's C, or a list to choose from.", within=POSITIVE
+    )
     multiclass: Literal["multinomial", "pairwise"] = option(
         "multinomial", "How KLR treats more than two classes."
     )
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for flag in ("sizes", "repeats", "sigma", "svm_costs", "penalty"):
-            value = getattr(self, flag)
-            if (
-                value is not None
-                and not min(value if isinstance(value, list) else [value], default=0) > 0
-            ):
-                raise InputError(f"--{flag} is {value}. Give values above 0.")
-        if not self.kernels:
-            raise InputError("--kernels is empty. Name linear, polynomial or rbf.")
+        for flag in "sizes", "kernels", "svm_costs", "penalty":
+            if getattr(self, flag) == []:
+                raise InputError(f"--{flag} is empty. Give at least one value.")
 
 
 class Command(NamedTuple):

@@ -206,19 +206,16 @@ def _links(document: Element) -> dict[Link, float]:
 
 
 def _choose_link(path: Path, links: list[Link], wanted: str | None) -> Link:
-    """By its number, its name, or a part of its name or path that only one has."""
+    """By its number, its name, or a part of its name that only one has."""
     if wanted is not None:
         if wanted.isdecimal() and 1 <= int(wanted) <= len(links):
             return links[int(wanted) - 1]
         key = compose(wanted).casefold()
-        files = {link: PureWindowsPath(compose(link[-1]).casefold()) for link in links}
-        for matches in (
-            [link for link, file in files.items() if key in (file.name, file.stem)],
-            [link for link, file in files.items() if key in file.name],
-            [link for link in links if key in compose(link[-1]).casefold()],
-        ):
-            if len(matches) == 1:
-                return matches[0]
+        named = {link: compose(file_name(link)).casefold() for link in links}
+        alike = [link for link in links if key in named[link]]
+        matches = [link for link in alike if key in (named[link], Path(named[link]).stem)] or alike
+        if len(matches) == 1:
+            return matches[0]
     choices = listing(f"{number}: {file_name(link)}" for number, link in enumerate(links, 1))
     raise InputError(
         f"{path}: several recordings are linked ({choices}). Choose the tier's own with --media, "

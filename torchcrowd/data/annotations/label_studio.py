@@ -72,11 +72,11 @@ def unpacked(table: Table) -> Table:
 
     Any other table is left as it is.
     """
-    if not is_export(table.columns) or len(set(table.columns)) < len(table.columns):
+    if not is_export(table.columns) or table.distinct_columns != table.columns:
         return table
     frame = table.frame(table.columns)
     packed = [column for column in frame if frame[column].str.startswith(("[{", '{"')).any()]
-    if not packed and table.find(["annotation_id"]) is None:
+    if not packed and "annotation_id" not in table:
         return table
     spans: _SpanAnswers = {}
     for column in packed:

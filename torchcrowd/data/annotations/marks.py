@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from torchcrowd.data.names import name_key
+from torchcrowd.data.paths import compose
 from torchcrowd.errors import InputError, listing
 
 Row = dict[str, Any]
@@ -56,18 +57,19 @@ class Annotation(NamedTuple):
 class OwnFile(NamedTuple):
     """A user's TextGrid or ELAN file. `origin` is its time in seconds as the recording begins.
 
-    `starts` has the times at which each label begins in any of its tiers.
+    `starts` has the start and the label of each span in any of its tiers.
     """
 
     path: Path
     recording: Path
     origin: float
     encoding: str
-    starts: dict[str, list[float]]
+    starts: list[tuple[float, str]]
 
     def has(self, span: Row) -> bool:
         return any(
-            abs(start - span["start"]) < 1e-3 for start in self.starts.get(span["label"], [])
+            abs(start - span["start"]) < 1e-3 and compose(label.strip()) == span["label"]
+            for start, label in self.starts
         )
 
 

@@ -1,6 +1,5 @@
 """Pairing the user's TextGrid and ELAN files with their recordings, to add an export to copies."""
 
-from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -59,7 +58,7 @@ def _pair(path: Path, known: Recordings, options: AudioOptions) -> OwnFile | Non
     """
     is_elan = path.suffix.lower() == ".eaf"
     links, elan_tiers = elan.load(path) if is_elan else ({(): 0.0}, {})
-    marks = [(label, start / 1000) for tier in elan_tiers.values() for start, _, label in tier]
+    starts = [(start / 1000, label) for tier in elan_tiers.values() for start, _, label in tier]
     for link, milliseconds in links.items():
         name = elan.file_name(link) if link else f"{path.stem}.wav"
         listed = find_recording(path, link, options.audio) or path.parent / name
@@ -67,11 +66,8 @@ def _pair(path: Path, known: Recordings, options: AudioOptions) -> OwnFile | Non
             origin = -milliseconds / 1000
             if not is_elan:
                 domain, tiers = praat.load(path, options.encoding)
-                marks = [(span["label"], span["start"]) for tier in tiers for span in tier.spans]
+                starts = [(span["start"], span["label"]) for tier in tiers for span in tier.spans]
                 if not is_frame_file(recording):
                     origin = grid_origin(path, domain, probe(recording).seconds, [])
-            starts = defaultdict(list)
-            for label, start in marks:
-                starts[paths.compose(label.strip())].append(start)
             return OwnFile(path, recording, origin, options.encoding, starts)
     return None

@@ -31,30 +31,29 @@ class _Tier(NamedTuple):
     spans: list[Row]
 
 
-class _Stream:
-    """A value of the wrong kind, or none, raises `ValueError`."""
+class _Stream(deque):
+    """The values that are left. Taking one of the wrong kind, or none, raises `ValueError`."""
 
     def __init__(self, text: str) -> None:
-        self.values: deque[str | float] = deque()
         for token in _TOKEN.finditer(text):
             if token["text"] is not None:
-                self.values.append(token["text"].replace('""', '"'))
+                self.append(token["text"].replace('""', '"'))
             elif token["number"]:
                 numerator, _, denominator = token["number"].partition("/")
-                self.values.append(float(numerator) / float(denominator or 1))
+                self.append(float(numerator) / float(denominator or 1))
 
     def at_number(self) -> bool:
-        return bool(self.values) and isinstance(self.values[0], float)
+        return bool(self) and isinstance(self[0], float)
 
     def number(self) -> float:
         if not self.at_number():
             raise ValueError("a number is missing")
-        return float(self.values.popleft())
+        return self.popleft()
 
     def text(self) -> str:
-        if not self.values or self.at_number():
+        if not self or self.at_number():
             raise ValueError("a text in double quotes is missing")
-        return str(self.values.popleft())
+        return self.popleft()
 
     def tier(self) -> _Tier:
         kind, name, _start, _end = self.text(), self.text(), self.number(), self.number()
@@ -181,17 +180,17 @@ def _parse(stream: _Stream) -> tuple[tuple[float, float], list[_Tier]]:
     if not chronological and not (kind := stream.text()).startswith("TextGrid"):
         raise ValueError(f"it holds Praat's {kind}")
     domain = stream.number(), stream.number()
-    count = int(stream.number()) if stream.values or chronological else 0  # `tiers? <absent>`
+    count = int(stream.number()) if stream or chronological else 0  # `tiers? <absent>`
     if chronological:
         tiers = [stream.tier() for _ in range(count)]
-        while stream.values:
+        while stream:
             number = int(stream.number())
             if not 1 <= number <= count:
                 raise ValueError(f"there is no tier {number}")
             stream.entry(tiers[number - 1])
         return domain, tiers
     tiers = []
-    while stream.values or len(tiers) < count:
+    while stream or len(tiers) < count:
         tier = stream.tier()
         tiers.append(tier)
         size = stream.number()
@@ -200,9 +199,9 @@ def _parse(stream: _Stream) -> tuple[tuple[float, float], list[_Tier]]:
             while stream.at_number():
                 stream.entry(tier)
         except ValueError:
-            if stream.values:
+            if stream:
                 raise
         reached = tier.spans[-1]["end"] if tier.spans else domain[0]
-        if len(tier.spans) < size and not stream.values and reached < domain[1]:
+        if len(tier.spans) < size and not stream and reached < domain[1]:
             raise ValueError(f"the tier {tier.name} breaks off at {reached:g} s")
     return domain, tiers

@@ -71,7 +71,8 @@ def read(path: Path, options: TableOptions) -> Annotation:
         )
 
     others = names.without(headings, ["", *_READ])
-    offered = [column for column in others if _may_be_labels(table, column)]
+    offered = names.without(others, names.REMARKS + names.ANNOTATOR)
+    offered = [column for column in offered if _may_be_labels(table, column)]
     label = _label_column(table, offered)
     note = "No column holds labels; see --label_column."
     if label:
@@ -147,14 +148,12 @@ def _one_row_per_selection(table: Table) -> Table:
     if not {"View", "Selection"} <= set(table.columns):
         return table
     keys = [name for name in ("Selection", "Channel", BEGIN, *_FILES) if name in table.columns]
-    is_spectrogram = table.text("View").str.lower().str.startswith("spectrogram").to_numpy()
-    rows = table.frame(keys).iloc[np.argsort(~is_spectrogram, kind="stable")]
-    return table.keep(~rows.duplicated().sort_index().to_numpy())
+    is_spectrogram = table.text("View").str.lower().str.startswith("spectrogram")
+    rows = table.frame(keys).iloc[(~is_spectrogram).argsort(kind="stable")]
+    return table.keep(~rows.duplicated().sort_index())
 
 
 def _may_be_labels(table: Table, column: str) -> bool:
-    if names.name_key(column) in (*names.REMARKS, *names.ANNOTATOR):
-        return False
     if _MEASUREMENT.fullmatch(re.sub(r"[\s_]", "", column.casefold())):
         return False
     cells = table.text(column)
@@ -166,7 +165,7 @@ def _label_column(table: Table, offered: list[str]) -> str | None:
     if table.options.label_column is not None:
         return table.require(table.options.label_column, "--label_column")
     filled = [column for column in offered if table.text(column).any()]
-    if usual := table.find(_LABELS, besides=list(set(table.columns) - set(filled))):
+    if usual := names.find(filled, _LABELS):
         return usual
     if len(filled) > 1:
         raise InputError(

@@ -1,7 +1,7 @@
 """Spans from annotation files, and the alignments that score search and discovery."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -25,7 +25,7 @@ from torchcrowd.data.spans import (
     read_times,
     refuse_headerless,
 )
-from torchcrowd.data.tables import WORKBOOK_SUFFIXES, open_table
+from torchcrowd.data.tables import WORKBOOK_SUFFIXES, open_table, read_spaced
 from torchcrowd.errors import InputError, listing
 
 TIMIT_RATE = 16_000
@@ -89,7 +89,7 @@ def lacks_times(path: Path) -> bool:
 
 
 def read_annotations(
-    files: Sequence[Path], stems: pd.Index, options: AudioOptions, *, instants: bool = False
+    files: list[Path], stems: Iterable, options: AudioOptions, *, instants: bool = False
 ) -> tuple[pd.DataFrame, list[str]]:
     """A span table with `label`, whose items are `stem#1`, `stem#2` and so on; and notes.
 
@@ -158,7 +158,10 @@ def read_alignments(path: Path, unit: str, items: pd.Index, options: AudioOption
         tiered = paths.with_suffixes(files, (".textgrid", ".eaf"))
         files = tiered or paths.with_suffixes(files, (_TIMIT_SUFFIXES[unit],))
     if path.is_file() and not find_reader(path, options):
-        rows = _aligned_rows(_open_alignments(path, options), unit)
+        # ZeroSpeech's .wrd and .phn files have our four columns, and no header.
+        is_spaced = path.suffix.lower() in _TIMIT_SUFFIXES.values()
+        table = read_spaced(path, _COLUMNS, options) if is_spaced else open_table(path, options)
+        rows = _aligned_rows(table, unit)
     else:
         rows = _aligned_tiers(files, folder, replace(options, tier=unit, label_column=None))
     codes, ids = pd.factorize(rows["item"])
@@ -266,18 +269,9 @@ def _aligned_tiers(files: list[Path], folder: Path, options: AudioOptions) -> pd
     return pd.DataFrame(rows, columns=_COLUMNS).query("start < end")
 
 
-def _open_alignments(path: Path, options: AudioOptions) -> Table:
-    """ZeroSpeech's .wrd and .phn files have our four columns between spaces, and no header."""
-    if path.suffix.lower() not in _TIMIT_SUFFIXES.values():
-        return open_table(path, options)
-    lines = paths.read_text(path, options.encoding).splitlines()
-    rows = [[*line.split(maxsplit=3), "", "", ""][:4] for line in lines if line.strip()]
-    return Table.from_frame(pd.DataFrame(rows, columns=_COLUMNS), path, options)
-
-
 def _aligned_rows(table: Table, unit: str) -> pd.DataFrame:
     if label := table.find([unit, f"{unit}s", "label", "text"]):
-        table = table.keep((table.text(label) != "").to_numpy())
+        table = table.keep(table.text(label) != "")
         starts, ends, roles = read_times(table)
     if not (label and roles):
         refuse_headerless(table)

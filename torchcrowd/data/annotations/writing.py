@@ -148,8 +148,8 @@ def _write_classes(spans: pd.DataFrame, path: Path) -> Path:
     with path.open("w", encoding="utf-8") as file:
         for number, (_, members) in enumerate(spans.groupby("label", sort=False)):
             file.write(f"Class {number}\n")
-            for item, start, end in zip(members["item"], members.start, members.end, strict=True):
-                name = re.sub(r"\s", "_", str(item))
-                file.write(f"{name} {start:.4f} {end:.4f}\n")
+            for span in members.itertuples():
+                name = re.sub(r"\s", "_", str(span.item))
+                file.write(f"{name} {span.start:.4f} {span.end:.4f}\n")
             file.write("\n")
     return path

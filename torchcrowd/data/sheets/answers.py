@@ -18,7 +18,7 @@ from torchcrowd.data import names
 from torchcrowd.data.cells import Table
 from torchcrowd.data.ids import match_ids
 from torchcrowd.data.options import LabelOptions, Scale
-from torchcrowd.data.paths import visible_files, with_suffixes
+from torchcrowd.data.paths import as_paths, visible_files, with_suffixes
 from torchcrowd.data.sheets.layouts import ONLY_TRAIT, RatingColumn
 from torchcrowd.data.tables import open_table
 from torchcrowd.errors import InputError, listing
@@ -47,18 +47,18 @@ def is_saved(rated: RatingColumn) -> bool:
 
 def holds_names(rated: RatingColumn, options: LabelOptions) -> bool:
     """Whether these are the labels of clusters or hits, and no flag says how to read them."""
-    find = rated.table.find
-    is_ours = find(["path"]) and find(["start"]) and find(["cluster", "verdict"])
+    table = rated.table
+    is_ours = "path" in table and "start" in table and ("cluster" in table or "verdict" in table)
     flags = options.classes, options.merge, options.missing, options.ticks
     is_plain = not any(flags) and options.scale in (None, "nominal")
-    return bool(is_ours) and rated.column == "label" and is_plain
+    return is_ours and rated.column == "label" and is_plain
 
 
 def without_rejected(rated: RatingColumn, options: LabelOptions) -> RatingColumn:
     """In review.csv, and as 0.2.0 saved it, a rejected hit still has its query as its label."""
     table = rated.table
     verdict = table.find(["verdict"])
-    if not verdict or table.find(["query"]) or not holds_names(rated, options):
+    if not verdict or "query" in table or not holds_names(rated, options):
         return rated
     is_rejected = table.text(verdict).str.lower().map(SPELLINGS).isin([NO, UNSURE])
     return replace(rated, rows=rated.rows & ~is_rejected.to_numpy())
@@ -97,11 +97,16 @@ def stated_scale(columns: Sequence[RatingColumn], options: LabelOptions) -> Scal
     """Names are classes, and a slider's ratings are continuous, however few and round they are."""
     if all(holds_names(rated, options) for rated in columns):
         return "nominal"
-    pages = [rated.table for rated in columns if is_saved(rated) and "scale" in rated.table.columns]
+    pages = [rated.table for rated in columns if is_saved(rated) and "scale" in rated.table]
     from_sliders = pages and all(
         page.text("scale").str.startswith('{"range"').all() for page in pages
     )
-    return "continuous" if from_sliders and not (options.classes or options.merge) else None
+    is_mushra = any(names.name_key(rated.column) == names.MUSHRA_SCORE for rated in columns)
+    return (
+        "continuous"
+        if (from_sliders or is_mushra) and not (options.classes or options.merge)
+        else None
+    )
 
 
 def what_pages_say(options: LabelOptions) -> tuple[list, dict[str, dict], str]:
@@ -117,10 +122,6 @@ def what_pages_say(options: LabelOptions) -> tuple[list, dict[str, dict], str]:
         with suppress(ValueError):  # It only saves typing a flag.
             scales[row.trait or ONLY_TRAIT] = json.loads(row.scale)
     return list(labels.index[labels == ""]), scales, "".join(last.instructions[-1:])
-
-
-def as_paths(paths: Path | list[Path] | None) -> list[Path]:
-    return [paths] if isinstance(paths, Path) else paths or []
 
 
 def _is_saved_page(file: Path) -> bool:
@@ -139,7 +140,7 @@ def _open_pages(files: Sequence[Path], options: LabelOptions) -> tuple[list[Tabl
     if getattr(options, "audio", None):
         pages = _under_present_ids(pages, options)
     columns = COLUMNS + LATER_COLUMNS
-    frames = [page.frame([name for name in columns if name in page.columns]) for page in pages]
+    frames = [page.frame(names.among(page.columns, columns)) for page in pages]
     answers = pd.concat(frames, keys=range(len(pages))).reindex(columns=columns)
     in_order = answers.astype("str").fillna("").sort_values("timestamp", kind="stable")
     latest = in_order.drop_duplicates(["item", "annotator", "trait", PAGE_COLUMN], keep="last")
@@ -161,7 +162,7 @@ def _under_present_ids(pages: list[Table], options: Any) -> list[Table]:
     manifest = read_manifest(options.audio, options)
     digest_at = cache(lambda row: span_digest(manifest.clips[row]))
     for number, page in enumerate(pages):
-        if "digest" not in page.columns:
+        if "digest" not in page:
             continue
         items, digests = page.text("item"), page.text("digest")
         rows = match_ids(pd.Index(items), manifest.items, options, page)
@@ -184,7 +185,7 @@ def _open_page(file: Path, options: LabelOptions) -> Table:
     """With the headings spelt as the page wrote them."""
     table = open_table(file, replace(options, item_column=None))
     table = table.renamed({table.find([name]): name for name in COLUMNS + LATER_COLUMNS})
-    if absent := [column for column in COLUMNS if column not in (*table.columns, "trait")]:
+    if absent := names.without(COLUMNS, [*table.columns, "trait"]):
         raise InputError(
             f"{file}: a listening page saved it, but it lacks {listing(absent)}. Save it again."
         )

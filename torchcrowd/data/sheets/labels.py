@@ -138,21 +138,19 @@ def _open_answers(
     """The trait's rows, the column named after it or else the label column, and the items."""
     table = open_table(path, options)
     item = table.item_column()
-    trait_column = table.find([options.trait_column or "trait", *names.TRAIT], [trait])
+    trait_column = table.find([options.trait_column, *names.TRAIT], [trait])
     is_named = trait != ONLY_TRAIT
     if trait_column and is_named:
-        table = table.keep((table.text(trait_column) == trait).to_numpy())
+        table = table.keep(table.text(trait_column) == trait)
     is_yes_or_no = is_named and pd.Index(TAG_CLASSES).equals(classes)
-    is_tag = is_yes_or_no and not (trait_column or options.traits or table.find([trait]))
-    usual = [trait]
+    is_tag = is_yes_or_no and not (trait_column or options.traits or trait in table)
+    usual: list[str | None] = [trait]
     if trait_column or is_tag or not is_named or len(options.traits or []) == 1:
         others = [
-            column
-            for column in table.columns
-            if column not in (item, trait_column) and not names.is_index(column)
+            column for column in table.columns if column not in (item, trait_column, *names.INDEX)
         ]
         only_other = others if len(others) == 1 else []
-        usual = [*names.GOLD, options.label_column or trait, trait, *names.LABEL, *only_other]
+        usual = [*names.GOLD, options.label_column, trait, *names.LABEL, *only_other]
     column = table.find(usual, [item])
     if column is None:
         raise InputError(
@@ -162,7 +160,7 @@ def _open_answers(
     if is_tag:
         table = _tag_answers(table, column, trait, options)
     say(table.describe_roles("known answers", {"item": item, trait: column}))
-    return table, column, table.unique_ids(item)
+    return table, column, table.unique_ids()
 
 
 def _tag_answers(table: Table, column: str, tag: str, options: LabelOptions) -> Table:

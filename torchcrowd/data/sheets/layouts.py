@@ -10,7 +10,7 @@ import numpy as np
 
 from torchcrowd.data import names
 from torchcrowd.data.cells import Table
-from torchcrowd.data.options import LabelOptions, as_list
+from torchcrowd.data.options import LabelOptions, as_list, as_texts
 from torchcrowd.data.paths import compose, item_of, unpacked_name
 from torchcrowd.data.sheets import spellings, wide
 from torchcrowd.errors import InputError, listing
@@ -93,7 +93,7 @@ def find_rating_columns(
 
 
 def chosen_raters(options: LabelOptions) -> list[str]:
-    return [compose(str(rater)) for rater in options.raters or []]
+    return list(map(compose, as_texts(options.raters)))
 
 
 def choose_raters(source: object, raters: Collection[str], options: LabelOptions) -> list[str]:
@@ -129,14 +129,14 @@ def _columns_of_table(
     table.refuse_summary_row()
     rater_column = _rater_column(table, options)
     spare = [column for column in table.columns if column not in (item, rater_column)]
-    spare = names.without(spare, [*(options.ignore_columns or []), *options.item_columns])
+    spare = names.without(spare, as_texts(options.ignore_columns) + options.item_columns)
     candidates = names.without(spare, reserved)
     if options.layout != "counts":
         # In capitals, RT may as well be a rater's initials as a reaction time.
         descriptive = set(names.among(candidates, _DESCRIPTIVE)) - {"RT", *chosen_raters(options)}
         candidates = names.without(candidates, descriptive)
     trait_column = _trait_column(table, options, candidates)
-    candidates = [column for column in candidates if column != trait_column]
+    candidates = names.without(candidates, [trait_column])
     # Beside a column of traits, --traits chooses among its values.
     within = options if trait_column is None else replace(options, traits=None)
     if options.layout == "counts":
@@ -227,14 +227,14 @@ def _columns_of_labels(
     about_items = names.without(_ABOUT_ITEMS, chosen_raters(options))
     candidates = names.without(candidates, about_items) or candidates
     if options.layout != "wide" and (labels := _label_columns(table, options, candidates)):
-        _refuse_doubtful_ids(table, [name for name in candidates if name not in labels.values()])
+        _refuse_doubtful_ids(table, names.without(candidates, labels.values()))
         layout = "long" if rater_column or options.layout == "long" else "plain"
         return [
             RatingColumn(table, column, trait, None, rater_column, layout)
             for trait, column in labels.items()
         ]
     row_per_rater = rater_column is None or (
-        table.text(rater_column).is_unique and not table.find(["annotation_id"])
+        table.text(rater_column).is_unique and "annotation_id" not in table
     )
     if options.layout == "auto" and candidates and row_per_rater and wide.looks_like_survey(table):
         raise InputError(
@@ -260,9 +260,9 @@ def _label_columns(table: Table, options: LabelOptions, candidates: list[str]) -
         return {ONLY_TRAIT: table.require(options.label_column, "--label_column")}
     if column := table.find(names.CHOICE if options.scale == "pairs" else ["label"]):
         return {ONLY_TRAIT: column}
-    candidates = [column for column in candidates if not names.is_index(column)]
+    candidates = [column for column in candidates if column not in names.INDEX]
     # An annotation tool's export, which also holds the task's own fields.
-    if table.find(["annotation_id"]):
+    if "annotation_id" in table:
         candidates = names.without(candidates, ["id", "agreement", *names.PATH])
     usual = names.among(candidates, names.ANSWER)
     if len(usual) > 1:
@@ -278,7 +278,7 @@ def _refuse_doubtful_ids(table: Table, unused: list[str]) -> None:
     item = table.item_column()
     if table.options.item_column is not None or names.name_key(item) == "item":
         return
-    rivals = [column for column in unused if not names.is_index(column)]
+    rivals = [column for column in unused if column not in names.INDEX]
     are_row_numbers = names.is_vague(item) and table.ids.str.isdigit().all() and table.ids.is_unique
     if not are_row_numbers:
         rivals = names.among(rivals, names.CLEAR_ITEM)
@@ -397,11 +397,8 @@ def _check_rows(
     table = first.table
     labels = dict.fromkeys(rated.column for rated in columns)
     ids = [table.item_column(), *filter(None, [first.rater_column, first.trait_column])]
-    spare = [
-        column
-        for column in names.without(spare, [*ids, *labels])
-        if not names.is_index(column) and table.columns.count(column) == 1
-    ]
+    spare = names.without(spare, [*ids, *labels])
+    spare = [name for name in table.distinct_columns if name in spare and name not in names.INDEX]
     if not spare and (first.layout == "long" or table.ids.is_unique):
         return
     answered = np.zeros(len(table), bool)
@@ -410,7 +407,7 @@ def _check_rows(
         missing, _ = spellings.missing_and_numbers(answers, options, table)
         answered |= ~missing[codes]
     in_some_trait = np.array([rated.rows for rated in columns]).any(0)
-    table = table.keep(answered & in_some_trait & (table.ids != "").to_numpy())
+    table = table.keep(answered & in_some_trait & (table.ids != ""))
     _refuse_mixed_rows(table, spare)
 
     anonymous = not (first.names_raters or several)
@@ -436,7 +433,7 @@ def _refuse_mixed_rows(table: Table, spare: list[str]) -> None:
     """Stop if an experiment's log has answers in several kinds of row, such as instructions."""
     for column in names.among(spare, _ROW_KINDS):
         kinds = table.text(column).unique()
-        if len(kinds) > 1 and table.find([_ROW_KINDS[names.name_key(column)]]):
+        if len(kinds) > 1 and _ROW_KINDS[names.name_key(column)] in table:
             raise InputError(
                 f"{table}: the answers come from rows of several kinds ({listing(kinds)}). "
                 f'Choose the ratings, as in --trait_column "{column}" --traits KIND. '

@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 from torchcrowd.data import names, paths
 from torchcrowd.data.cells import Table
 from torchcrowd.data.ids import match_ids
-from torchcrowd.data.options import OTHER_ANSWERS, LabelOptions, Scale
+from torchcrowd.data.options import OTHER_ANSWERS, LabelOptions, Scale, as_texts
 from torchcrowd.data.sheets import answers, spellings
 from torchcrowd.data.sheets.layouts import (
     ONLY_TRAIT,
@@ -26,7 +26,7 @@ from torchcrowd.data.sheets.layouts import (
     find_rating_columns,
     rater_of_file,
 )
-from torchcrowd.data.sheets.spellings import TAG_CLASSES, Locate
+from torchcrowd.data.sheets.spellings import TAG_CLASSES
 from torchcrowd.data.tables import TABLE_SUFFIXES, read_sheets, sheets_with_items
 from torchcrowd.errors import InputError, listing
 
@@ -80,7 +80,7 @@ def read_long_table(
 
     With `other_inputs`, a flag may name a column that only those have.
     """
-    sources = [Path(labels)] if isinstance(labels, str | Path) else list(map(Path, labels))
+    sources = paths.as_paths(labels)
     if not sources or len(set(map(Path.resolve, sources))) < len(sources):
         raise InputError("--labels names no file, or one file twice. Name each once.")
     saved = [file for path in sources for file in answers.answer_files(path)]
@@ -99,9 +99,6 @@ def to_long_table(columns: list[RatingColumn], source: object, options: LabelOpt
     """Items keep the order in which the tables first list them. Unrated ones are left out."""
     notes = _describe_tables(columns)
     columns = [answers.without_rejected(rated, options) for rated in columns]
-    is_mushra = names.among([rated.column for rated in columns], [names.MUSHRA_SCORE])
-    if is_mushra and not (options.scale or options.classes or options.merge):
-        options = replace(options, scale="continuous")
     options = replace(options, scale=options.scale or answers.stated_scale(columns, options))
     named = [rated for rated in columns if rated.names_raters]
     cannot_name_all = any(rated.counts for rated in columns) or all(map(answers.is_saved, named))
@@ -154,14 +151,8 @@ def tables_of(columns: list[RatingColumn]) -> list[Table]:
 
 def refuse_unknown_columns(tables: list[Table], options: LabelOptions) -> None:
     known = [column for table in tables for column in (*table.columns, *table.headings)]
-    flags: dict[str, list] = {
-        "ignore_columns": options.ignore_columns or [],
-        "label_column": [options.label_column],
-        "annotator_column": [options.annotator_column],
-        "trait_column": [options.trait_column],
-    }
-    for flag, given in flags.items():
-        if unknown := names.without(filter(None, given), known):
+    for flag in "ignore_columns", "label_column", "annotator_column", "trait_column":
+        if unknown := names.without(as_texts(getattr(options, flag)), known):
             raise InputError(f"No input has a column called {listing(unknown)}. Correct --{flag}.")
 
 
@@ -202,7 +193,7 @@ def _without_void_rows(table: Table, options: LabelOptions) -> Table:
     """Leave out what the tool marked as a preview, a test, spam or rejected."""
     for column in names.without(names.among(table.columns, _VOID), options.ignore_columns or []):
         key, cells = names.name_key(column), table.text(column)
-        void = cells.str.fullmatch(_VOID[key], case=False).to_numpy()
+        void = cells.str.fullmatch(_VOID[key], case=False)
         if void.any() and (key != "status" or _is_qualtrics(table, cells)):
             note = (
                 f"{table}: {column} marks {void.sum():,} of {len(table):,} rows as previews, "
@@ -219,7 +210,7 @@ def _is_qualtrics(table: Table, status: pd.Series) -> bool:
     """Another table's Status may be anything."""
     ids = table.find(["responseid"])
     has_its_ids = ids and table.text(ids).str.startswith("R_").any()
-    return has_its_ids or bool(table.find(["recordeddate"])) or (status == "Survey Preview").any()
+    return has_its_ids or "recordeddate" in table or (status == "Survey Preview").any()
 
 
 def _with_pairs(tables: list[Table], options: LabelOptions) -> tuple[list[Table], LabelOptions]:
@@ -257,11 +248,11 @@ def _merged_columns(
 
 def _options_among_others(table: Table, options: LabelOptions) -> LabelOptions:
     """A table whose names say what it is does not need the flags that are meant for the others."""
-    raters = [name for name in options.raters or [] if table.find([str(name)])]
+    raters = [name for name in options.raters or [] if str(name) in table]
     options = replace(options, raters=raters or None)
-    has_labels = table.find(["label"]) or (table.find(names.LABEL) and table.find(names.ANNOTATOR))
+    has_labels = "label" in table or (table.find(names.LABEL) and table.find(names.ANNOTATOR))
     is_clear = has_labels or options.layout == "by_rater" or options.items
-    is_chosen = options.layout == "long" or table.find([options.label_column or ""])
+    is_chosen = options.layout == "long" or table.find([options.label_column])
     if table.find(names.CLEAR_ITEM) and is_clear and not is_chosen:
         return replace(options, layout="auto", items=None, label_column=None, annotator_column=None)
     return options
@@ -343,14 +334,15 @@ def _number_raters(
         return None, {}
     cells = list(map(_raters_of, columns))
     codes, written = pd.concat(cells).factorize()
-    twins = spellings.twins_among(written)
-    if twins and options.raters is None and not options.ignore_case:
-        twin = next(iter(twins))
-        raise InputError(
-            f"{source}: the raters {twins[twin]} and {twin} differ only in case or typing. Join "
-            "them with --ignore_case true, or keep both by listing every rater in --raters."
-        )
-    raters = written.map(lambda name: twins.get(name, name)) if options.ignore_case else written
+    raters = written
+    for twin, rater in spellings.twins_among(written).items():
+        if options.ignore_case:
+            raters = raters.where(raters != twin, rater)
+        elif options.raters is None:
+            raise InputError(
+                f"{source}: the raters {rater} and {twin} differ only in case or typing. Join "
+                "them with --ignore_case true, or keep both by listing every rater in --raters."
+            )
     kept = raters[raters != ""].unique()
     if options.raters is not None:
         kept = kept[kept.isin(choose_raters(source, written, options))]
@@ -364,9 +356,7 @@ def _raters_of(rated: RatingColumn) -> pd.Series:
         return pd.Series([rated.rater])
     table = rated.table
     raters = table.text(rated.rater_column)
-    if (blank := raters == "").any():
-        answered = table.text(rated.column) != ""
-        table.refuse_blanks(rated.rater_column, blank & answered)
+    table.refuse_blanks(rated.rater_column, (raters == "") & (table.text(rated.column) != ""))
     return raters
 
 
@@ -438,24 +428,18 @@ def _read_cells(
             for row in part.filter(pc.equal(part["label"], spelling))["row"].to_numpy()
         )
 
+    codes, typed = rows.label.factorize()
     if all(answers.holds_names(rated, options) for rated in stacked):  # 007 is not 7
-        spellings.refuse_missing_words(pd.Index(rows.label.unique()), options, locate)
+        spellings.refuse_missing_words(typed, options, locate)
         return {first.trait: (rows, None)}
     if "count" in rows:
         rows["count"] = rows["count"].fillna(1)  # a single rating among vote counts
     elif options.ticks:
-        tags = _read_tags(rows, first, source, options, locate)
-        notes.append(f"Each tag is a yes/no trait: {listing(tags)}.")
-        ids = tags.index.to_frame(index=False)
-        traits: Traits = {}
-        for tag in tags:
-            is_only_trait = first.trait == ONLY_TRAIT and tag != ONLY_TRAIT
-            name = tag if is_only_trait else f"{first.trait} {tag}"
-            labels = pd.Categorical.from_codes(tags[tag].astype(int), TAG_CLASSES)
-            traits[name] = ids.assign(label=labels), TAG_CLASSES
+        spellings.refuse_missing_words(typed, options, locate)
+        traits = _read_tags(rows, first, source, options)
+        notes.append(f"Each tag is a yes/no trait: {listing(traits)}.")
         return traits
 
-    codes, typed = rows.label.factorize()
     may_be_multi_label = options.ticks is None and "count" not in rows
     if may_be_multi_label:
         spellings.refuse_lists(typed, options, locate)
@@ -468,11 +452,9 @@ def _read_cells(
 
 
 def _read_tags(
-    rows: pd.DataFrame, first: RatingColumn, source: object, options: LabelOptions, locate: Locate
-) -> pd.DataFrame:
-    """[answers, tags] bool, indexed by item and any annotator."""
+    rows: pd.DataFrame, first: RatingColumn, source: object, options: LabelOptions
+) -> Traits:
     codes, typed = rows.label.factorize()
-    spellings.refuse_missing_words(typed, options, locate)
     is_answer = ~typed.isin(spellings.missing_markers(options, typed))[codes]
     ids = pd.MultiIndex.from_frame(rows.drop(columns="label"))
     tags = spellings.tag_table(typed, options, source).iloc[codes].set_axis(ids)[is_answer]
@@ -484,7 +466,13 @@ def _read_tags(
             f"{source}: every answer ticks the same tags. Check --label_column, --classes and "
             "--ticks."
         )
-    return tags
+    traits: Traits = {}
+    for tag in tags:
+        is_only_trait = first.trait == ONLY_TRAIT and tag != ONLY_TRAIT
+        name = tag if is_only_trait else f"{first.trait} {tag}"
+        labels = pd.Categorical.from_codes(tags[tag].astype(int), TAG_CLASSES)
+        traits[name] = tags.index.to_frame(index=False).assign(label=labels), TAG_CLASSES
+    return traits
 
 
 def _refuse_row_per_tag(rows: pd.DataFrame, source: object) -> None:

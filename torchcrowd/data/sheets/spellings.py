@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from torchcrowd.data.cells import NOT_A_NUMBER, parse_numbers
-from torchcrowd.data.options import LabelOptions, as_list
+from torchcrowd.data.options import LabelOptions, as_list, as_texts
 from torchcrowd.data.paths import compose
 from torchcrowd.errors import InputError, listing
 
@@ -90,11 +90,10 @@ def read_vocabulary(
 
 def missing_markers(options: LabelOptions, spellings: Collection[str] = ()) -> list[str]:
     """What --missing names. `9,99` is two markers, unless it is one of the file's `spellings`."""
-    given = [] if options.missing is None else options.missing
-    if isinstance(given, list | tuple):
-        return list(map(str, given))
-    written = str(given)
-    return [written] if written in spellings else [part.strip() for part in written.split(",")]
+    given = options.missing
+    if isinstance(given, str) and given not in spellings:
+        return [part.strip() for part in given.split(",")]
+    return as_texts(given)
 
 
 def missing_and_numbers(
@@ -207,8 +206,8 @@ def refuse_missing_words(words: pd.Index, options: LabelOptions, locate: Locate)
 
 def refuse_lists(answers: pd.Index, options: LabelOptions, locate: Locate) -> None:
     """Stop at a cell that seems to hold several answers. `answers` are the distinct cells."""
-    classes = map(str, options.classes or [])
-    declared = [*classes, *merged_labels(options), *missing_markers(options, answers)]
+    declared = as_texts(options.classes) + missing_markers(options, answers)
+    declared += merged_labels(options)
     doubtful = answers[answers.str.contains(r"[,;| \])}]")].difference(declared, sort=False)
     words = doubtful[np.isnan(parse_numbers(doubtful))]
     pairs = doubtful[doubtful.str.fullmatch(r"\d,\d")]
@@ -247,7 +246,7 @@ def tag_table(answers: pd.Index, options: LabelOptions, source: object) -> pd.Da
         {renames.get(tag, tag) for tag in _tags(answer, separator) if tag not in missing}
         for answer in answers
     ]
-    tags = list(map(str, options.classes or []))
+    tags = as_texts(options.classes)
     if tags in ([], TAG_CLASSES):
         tags = sorted(set().union(*tag_sets))
     if len(tags) > MAX_TAGS:
@@ -308,10 +307,8 @@ def _class_order(
     if options.classes is not None:
         declared = keys_of(options.classes)
         distinct = set(declared)
-        if len(distinct) < len(declared):
-            raise InputError(f"--classes names a class twice: {listing(options.classes)}.")
         is_merged = distinct.issuperset(renames.values()) and not distinct.issuperset(renames)
-        return declared if is_merged else merged(declared)
+        return merged(declared) if renames and not is_merged else declared
     for order in merged(renames), merged(sorted(numbers[~np.isnan(numbers)])):
         if renames and set(order).issuperset(present):
             return order

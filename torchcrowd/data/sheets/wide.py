@@ -150,7 +150,7 @@ def melt_survey(table: Table, options: LabelOptions, reserved: Iterable[str | No
     if options.annotator_column is not None:
         rater: str | None = table.require(options.annotator_column, "--annotator_column")
     else:
-        rater = table.find(_RATER_IDS) or (first if names.is_index(first) else None)
+        rater = table.find(_RATER_IDS) or (first if first in names.INDEX else None)
     columns = _item_columns(table, names.without(table.data_columns([rater]), reserved), options)
     if misnamed := [name for name in options.raters or [] if name in columns]:
         raise InputError(
