@@ -86,10 +86,10 @@ def test_the_bias_step_lands_where_the_gradient_is_zero(anchored):
     assert torch.autograd.grad(objective, raters.bias)[0].abs().max() < 1e-7
 
 
-def test_slope_steps_end_where_the_gradient_is_zero():
+def test_slope_steps_end_where_the_gradient_is_zero(monkeypatch):
     _, ratings = rate(60, missing=0.3)
     raters, flat = sloped_raters(ratings), belief(ratings, 3.0, 1e12)
-    raters.slope_variance.fill_(1e12)
+    monkeypatch.setattr("torchcrowd.raters.gaussian.SLOPE_SD", 1e6)
     with torch.no_grad():
         for _ in range(200):
             compared = raters.update_biases(ratings, None, 1e-12)

@@ -159,9 +159,7 @@ class TimeMarks:
         stems = self.paths_.map(lambda path: Path(path).stem)[events["item"]].to_numpy()
         numbers = events.groupby(stems).cumcount() + 1
         events["item"] = stems + "#event" + numbers.astype(str)
-        self.marks_ = marks.assign(
-            **events[["item", "path"]].iloc[marks.event].set_axis(marks.index)
-        )
+        self.marks_ = marks.drop(columns="item").join(events[["item", "path"]], on="event")
         self.consensus_, self.rejected_ = events[is_kept], events[~is_kept]
         events["doubt"] = 1 - np.maximum(events.confidence, 1 - events.p_event)
         review = events.sort_values("doubt", ascending=False)
@@ -379,17 +377,14 @@ def _doubts(answers: pd.DataFrame, events: pd.DataFrame, annotators: pd.DataFram
     by_sitting = answers.groupby(["item", "rater"]).label
     so_far = by_sitting.cumsum()
     is_end = (answers.label == 0) & ((so_far == 0) | (so_far == by_sitting.transform("sum")))
-    runs = (
-        answers[is_end]
-        .groupby(["item", "rater", so_far[is_end]])
-        .event.agg(["first", "last", "size"])
-    )
-    rater = annotators.iloc[runs.index.get_level_values("rater")].set_axis(runs.index)
-    runs = runs.assign(annotator=rater.annotator)[(1 - rater.recall) ** runs["size"] < MAX_LUCK]
+    missed = answers[is_end].join(events[["path", *EDGES]], on="event")
+    missed = missed.join(annotators.eval("luck = 1 - recall"), on="rater")
+    runs = missed.groupby(["annotator", "path", so_far])
+    runs = runs.agg({"start": "min", "end": "max", "luck": "prod"})
     stretches = [
-        f"{name} in {Path(events.path[first]).name}, "
-        f"{events.start[first]:.1f}-{events.end[last]:.1f} s"
-        for first, last, _, name in runs.to_numpy()
+        f"{name} in {Path(path).name}, {start:.1f}-{end:.1f} s"
+        for (name, path, _), start, end, luck in runs.itertuples()
+        if luck < MAX_LUCK
     ]
     if stretches:
         doubts.append(

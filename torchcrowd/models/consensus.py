@@ -28,7 +28,6 @@ from torchcrowd.raters.audit import (
     Audit,
     audit_raters,
     steering_anchors,
-    with_screening,
 )
 from torchcrowd.raters.base import (
     RaterModel,
@@ -140,22 +139,19 @@ class Consensus:
 
         `anchors` [items], in the fitted coding, screen the raters. The `options` are passed on.
         """
-        known = None
+        ratings, known = ratings.to("cpu"), None
         if anchors is not None and self.model != MAJORITY:
-            ratings = ratings.to("cpu")
             known = steering_anchors(ratings, torch.tensor(anchors)).numpy()
         audit = audit_raters(ratings, anchors=known, **belief.as_keywords(), **options)
-        audit = replace(audit, posterior=replace(audit.posterior, anchors=anchors))
-        if anchors is not None and not ratings.anonymous:
-            audit = with_screening(audit, ratings, anchors)
+        if anchors is not None:
+            audit.screen(anchors)
         raters = getattr(self.latent, "raters", None)
-        if not isinstance(raters, OrdinalRaters) or self.classes is None or ratings.anonymous:
-            return audit
-        cuts = raters.cut_points[0].cpu().numpy()[match_ids(ratings.annotators, self.annotators)]
-        table = pd.DataFrame(cuts, columns=[f"cut_{grade}" for grade in self.classes[1:]])
-        # Cut points mean nothing unless the answers rise with the truth.
-        table = table.where(audit.annotators["verdict"].isin(SOUND), axis=0)
-        return replace(audit, annotators=audit.annotators.join(table))
+        if isinstance(raters, OrdinalRaters) and self.classes is not None and not ratings.anonymous:
+            cuts = raters.cut_points[0, match_ids(ratings.annotators, self.annotators)]
+            table = pd.DataFrame(cuts.cpu(), columns=self.classes[1:]).add_prefix("cut_")
+            # Cut points mean nothing unless the answers rise with the truth.
+            audit.annotators = audit.annotators.join(table[audit.annotators.verdict.isin(SOUND)])
+        return audit
 
     def recode(self, ratings: Ratings) -> Ratings:
         """The same ratings with this model's classes, scale, retest counts and rater numbers."""
@@ -527,7 +523,7 @@ class Aggregator(ABC):
         self.anchors_ = anchors
         self._fit(answers.assign(annotator=answers.get("annotator", ANONYMOUS)))
         if "annotator" not in answers:
-            self.audit_ = replace(self.audit_, annotators=self.audit_.annotators[:0])
+            self.audit_.annotators = self.audit_.annotators[:0]
         return self
 
     def fit_predict(self, answers: pd.DataFrame, **anchors: Any) -> pd.Series:

@@ -73,10 +73,8 @@ class DawidSkene(BaseEstimator):
         self.consensus_ = self.belief_.to_frame(ratings.items, classes)
         return self
 
-    def fit_predict(
-        self, ratings: Any, y: None = None, *, anchors: Mapping | pd.Series | None = None
-    ) -> np.ndarray:
-        return self.fit(ratings, y, anchors=anchors).consensus_["label"].to_numpy()
+    def fit_predict(self, ratings: Any, y: None = None, **anchors: Any) -> np.ndarray:
+        return self.fit(ratings, y, **anchors).consensus_.label.to_numpy()
 
     def aggregate(self, ratings: Any) -> pd.DataFrame:
         """The consensus of other ratings, by the raters as fitted.

@@ -3,6 +3,7 @@
 Each statistic is a function of a few sums over items, so its bootstrap is one matrix product.
 """
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -69,26 +70,23 @@ def measure_retests(ratings: Ratings, seed: int) -> tuple[pd.DataFrame, dict[str
     nothing. Ordered scales use the squared distance, as an ICC does. The pooled interval resamples
     the items.
     """
-    earlier, later, *_ = find_retests(ratings)
-    annotator, numbers = ratings.annotator.numpy(), ratings.numbers.numpy()
-    change = numbers[later] - numbers[earlier]
+    annotator, retests = ratings.annotator.numpy(), find_retests(ratings)
+    repeated = pd.Series(ratings.numbers.numpy())[retests.times > 1]
+    change = repeated.groupby(retests.origin[repeated.index]).diff().dropna()
     observed = change != 0 if ratings.scale == "nominal" else change**2
-    given = np.bincount(annotator)
+    given, rater = np.bincount(annotator), annotator[change.index]
     unlike = np.bincount(annotator, differences(ratings, annotator, np.ones(len(annotator))))
-    by_chance = (unlike / (given * (given - 1)))[annotator[later]]
+    by_chance = (unlike / (given * (given - 1)))[rater]
 
-    def by_rater(values: np.ndarray | None) -> np.ndarray:
-        return np.bincount(annotator[later], values, len(ratings.annotators))
-
-    retests = by_rater(None)
-    table = pd.DataFrame({"retests": retests})
+    by_rater = partial(np.bincount, rater, minlength=len(ratings.annotators))
+    table = pd.DataFrame({"retests": by_rater()})
     if ratings.classes is not None:
-        table["retest_agreement"] = by_rater(change == 0) / retests
+        table["retest_agreement"] = by_rater(change == 0) / table.retests
     if ratings.scale != "nominal":
-        table["retest_sd"] = np.sqrt(by_rater(observed) / retests / 2)
+        table["retest_sd"] = np.sqrt(by_rater(observed) / table.retests / 2)
     table["retest_alpha"] = 1 - by_rater(observed) / by_rater(by_chance)
-
-    return table, ratio_score(by_chance - observed, by_chance, ratings.item.numpy()[later], seed)
+    item = ratings.item.numpy()[change.index]
+    return table, ratio_score(by_chance - observed, by_chance, item, seed)
 
 
 @np.errstate(divide="ignore", invalid="ignore")

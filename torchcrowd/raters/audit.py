@@ -1,8 +1,8 @@
 """The audit of ratings, given any consensus: a verdict on each rater, and the items to review."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -67,7 +67,7 @@ MAX_FOOLED = 0.25  # if more listeners take a mid anchor for the reference, it t
 Finding = tuple[np.ndarray, str, str | list[str]]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Audit:
     """`annotators` and `review` are the files of those names.
 
@@ -80,7 +80,7 @@ class Audit:
     posterior: LabelPosterior
     agreement: dict[str, dict[str, Any]]
     counts: np.ndarray | None = None
-    notes: list[str] = field(default_factory=list)
+    notes: Sequence[str] = ()
 
     @property
     def screened_out(self) -> list[Any]:
@@ -92,8 +92,20 @@ class Audit:
     def review(self) -> pd.DataFrame:
         return self.posterior.review()
 
+    def screen(self, anchors: np.ndarray) -> None:
+        """Add each rater's record on `anchors` [items], which are coded as the ratings are."""
+        self.posterior = replace(self.posterior, anchors=anchors)
+        ratings = self.posterior.ratings
+        if ratings.anonymous:
+            return
+        self.annotators = table = self.annotators.join(screen_raters(ratings, anchors))
+        fails = table.screened_out & ~table.verdict.isin(FAULTS)
+        record = "misses " + table.anchors_missed.astype(str) + " of " + table.anchors.astype(str)
+        table.loc[fails, "verdict"] = FAILS_ANCHORS
+        table.loc[fails, "detail"] = record
 
-@dataclass(frozen=True)
+
+@dataclass
 class AnswerAudit:
     """As `Audit`, for answers that are no ratings. `notes` are warnings."""
 
@@ -124,18 +136,16 @@ def audit_raters(
     """
     ratings = ratings.to("cpu")
     items, classes = len(ratings), ratings.class_count
-    if ratings.classes is None:
+    if not classes:
         probabilities = None
-    elif np.shape(probabilities) != (items, classes):  # type: ignore[arg-type]
+    elif (probabilities := np.asarray(probabilities, float)).shape != (items, classes):
         raise InputError(f"probabilities must be {items} items x {classes} classes.")
     if ratings.scale == "nominal":
         expected = sd = None
-    elif not np.shape(expected) == np.shape(sd) == (items,):  # type: ignore[arg-type]
-        raise InputError(f"expected and sd must each hold a number for all {items} items.")
-    probabilities, expected, sd = (
-        None if values is None else np.asarray(values, float)
-        for values in (probabilities, expected, sd)
-    )
+    else:
+        expected, sd = np.asarray(expected, float), np.asarray(sd, float)
+        if not expected.shape == sd.shape == (items,):
+            raise InputError(f"expected and sd must each hold a number for all {items} items.")
     agreement = measure_agreement(ratings, seed=seed)
     posterior = label_posterior(
         ratings, probabilities=probabilities, expected=expected, sd=sd, labels=labels
@@ -159,8 +169,15 @@ def audit_raters(
             known = None if anchors is None else torch.tensor(anchors)
             skills.append(number_skill(ratings, consensus, panel, known))
             biases = _find_biases(skills[-1], np.nanstd(expected), higher_is_better)
-        table = _judge_raters(ratings, skills, counts, biases)
-        are_several = np.count_nonzero(table["ratings"]) > 1
+        # Grades are judged as numbers.
+        skill = replace(skills[-1], columns=skills[0].columns | skills[-1].columns)
+        given = np.bincount(ratings.annotator, minlength=len(ratings.annotators))
+        constant = _is_constant(ratings, skills[0])
+        swaps = counts if ratings.scale == "nominal" else None
+        table = give_verdicts(
+            ratings.annotators, given, skill, biases, constant, swaps, ratings.classes
+        )
+        are_several = np.count_nonzero(given) > 1
         if has_retests(ratings):
             retests, agreement["retest_alpha"] = measure_retests(ratings, seed)
             table = table.join(retests if are_several else retests["retest_alpha"])
@@ -168,62 +185,36 @@ def audit_raters(
     return Audit(table, posterior, agreement, counts if are_several else None, notes)
 
 
-def with_screening(audit: Audit, ratings: Ratings, anchors: np.ndarray) -> Audit:
-    """`audit` with each rater's record on `anchors` [items], which are coded as the ratings are."""
-    table = audit.annotators.join(screen_raters(ratings.to("cpu"), anchors))
-    fails = table["screened_out"] & ~table["verdict"].isin(FAULTS)
-    record = "misses " + table["anchors_missed"].astype(str) + " of " + table["anchors"].astype(str)
-    table.loc[fails, "verdict"] = FAILS_ANCHORS
-    table.loc[fails, "detail"] = record
-    return replace(audit, annotators=table)
-
-
 def _retest_notes(ratings: Ratings) -> list[str]:
     if not has_retests(ratings):
         return []
-    earlier, later, *_ = find_retests(ratings)
+    origin, first, _ = find_retests(ratings)
     effect = "The more a rater repeats their own errors, the less these count."
-    if ratings.value[earlier].equal(ratings.value[later]):
+    if ratings.value[origin].equal(ratings.value):
         effect = (
             "Each equals the rating before, as if rows were pasted twice, so they add no evidence."
         )
     return [
-        f"{len(later):,} of {len(ratings.item):,} ratings are taken as retests (same rater, same "
+        f"{(~first).sum():,} of {len(first):,} ratings are taken as retests (same rater, same "
         f"item). {effect}"
     ]
 
 
 def _panel_notes(ratings: Ratings, panel: np.ndarray) -> list[str]:
-    sizes = np.bincount(panel[ratings.annotator.numpy()], minlength=panel.max() + 1)
+    sizes = np.bincount(panel, rater_totals(ratings))
     links = link_strength(ratings, panel)
     apart = np.flatnonzero((sizes > 0) & (links < MIN_LINK))
     if np.count_nonzero(sizes) < 2 or not len(apart):
         return []
-    busiest = apart[np.argsort(-sizes[apart], kind="stable")[:MAX_NAMED]]
+    busiest = pd.Series(sizes)[apart].nlargest(MAX_NAMED).index
     names = "; ".join(listing(ratings.annotators[panel == number], MAX_NAMED) for number in busiest)
-    if len(apart) > MAX_NAMED:
-        names += "; ..."
     how = "barely linked: they share few" if links[apart].any() else "not linked: they share no"
     return [
-        f"{len(apart):,} panels of raters ({names}) are {how} items with the rest. Ratings alone "
-        "cannot tell a panel's bias from a difference in its cases, so they correct little or "
-        "none. To compare panels, have them rate twenty or more of the same items, or give "
+        f"{len(apart):,} panels of raters (such as {names}) are {how} items with the rest. Ratings "
+        "alone cannot tell a panel's bias from a difference in its cases, so they correct little "
+        "or none. To compare panels, have them rate twenty or more of the same items, or give "
         "--anchors."
     ]
-
-
-def _judge_raters(
-    ratings: Ratings, skills: list[Skill], counts: np.ndarray | None, biases: list[Finding]
-) -> pd.DataFrame:
-    """`counts` is [annotators, truth, observed]."""
-    given = np.bincount(ratings.annotator.numpy(), minlength=len(ratings.annotators))
-    # Grades are judged as numbers.
-    skill = replace(skills[-1], columns=skills[0].columns | skills[-1].columns)
-    constant = _is_constant(ratings, skills[0])
-    nominal_counts = counts if ratings.scale == "nominal" else None
-    return give_verdicts(
-        ratings.annotators, given, skill, biases, constant, nominal_counts, ratings.classes
-    )
 
 
 def give_verdicts(
@@ -351,20 +342,14 @@ def screen_raters(ratings: Ratings, anchors: np.ndarray) -> pd.DataFrame:
 
     `anchors` is [items], coded as the ratings.
     """
-    item = ratings.item.numpy()
-    is_mushra = _is_mushra(ratings, anchors)
-    if is_mushra:
-        rules = _mushra_rules(ratings, anchor_numbers(ratings, torch.tensor(anchors)).numpy()[item])
-    else:
-        rules = [(np.isfinite(anchors[item]), _missed(ratings, anchors[item]))]
-
-    def by_rater(chosen: np.ndarray) -> np.ndarray:
-        return np.bincount(ratings.annotator.numpy()[chosen], minlength=len(ratings.annotators))
-
-    tests = np.array([by_rater(tested) for tested, _ in rules])
-    misses = np.array([by_rater(tested & missed) for tested, missed in rules])
+    known = anchors[ratings.item.numpy()]
+    mushra = _mushra_rules(ratings, anchors)
+    rules = mushra or [(np.isfinite(known), _missed(ratings, known))]
+    by_rater = partial(np.bincount, ratings.annotator, minlength=len(ratings.annotators))
+    tests = np.array([by_rater(tested) for tested, _ in rules], int)
+    misses = np.array([by_rater(tested & missed) for tested, missed in rules], int)
     fails = misses > MAX_MISSED * tests
-    if not is_mushra:
+    if not mushra:
         # Anchors may be hard, so a rater must also miss clearly more than the others do.
         rate_of_others = (misses.sum() - misses + 0.5) / (tests.sum() - tests + 1)
         fails &= bdtrc(misses - 1, tests, rate_of_others) < ANCHOR_FALSE_ALARMS
@@ -374,7 +359,7 @@ def screen_raters(ratings: Ratings, anchors: np.ndarray) -> pd.DataFrame:
 
 
 def describe_screening(ratings: Ratings, anchors: np.ndarray) -> str:
-    if _is_mushra(ratings, anchors):
+    if _mushra_rules(ratings, anchors):
         return (
             "Listeners are screened as in ITU-R BS.1534-3: they fail if they rate the hidden "
             "reference below 90, or the mid anchor above 90, in over 15% of the trials."
@@ -385,19 +370,16 @@ def describe_screening(ratings: Ratings, anchors: np.ndarray) -> str:
     )
 
 
-def _is_mushra(ratings: Ratings, anchors: np.ndarray) -> bool:
-    """Whether the scale is 0 to 100, with a hidden reference among the anchors."""
-    if ratings.scale == "nominal" or ratings.numbers.min() < 0 or ratings.numbers.max() > REFERENCE:
-        return False
-    return REFERENCE in anchor_numbers(ratings, torch.tensor(anchors))
-
-
-def _mushra_rules(ratings: Ratings, known: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
+def _mushra_rules(ratings: Ratings, anchors: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
     """For the reference and the mid anchor: which ratings test it, and which would miss it.
 
-    `known` is [ratings]. The low anchor has no rule.
+    There are none unless the scale is 0 to 100, with a hidden reference among the `anchors`.
     """
     rating = ratings.numbers.numpy()
+    known = anchor_numbers(ratings, torch.tensor(anchors))[ratings.item].numpy()
+    is_in_range = rating.min() >= 0 and rating.max() <= REFERENCE
+    if ratings.scale == "nominal" or not is_in_range or REFERENCE not in known:
+        return []
     fooled = rating > NEAR_REFERENCE
     share_fooled = pd.Series(fooled).groupby(ratings.item.numpy()).transform("mean").to_numpy()
     mid = (known > MAX_LOW_ANCHOR) & (known < NEAR_REFERENCE)

@@ -6,6 +6,7 @@ ratings. A copy has r = 1.
 
 import math
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -36,17 +37,13 @@ ITEMS_PER_CLASS = 30  # the most that singly rated items count for beside anchor
 
 
 class Retests(NamedTuple):
-    """`later` [retests] holds their positions, and `earlier` those of the ratings they repeat.
-
-    The rest is [ratings]: `first` marks the others, `times` is how often that rater rated that
-    item, and `origin` is the position of their first rating of it.
+    """Each is [ratings]. `origin` is the position of that rater's first rating of that item,
+    `first` marks those ratings, and `times` is how often the rater rated the item.
     """
 
-    earlier: np.ndarray
-    later: np.ndarray
+    origin: np.ndarray
     first: np.ndarray
     times: np.ndarray
-    origin: np.ndarray
 
     def mean(self, values: np.ndarray) -> np.ndarray:
         """[ratings]: the mean of `values` over that rater's ratings of that item."""
@@ -56,17 +53,10 @@ class Retests(NamedTuple):
 @cached
 def find_retests(ratings: Ratings) -> Retests:
     """Anonymous ratings have none."""
-    count = len(ratings.item)
-    pair = np.arange(count) if ratings.anonymous else _pairs(ratings)
-    order = np.argsort(pair, kind="stable")
-    repeats = np.flatnonzero(np.diff(pair[order]) == 0)
-    earlier, later = order[repeats], order[repeats + 1]
-    first = np.ones(count, dtype=bool)
-    first[later] = False
-    starts_run = first[order]
-    origin = np.empty_like(order)
-    origin[order] = order[starts_run][starts_run.cumsum() - 1]
-    return Retests(earlier, later, first, np.bincount(origin)[origin], origin)
+    rows = np.arange(len(ratings.item))
+    pair = rows if ratings.anonymous else _pairs(ratings)
+    _, firsts, cell = np.unique(pair, return_index=True, return_inverse=True)
+    return Retests(firsts[cell], firsts[cell] == rows, np.bincount(cell)[cell])
 
 
 def has_retests(ratings: Ratings) -> bool:
@@ -90,7 +80,7 @@ def discount_retests(ratings: Ratings, correlation: np.ndarray | None = None) ->
     rows, subset = retested
     correlation = retest_correlation(ratings) if correlation is None else correlation
     repeats = find_retests(subset).times - 1
-    share = torch.from_numpy(1 / (1 + repeats * correlation[subset.annotator.numpy()]))
+    share = torch.from_numpy(1 / (1 + repeats * correlation[subset.annotator]))
     return replace(ratings, count=ratings.count.index_copy(0, rows, share.to(ratings.device)))
 
 
@@ -103,11 +93,9 @@ def retest_correlation(ratings: Ratings) -> np.ndarray:
     if (retested := _retested(ratings)) is None:
         return np.ones(raters)
     ratings = retested[1]
-    *_, times, origin = find_retests(ratings)
+    origin, _, times = find_retests(ratings)
     item, weight = ratings.item.numpy(), 1 / times
-
-    def by_rater(values: np.ndarray) -> np.ndarray:
-        return np.bincount(ratings.annotator.numpy(), values, raters)
+    by_rater = partial(np.bincount, ratings.annotator, minlength=raters)
 
     co_raters = np.bincount(item, weight)[item].round() - 1
     from_self = differences(ratings, origin, weight)
@@ -117,10 +105,7 @@ def retest_correlation(ratings: Ratings) -> np.ndarray:
     repeated, shared = weight * (times > 1), weight * (co_raters > 0)
     within = by_rater(repeated * from_self)
     between = by_rater(shared * from_others) / by_rater(shared).clip(1)
-    # Half of the usual difference is the other rater's doing, so a noisy rater would differ more
-    # from their own like.
-    usual = shared @ from_others / max(shared.sum(), 1)
-    expected = np.maximum(between, 2 * between - usual) * (by_rater(repeated) + PRIOR_COPIES)
+    expected = between * (by_rater(repeated) + PRIOR_COPIES)
     return 1 - np.divide(within, expected, out=np.zeros(raters), where=expected > 0).clip(0, 1)
 
 

@@ -33,7 +33,7 @@ SLOPE_SPREAD = 0.5  # prior SD of a rater's noise slopes about the crowd's
 # Between these slopes, a rater's say in the crowd's scale and noise goes from none to full.
 FLAT_SLOPE, FOLLOWING_SLOPE = 0.1, 0.3
 MIN_BIAS_SHARE = 1e-3  # of the usual precision of a bias's prior
-FIRST_SLOPE_SD, MIN_SLOPE_SD = 0.3, 0.05
+SLOPE_SD = 0.25  # of the prior; learning it from the crowd gains under 1% in RMSE
 SLOPE_FREEDOM = 4.0  # of Student's t, whose tails let an odd slope escape the shrinkage
 SLOPE_DAMPING = 0.7  # all raters step at once, so two of them would each close the whole gap
 SLOPE_ROUNDS = 8  # later ones cost time, and gain nothing on public sets
@@ -102,8 +102,7 @@ class GaussianRaters(nn.Module):
         # The rest serves only the fit, and is not stored.
         working = partial(Buffer, persistent=False)
         self.expected_slope = working(zeros + 1)
-        self.slope_error = working(zeros + FIRST_SLOPE_SD)
-        self.slope_variance = working(zeros.new_tensor(FIRST_SLOPE_SD**2))
+        self.slope_error = working(zeros + SLOPE_SD)
         self.usual_variance = working(zeros.new_tensor(spread / 2))
         self.added_floor = working(zeros.clone())
         self.bias_freedom = working(zeros.clone())  # the degrees of freedom that the fit took
@@ -267,7 +266,7 @@ class GaussianRaters(nn.Module):
         # Where errors grow at the scale's ends, the score varies more than its information says.
         score_variance = sum_by_rater(ratings, moments**2) / self.variance**2
         trust = (information / score_variance).nan_to_num(1.0).clamp_max(1)
-        ridge = self._student_weight() / self.slope_variance
+        ridge = self._student_weight() / SLOPE_SD**2
         gradient = trust * score - ridge * (self.slope - self.expected_slope)
         curvature = trust * information + ridge
         step = SLOPE_DAMPING * gradient / curvature
@@ -278,14 +277,11 @@ class GaussianRaters(nn.Module):
 
     @torch.no_grad()
     def rescale(self, ratings: Ratings, truth: Normal) -> Normal:
-        """Make the typical slope 1, and learn the slopes' spread. Returns `truth` on that scale."""
+        """Make the typical slope 1. Returns `truth` on that scale."""
         say = self.expected_slope * self.following
         vote = self.slope_is_measured * say * self._student_weight() * rater_totals(ratings)
         typical = (vote @ self.slope + NEGLIGIBLE) / (vote.sum() + NEGLIGIBLE)
         self.slope.copy_((self.slope / typical).where(self.slope_is_measured, self.expected_slope))
-        # Two imaginary raters, whose slopes are a little off, keep the spread above 0.
-        squares = (say * self._student_weight()) @ self._slope_squares() + 2 * MIN_SLOPE_SD**2
-        self.slope_variance.copy_(squares / (say.sum() + 2))
         mean = self.centre + typical * (truth.mean - self.centre)
         return Normal(mean, typical**2 * truth.variance)
 
@@ -326,18 +322,15 @@ class GaussianRaters(nn.Module):
         weight = self.following + NEGLIGIBLE
         return weight.sum() / (weight / self.variance).sum()
 
-    def _slope_squares(self) -> Tensor:
-        return (self.slope - self.expected_slope) ** 2 + self.slope_error**2
-
     def _student_weight(self) -> Tensor:
         """[annotators]: what makes Student's t a Gaussian; near 0 for an odd slope."""
-        return (SLOPE_FREEDOM + 1) / (SLOPE_FREEDOM + self._slope_squares() / self.slope_variance)
+        squares = (self.slope - self.expected_slope) ** 2 + self.slope_error**2
+        return (SLOPE_FREEDOM + 1) / (SLOPE_FREEDOM + squares / SLOPE_SD**2)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         """Formats 1 and 2 had no slopes, which is to say slopes of 1."""
-        if f"{prefix}slope" not in state_dict:
-            state_dict[f"{prefix}slope"] = torch.ones_like(self.slope)
-            state_dict[f"{prefix}centre"] = self.centre
+        state_dict.setdefault(f"{prefix}slope", torch.ones_like(self.slope))
+        state_dict.setdefault(f"{prefix}centre", self.centre)
         super()._load_from_state_dict(state_dict, prefix, *args)
 
 
@@ -361,7 +354,7 @@ def estimate_raters(
         # Many anchors of one value would shrink the prior's variance to nothing.
         rated &= anchors.isnan()
     share = rated.double() / rated.sum()
-    prior = start = Normal(ratings.numbers.mean(), ratings.count.new_tensor(spread))
+    prior = Normal(ratings.numbers.mean(), ratings.count.new_tensor(spread))
     within = variance_within_items(ratings)
     if within and not raters.fixed:
         # Singly rated items say nothing of noise, and where they abound EM hardly leaves its start.
@@ -384,7 +377,7 @@ def estimate_raters(
         centre = share @ truth.mean
         variance = share @ ((truth.mean - centre) ** 2 + truth.variance)
         # One imaginary item stops a small study from concluding that its items are all alike.
-        prior = Normal(centre, variance.lerp(start.variance, 1 / (rated.sum().item() + 1)))
+        prior = Normal(centre, variance + (spread - variance) / (rated.sum() + 1))
         previous, truth = truth, raters(ratings, anchors, with_fit=False).posterior(prior)
         if (truth.mean - previous.mean).abs().max() < tol * math.sqrt(spread):
             break

@@ -145,16 +145,12 @@ def _answers_differ(ratings: Ratings, group: np.ndarray) -> bool:
 
 
 def _who_rated(ratings: Ratings) -> sparse.csr_array:
-    """[items, annotators], true or false.
+    """[parts of items, annotators], true or false.
 
     An item that a whole crowd rated is dealt into parts, or its pairs would not fit in memory.
     """
     item, annotator = ratings.item.cpu().numpy(), ratings.annotator.cpu().numpy()
-    shape = len(ratings), len(ratings.annotators)
-    rated = sparse.csr_array((np.ones(len(item), bool), (item, annotator)), shape)
-    parts = -(-np.diff(rated.indptr) // MAX_CO_RATERS)
-    if parts.max() <= 1:
-        return rated
-    item, annotator = rated.nonzero()
+    parts = -(-np.bincount(item) // MAX_CO_RATERS)
     part = (parts.cumsum() - parts)[item] + np.random.default_rng(0).integers(parts[item])
-    return sparse.csr_array((rated.data, (part, annotator)), (parts.sum(), shape[1]))
+    shape = parts.sum(), len(ratings.annotators)
+    return sparse.csr_array((np.ones(len(item), bool), (part, annotator)), shape)

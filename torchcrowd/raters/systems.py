@@ -98,15 +98,19 @@ def compare_systems(
         grouping = None
     else:
         raise InputError(f'`groups` is {groups!r}. Give it as {{item: group}}, or as "none".')
-    ratings = _without(ratings, without)
-    item = ratings.item.numpy()
+    ratings = _without(ratings, pd.Index(list(without)))
+    item, rater = ratings.item.numpy(), ratings.annotator.numpy()
     system, names = pd.factorize(pd.factorize(of_item)[0][item])
     names = pd.Index(of_item.unique(), name=_heading(of_item.name))[names]
-    _check_size(ratings, names)
+    if len(names) > MAX_SYSTEMS or len(item) * (len(names) + ratings.class_count) > MAX_CELLS:
+        raise InputError(
+            f"{names.name} has {len(names):,} values ({listing(names, 3)}), too many to compare "
+            f"over {len(item):,} ratings. Choose a column with fewer, or split the table."
+        )
 
     group = item if grouping is None else pd.factorize(grouping)[0][item]
     unit = "items" if grouping is None else "groups"
-    factors = {"raters": ratings.annotator.numpy(), unit: group}
+    factors = {"raters": rater, unit: group}
     factors = {name: pd.factorize(level)[0] for name, level in factors.items() if np.ptp(level)}
     if not factors:
         raise InputError(
@@ -114,17 +118,24 @@ def compare_systems(
         )
     # A rater counts once for an item.
     weight = discount_retests(ratings, np.ones(len(ratings.annotators))).count.numpy()
-    counts = _counts(ratings, system).set_axis(names)
+    by_system = pd.DataFrame({"items": item, "raters": rater}).groupby(system)
+    counts = by_system.nunique().set_axis(names)
+    counts.insert(0, "ratings", np.bincount(system, ratings.count).round().astype(int))
+    if ratings.anonymous:
+        del counts["raters"]
     classes = ratings.classes if ratings.scale == "nominal" else None
     answers = ratings.numbers[:, None] if classes is None else one_hot(ratings.value, len(classes))
     fit = CrossedFit(answers.double().numpy(), weight, system, list(factors.values()))
 
+    order, each = np.arange(len(names)), fit.each()
     if classes is None:
-        order = np.argsort(-fit.means[:, 0], kind="stable")
-        means = _means(fit.each(), names, ratings).iloc[order]
+        order = np.argsort(-each.value[:, 0], kind="stable")
+        means = pd.DataFrame(interval("mean", each.value[:, 0], each.margin[:, 0]), names)
+        # A continuous scale's ends are not stated, so the extreme ratings stand for them.
+        levels = (ratings.value if ratings.classes is None else ratings.levels).numpy()
+        means = means.iloc[order].clip(levels.min(), levels.max())
     else:
-        order = np.arange(len(names))
-        means = _shares(fit.each(), counts, classes)
+        means = _shares(each, counts, classes)
     first, second = order[np.array(np.triu_indices(len(names), 1))]
     pairs = pd.DataFrame({names.name: names[first], "other": names[second]})
     contrasts = _contrasts(fit.differences(first, second), pairs, classes)
@@ -171,46 +182,19 @@ def _heading(name: object) -> str:
     return f"by_{heading}" if heading in OTHER_COLUMNS or stem in ESTIMATES else heading
 
 
-def _without(ratings: Ratings, raters: Collection[Any]) -> Ratings:
-    unwanted = pd.Index(list(raters))
+def _without(ratings: Ratings, unwanted: pd.Index) -> Ratings:
     positions = match_ids(unwanted, ratings.annotators)
     if (positions < 0).any():
         raise InputError(
             f"No rater is called {listing(unwanted[positions < 0])}. Correct `without`."
         )
-    kept = ~np.isin(ratings.annotator.numpy(), positions)
+    kept = ~np.isin(ratings.annotator, positions)
     if not kept.any():
         raise InputError(
             "Every rater is screened out, so no rating is left to compare. Check the anchors' "
             "answers."
         )
     return ratings.where(torch.from_numpy(kept))
-
-
-def _check_size(ratings: Ratings, names: pd.Index) -> None:
-    width = len(names) + ratings.class_count
-    if len(names) > MAX_SYSTEMS or len(ratings.item) * width > MAX_CELLS:
-        raise InputError(
-            f"{names.name} has {len(names):,} values ({listing(names, 3)}), too many to compare "
-            f"over {len(ratings.item):,} ratings. Choose a column with fewer, or split the table."
-        )
-
-
-def _counts(ratings: Ratings, system: np.ndarray) -> pd.DataFrame:
-    counts = pd.DataFrame(
-        {"ratings": np.bincount(system, ratings.count.numpy()).round().astype(int)}
-    )
-    counts["items"] = pd.Series(ratings.item.numpy()).groupby(system).nunique()
-    if not ratings.anonymous:
-        counts["raters"] = pd.Series(ratings.annotator.numpy()).groupby(system).nunique()
-    return counts
-
-
-def _means(means: Estimates, systems: pd.Index, ratings: Ratings) -> pd.DataFrame:
-    table = pd.DataFrame(interval("mean", means.value[:, 0], means.margin[:, 0]), systems)
-    # A continuous scale's ends are not stated, so the lowest and highest ratings stand for them.
-    scale = ratings.value if ratings.classes is None else ratings.levels
-    return table.clip(float(scale.min()), float(scale.max()))
 
 
 def _shares(shares: Estimates, counts: pd.DataFrame, classes: pd.Index) -> pd.DataFrame:
@@ -254,9 +238,9 @@ class CrossedFit:
         system: np.ndarray,
         factors: list[np.ndarray],
     ) -> None:
-        self.weight, self.system, self.factors = weight, system, factors
-        ridges, effects = self._random_effects(outcomes)
-        self.influence = self._influence(ridges)
+        self.weight, self.system = weight, system
+        ridges, effects = _random_effects(outcomes, weight, [system, *factors])
+        self.influence = _influence(weight, system, factors, ridges)
         self.means = self.influence.T @ outcomes
         residuals = outcomes - self.means[system] - sum(effects)
 
@@ -267,7 +251,9 @@ class CrossedFit:
         self.by_cell = np.zeros_like(self.by_factor[0])
         if len(factors) == 2:
             self.by_cell = self._covariance(residuals, _cells(*factors))
-        self.freedom = np.stack([self._effective_clusters(level) - 1 for level in factors])
+        # Kish's count of clusters is lower where a few hold most of a system's ratings.
+        sizes = [sparse.csr_array((weight, (system, level))) for level in factors]
+        self.freedom = np.stack([size.sum(1) ** 2 / size.power(2).sum(1) - 1 for size in sizes])
 
     def each(self) -> Estimates:
         by_factor, by_cell = (part.diagonal(0, -2, -1) for part in (self.by_factor, self.by_cell))
@@ -282,46 +268,6 @@ class CrossedFit:
         difference = self.means[first] - self.means[second]
         return _satterthwaite(difference, variance(self.by_factor), variance(self.by_cell), freedom)
 
-    def _random_effects(self, outcomes: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
-        """Each factor's ridge (noise variance / its own), and its effects as [ratings, outcomes].
-
-        This is backfitting with Schall's updates of the variances, which approach REML's.
-        """
-        levels = [self.system, *self.factors]
-        totals = [_summing(level, self.weight) for level in levels]
-        sizes = [total.sum(1)[:, None] for total in totals]
-        effects = [np.zeros((len(size), outcomes.shape[1])) for size in sizes]
-        ridges, spent = np.ones((2, len(levels)))
-        ridges[0] = 0  # the systems' effects are fixed
-        residuals = outcomes.copy()
-        for _ in range(VARIANCE_ROUNDS):
-            for k, level in enumerate(levels):
-                precision = sizes[k] + ridges[k]
-                step = (totals[k] @ residuals - ridges[k] * effects[k]) / precision
-                effects[k] += step
-                residuals -= step[level]
-                spent[k] = (sizes[k] / precision).sum()
-            spent[1:] *= [1 - 1 / len(size) for size in sizes[1:]]  # the systems hold the mean
-            noise = (self.weight @ residuals**2).sum() / max(self.weight.sum() - spent.sum(), 1)
-            spread = [np.square(effect).sum() for effect in effects] / spent
-            ridges[1:] = (noise / spread[1:].clip(1e-100)).clip(MIN_RIDGE, MAX_RIDGE)
-        return ridges[1:], [effects[k][levels[k]] for k in range(1, len(levels))]
-
-    def _influence(self, ridges: np.ndarray) -> np.ndarray:
-        """[ratings, systems]: each rating's weight in each mean, by generalised least squares."""
-        ones = np.ones_like(self.weight)
-        fixed = _summing(self.system, ones)
-        random = sparse.vstack([_summing(level, ones) for level in self.factors], "csr")
-        weighted = random @ sparse.diags_array(self.weight)
-        ridge = np.repeat(ridges, [level.max() + 1 for level in self.factors])
-        normal = weighted @ random.T + sparse.diags_array(ridge)
-        jacobi = sparse.diags_array(1 / normal.diagonal())
-        targets = (fixed @ weighted.T).toarray()
-        absorbed = [cg(normal, target, rtol=TOLERANCE, M=jacobi)[0] for target in targets]
-        whitened = weighted.T @ -np.column_stack(absorbed)
-        whitened[np.arange(len(ones)), self.system] += self.weight
-        return whitened @ np.linalg.inv(fixed @ whitened)
-
     def _covariance(self, residuals: np.ndarray, cluster: np.ndarray) -> np.ndarray:
         """[outcomes, systems, systems].
 
@@ -333,10 +279,51 @@ class CrossedFit:
         scores = (_summing(cluster, outcome) @ self.influence for outcome in scaled)
         return np.stack([score.T @ score for score in scores])
 
-    def _effective_clusters(self, cluster: np.ndarray) -> np.ndarray:
-        """[systems]: Kish's count, lower where a few clusters hold most of a system's ratings."""
-        sizes = sparse.csr_array((self.weight, (self.system, cluster)))
-        return sizes.sum(1) ** 2 / sizes.power(2).sum(1)
+
+def _random_effects(
+    outcomes: np.ndarray, weight: np.ndarray, levels: list[np.ndarray]
+) -> tuple[np.ndarray, list[np.ndarray]]:
+    """Each factor's ridge (noise variance / its own), and its effects as [ratings, outcomes].
+
+    `levels` begin with the systems. This is backfitting with Schall's updates of the variances,
+    which approach REML's.
+    """
+    totals = [_summing(level, weight) for level in levels]
+    sizes = [total.sum(1)[:, None] for total in totals]
+    effects = [np.zeros((len(size), outcomes.shape[1])) for size in sizes]
+    ridges, spent = np.ones((2, len(levels)))
+    ridges[0] = 0  # the systems' effects are fixed
+    residuals = outcomes.copy()
+    for _ in range(VARIANCE_ROUNDS):
+        for k, level in enumerate(levels):
+            precision = sizes[k] + ridges[k]
+            step = (totals[k] @ residuals - ridges[k] * effects[k]) / precision
+            effects[k] += step
+            residuals -= step[level]
+            spent[k] = (sizes[k] / precision).sum()
+        spent[1:] *= [1 - 1 / len(size) for size in sizes[1:]]  # the systems hold the mean
+        noise = (weight @ residuals**2).sum() / max(weight.sum() - spent.sum(), 1)
+        spread = [np.square(effect).sum() for effect in effects] / spent
+        ridges[1:] = (noise / spread[1:].clip(1e-100)).clip(MIN_RIDGE, MAX_RIDGE)
+    return ridges[1:], [effects[k][levels[k]] for k in range(1, len(levels))]
+
+
+def _influence(
+    weight: np.ndarray, system: np.ndarray, factors: list[np.ndarray], ridges: np.ndarray
+) -> np.ndarray:
+    """[ratings, systems]: each rating's weight in each mean, by generalised least squares."""
+    ones = np.ones_like(weight)
+    fixed = _summing(system, ones)
+    random = sparse.vstack([_summing(level, ones) for level in factors], "csr")
+    weighted = random * weight
+    ridge = np.repeat(ridges, [level.max() + 1 for level in factors])
+    normal = weighted @ random.T + sparse.diags_array(ridge)
+    jacobi = sparse.diags_array(1 / normal.diagonal())
+    targets = (fixed @ weighted.T).toarray()
+    absorbed = [cg(normal, target, rtol=TOLERANCE, M=jacobi)[0] for target in targets]
+    whitened = weighted.T @ -np.column_stack(absorbed)
+    whitened[np.arange(len(ones)), system] += weight
+    return whitened @ np.linalg.inv(fixed @ whitened)
 
 
 def _satterthwaite(

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from torchcrowd.data.audio import Clip
@@ -247,7 +248,7 @@ def _agreement_section(audit: Audit | AnswerAudit, items: int) -> Section:
 
 
 def _raters_section(
-    table: pd.DataFrame, legends: list[str], counts: Any = None, classes: Any = None
+    table: pd.DataFrame, legends: list[str], counts: np.ndarray | None = None, classes: Any = None
 ) -> list[Section]:
     """Nothing if the raters have no names. `counts` is [annotators, truth, observed], or None."""
     if table.empty:

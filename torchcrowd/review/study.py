@@ -15,7 +15,7 @@ from torchcrowd.data.audio import Clip
 from torchcrowd.data.dataset import load_dataset, recordings_of
 from torchcrowd.data.ids import match_ids, near_matches
 from torchcrowd.data.manifest import Manifest, read_manifest
-from torchcrowd.data.options import OTHER_ANSWERS, AudioOptions, DatasetOptions, TableOptions
+from torchcrowd.data.options import OTHER_ANSWERS, AudioOptions, DatasetOptions, Scale, TableOptions
 from torchcrowd.data.paths import moved_with_run
 from torchcrowd.data.ratings import VECTORS, Ratings
 from torchcrowd.data.sheets.answers import what_pages_say
@@ -236,7 +236,7 @@ def _narrowest(values: torch.Tensor) -> torch.Tensor:
     return values
 
 
-def _migrate(run: Path, config: Any, scales: list) -> dict:
+def _migrate(run: Path, config: Any, scales: list[Scale]) -> dict:
     """Releases 0.1.0 and 0.2.0 stored no ratings, so they are read from the run's inputs.
 
     The flags may leave open the scale and the order of grades that the run settled on.
