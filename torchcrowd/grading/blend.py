@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
+from itertools import compress
 from typing import Any, Self
 
 import numpy as np
@@ -186,8 +187,7 @@ class Blend:
 
     def _used(self, results: list[dict[str, Any]], trait: str) -> tuple[list[Any], list[float]]:
         weights = self.weights[trait]
-        used = np.flatnonzero(weights)
-        return [results[k][trait] for k in used], [weights[k] for k in used]
+        return [each[trait] for each in compress(results, weights)], [*filter(None, weights)]
 
     def _predictions(self, results: list[Predictions], traits: dict[str, Ratings]) -> Predictions:
         mixed = {}
