@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from torchcrowd.data import names
-from torchcrowd.data.cells import Table
+from torchcrowd.data.cells import Table, parse_numbers
 from torchcrowd.data.groups import GROUPING, may_name_speakers
 from torchcrowd.data.options import DatasetOptions, LabelOptions, TableOptions
 from torchcrowd.data.ratings import Ratings
@@ -109,21 +109,18 @@ def read_features(
     table: Table, columns: list[str], options: LabelOptions, notes: list[str]
 ) -> pd.DataFrame:
     """float64 features indexed by item, NaN where blank or marked as missing."""
-    present = set(table.columns)
-    matches = [
-        column if column in present else table.find([column], besides=columns) for column in columns
-    ]
-    if absent := [column for column, match in zip(columns, matches, strict=True) if match is None]:
+    respelt = pd.Index(columns).difference(table.columns, sort=False)
+    table = table.renamed({table.find([name], besides=columns): name for name in respelt})
+    if len(absent := respelt.difference(table.columns, sort=False)):
         raise InputError(
             f"{table}: it lacks {len(absent):,} columns that the model was trained on "
             f"({listing(absent)}). Add them, in any order."
         )
     ids = table.unique_ids()
     table.refuse_summary_row()
-    headings = list(filter(None, matches))
     words = [marker for marker in keys_of(missing_markers(options)) if isinstance(marker, str)]
-    values = table.numbers(headings, words)
-    if options.missing != [] and (coded := _blank_codes(values, table, headings, options)):
+    values = table.numbers(columns, words)
+    if options.missing != [] and (coded := _blank_codes(values, table, columns, options)):
         notes.append(f"{table}: --missing marks values of {listing(coded)} as missing.")
     return pd.DataFrame(values, ids, columns, copy=False)
 
@@ -184,20 +181,17 @@ def _blank_codes(
     Gives the columns that had some.
     """
     markers = missing_markers(options)
-    named = [marker for marker in keys_of(markers) if isinstance(marker, float)]
+    named = parse_numbers(markers)
     coded = []
-    unnamed: dict[float, str] = {}
     for position in np.flatnonzero(np.isin(values, [*FEATURE_CODES, *named]).any(0)):
-        column = values[:, position]
-        for code in codes_in_feature(column, named):
-            if code in named:
-                column[column == code] = np.nan
-                coded.append(headings[position])
-            else:
-                row = int(np.argmax(column == code))
-                unnamed.setdefault(code, table.place(row, headings[position]))
-    refuse_codes(list(unnamed), unnamed.__getitem__, markers)
-    return list(dict.fromkeys(coded))
+        column, heading = values[:, position], headings[position]
+        codes = codes_in_feature(column, named)
+        if unnamed := [code for code in codes if code not in named]:
+            refuse_codes(unnamed, table.place((column == unnamed[0]).argmax(), heading), markers)
+        if codes:
+            column[np.isin(column, codes)] = np.nan
+            coded.append(heading)
+    return coded
 
 
 def _row_numbers(features: pd.DataFrame) -> Iterator[str]:

@@ -157,7 +157,7 @@ def read_spans(
     spans = pd.DataFrame({"start": starts, "end": ends, "channel": np.nan})
 
     if column := table.find([_CHANNEL_FROM_0, *_CHANNEL_NAMES]):
-        first = 0 if table.find([_CHANNEL_FROM_0]) else 1
+        first = 0 if _CHANNEL_FROM_0 in table else 1
         spans["channel"] = _read_channels(table, column, first)
         if spans.channel.notna().any():
             roles[f"channel from {first}"] = column

@@ -85,11 +85,9 @@ def read_answers(
     if ratings.classes is None and options.missing != []:
         pooled = np.r_[answers, ratings.value.cpu()]  # a few answers do not show the scale
         likely = spellings.likely_codes(pooled, len(pooled), spellings.RATING_CODES)
-        spellings.refuse_codes(
-            [code for code in likely if code in answers],
-            lambda code: table.place((answers == code).argmax(), column),
-            missing_markers(options),
-        )
+        if missing_codes := [code for code in likely if code in answers]:
+            place = table.place((answers == missing_codes[0]).argmax(), column)
+            spellings.refuse_codes(missing_codes, place, missing_markers(options))
     return torch.from_numpy(np.append(answers, np.nan)[rows])
 
 

@@ -6,7 +6,6 @@ import shlex
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -31,7 +30,7 @@ _LIST = re.compile(r"""(?s)c?[\[({](?:\s*[-\d'"].*|.*,.*)[\])}]|\[\]|[-\d.]+(?: 
 
 # Two spellings are one label when their keys are equal: a number's value, or else the text.
 Key = float | str
-Locate = Callable[[Any], str]  # gives the place where a spelling or a code is first used
+Locate = Callable[[str], str]  # gives the place where a spelling is first used
 
 
 def read_vocabulary(
@@ -65,8 +64,8 @@ def read_vocabulary(
         usual = [code for code in RATING_CODES if code not in renames]
         if options.scale == "nominal":  # classes may be numbered in any way
             usual = [code for code in usual if not -9 < code < 99]
-        codes = likely_codes(numbers, answers, usual)
-        refuse_codes(codes, lambda code: locate(spellings[numbers == code][0]), markers)
+        if codes := likely_codes(numbers, answers, usual):
+            refuse_codes(codes, locate(spellings[numbers == codes[0]][0]), markers)
 
     padded = spellings.str.match("0[0-9]") & ~missing & (not is_continuous)  # such as 007
     if not (named or len(words) or (padded.any() and _are_whole(numbers))):
@@ -101,9 +100,8 @@ def missing_and_numbers(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Which spellings mean "not rated", and the value of each that is a number."""
     numbers = parse_numbers(spellings, options.decimal, source)
-    markers = keys_of(missing_markers(options, spellings))
-    by_value = np.isin(numbers, [marker for marker in markers if isinstance(marker, float)])
-    missing = by_value | spellings.isin(["", *markers])
+    markers = missing_markers(options, spellings)
+    missing = np.isin(numbers, parse_numbers(markers)) | spellings.isin(["", *keys_of(markers)])
     # Among words NA may be a label; among numbers it is R's blank.
     blank = spellings.isin(set(NOT_A_NUMBER).difference(options.classes or []))
     is_number = ~np.isnan(numbers) & ~missing
@@ -156,7 +154,7 @@ def likely_codes(values: np.ndarray, count: int, usual: Sequence[float]) -> list
     return list(codes[far | only_negative | skips_a_grade])
 
 
-def codes_in_feature(column: np.ndarray, named: Collection[float]) -> list[float]:
+def codes_in_feature(column: np.ndarray, named: np.ndarray) -> list[float]:
     """The usual codes, and the `named` ones, that do not belong with a feature's other values.
 
     A named marker may be meant for the ratings: --missing 9 must not blank a count of nine.
@@ -167,7 +165,7 @@ def codes_in_feature(column: np.ndarray, named: Collection[float]) -> list[float
     usual = [code for code in FEATURE_CODES if code != -1 or not is_count]
     codes = likely_codes(values, len(values), usual)
     distinct, uses = np.unique(values, return_counts=True)
-    is_named = np.isin(distinct, list(named))
+    is_named = np.isin(distinct, named)
     unmistakable = _is_unmistakable(distinct)
     marked = is_named & unmistakable
     if not is_count:  # a measurement seldom comes to a whole number, let alone again and again
@@ -177,15 +175,14 @@ def codes_in_feature(column: np.ndarray, named: Collection[float]) -> list[float
     return sorted({*codes, *apart, *distinct[marked]})
 
 
-def refuse_codes(codes: list[float], locate: Locate, named: Collection[object]) -> None:
-    """`named` are the markers that --missing has already."""
-    if codes:
-        spelt = [f"{code:.12g}" for code in codes]
-        raise InputError(
-            f"{locate(codes[0])}: {spelt[0]} does not fit the other values, and looks like a code "
-            f"for `missing`. If it is, pass --missing {as_list([*named, *spelt])}; if every value "
-            'is real, pass --missing "[]".'
-        )
+def refuse_codes(codes: list[float], place: str, named: list[str]) -> None:
+    """The first code is at `place`. `named` are the markers that --missing has already."""
+    spelt = [f"{code:.12g}" for code in codes]
+    raise InputError(
+        f"{place}: {spelt[0]} does not fit the other values, and looks like a code for `missing`. "
+        f"If it is, pass --missing {as_list(named + spelt)}; if every value is real, pass "
+        '--missing "[]".'
+    )
 
 
 def refuse_missing_words(words: pd.Index, options: LabelOptions, locate: Locate) -> None:
