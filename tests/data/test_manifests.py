@@ -287,6 +287,8 @@ def test_a_kaldi_list(read, tmp_path):
     ]
     with pytest.raises(InputError, match="commands are never run"):
         read("utt1 sox a.wav -t wav - |\n", "wav.scp")
+    with pytest.raises(InputError, match="the file is empty"):
+        read("\n", "wav.scp")
 
 
 def test_an_id_of_several_columns(read):

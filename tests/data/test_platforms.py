@@ -386,3 +386,12 @@ def test_features_are_chosen_by_name_and_joined_on_several_columns(save):
     dataset = load_dataset(options, labelled=True)
     assert dataset.features.to_dict("list") == {"f1": [0.4, 0.7], "f2": [1.5, 2.5]}
     assert "not used as features: site, clip, age" in " ".join(dataset.notes)
+
+
+def test_json_has_a_blank_for_nan_but_not_for_infinity(save, rows_in):
+    def ratings(last):
+        return rows_in(save(json.dumps({"a": 1, "b": 2, "c": 1, "d": last}), "a.json"))
+
+    assert len(ratings(np.nan)) == 3
+    with pytest.raises(InputError, match="row 4, column label: 'inf' is not a number"):
+        ratings(np.inf)

@@ -120,3 +120,9 @@ def test_a_frame_and_the_same_table_in_a_file_give_the_same_ratings(seed, layout
     assert sorted(from_file.to_frame().to_numpy().tolist()) == sorted(
         from_frame.to_frame().to_numpy().tolist()
     )
+
+
+def test_rows_of_ratings_stay_on_their_device(device):
+    rows = Ratings.from_frame(FRAME).to(device)[[2, 0, 0]]
+    assert rows.item.device == rows.value.device == rows.to(device).device
+    assert rows.votes().tolist() == [[0, 1], [2, 1], [2, 1]]

@@ -21,7 +21,7 @@ from torchcrowd.data.feature_table import (
 from torchcrowd.data.groups import Source, find_groups, find_parts, may_name_speakers, refuse_splits
 from torchcrowd.data.ids import match_ids, near_matches
 from torchcrowd.data.manifest import Manifest, read_manifest
-from torchcrowd.data.options import DatasetOptions
+from torchcrowd.data.options import DatasetOptions, as_texts
 from torchcrowd.data.ratings import Ratings, ratings_by_trait, refuse_one_class
 from torchcrowd.data.sheets.labels import Coding, Labels, labels_in, read_answers, read_labels
 from torchcrowd.data.sheets.layouts import RatingColumn, Reserved, find_rating_columns
@@ -128,9 +128,7 @@ def load_dataset(
     rows = _join(labels, offered, options, notes)
 
     sources = []  # any input may have a column of groups
-    taken = [
-        *(options.ignore_columns or []),
-    ]
+    taken = as_texts(options.ignore_columns)
     taken += filter(may_name_speakers, options.keep_features or [])
     if manifest is not None:
         rows, clips, infos = _with_usable_clips(rows, manifest, options, notes)

@@ -78,6 +78,8 @@ def read_spaced(path: Path, columns: Row, options: TableOptions) -> Table:
     """Lines without a header, in which spaces part the cells. The last cell may hold spaces."""
     lines = paths.read_text(path, options.encoding).splitlines()
     rows = [line.split(maxsplit=len(columns) - 1) for line in lines if line.strip()]
+    if not rows:
+        raise InputError(f"{path}: the file is empty. Each line needs {listing(columns)}.")
     cells = pd.DataFrame(rows).reindex(columns=range(len(columns)))
     return Table.from_frame(cells.set_axis(columns, axis=1), path, options)
 
@@ -254,7 +256,8 @@ def _read_json(path: Path, options: TableOptions, ask_layout: bool) -> Table:
 def _parse_json(path: Path, options: TableOptions) -> Any:
     """The document, or a list of those that follow one another. Numbers keep their spelling."""
     text = paths.read_text(path, options.encoding)
-    decoder = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=lambda _: None)
+    constants = {"Infinity": "inf", "-Infinity": "-inf"}  # and NaN is a blank
+    decoder = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=constants.get)
     documents = []
     end = 0
     try:
