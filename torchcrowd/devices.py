@@ -187,7 +187,8 @@ def _replays(steps: Sequence[Callable[[], None]], device: torch.device) -> Itera
         for branch in branches:
             trunk.wait_stream(branch)
     while True:
-        yield graph.replay()
+        graph.replay()
+        yield
 
 
 @cache

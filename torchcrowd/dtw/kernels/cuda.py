@@ -10,7 +10,7 @@ query's, and reads the float32 products that cuBLAS made for it.
 """
 
 # Triton takes no annotations, and its tuples grow.
-# mypy: disable-error-code="no-untyped-def, assignment"
+# mypy: disable-error-code="no-untyped-def, assignment, misc"
 
 from typing import NamedTuple
 
