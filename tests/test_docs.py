@@ -28,9 +28,7 @@ def run_shell(text):
             subprocess.run(["bash", "-ec", part], check=True)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_a_pages_examples_run_and_its_links_lead_somewhere(page, study, tmp_path, monkeypatch):
-    text, names = page.read_text(encoding="utf-8"), {}
+def assert_links_lead_somewhere(page, text):
     for target, anchor in re.findall(
         r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", re.sub(r"`[^`]*`", "", text)
     ):
@@ -42,6 +40,11 @@ def test_a_pages_examples_run_and_its_links_lead_somewhere(page, study, tmp_path
                 re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings
             ]
 
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_pages_examples_run_and_its_links_lead_somewhere(page, study, tmp_path, monkeypatch):
+    text, names = page.read_text(encoding="utf-8"), {}
+    assert_links_lead_somewhere(page, text)
     monkeypatch.chdir(shutil.copytree(study, tmp_path / "data"))
     shutil.copytree(ROOT / "configs", "configs")
     for language, block in re.findall(r"^```(\w*)\n(.*?)^```", text, re.M | re.S):
@@ -78,8 +81,14 @@ def test_every_public_name_exists_and_is_documented():
 @pytest.mark.parametrize(
     "path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda path: path.name
 )
-def test_a_notebook_runs(path, tmp_path):
-    notebook = NotebookClient(
-        nbformat.read(path, 4), resources={"metadata": {"path": tmp_path}}
-    ).execute()
+def test_a_notebook_runs_and_is_stored_with_its_outputs(path, tmp_path):
+    stored = nbformat.read(path, 4)
+    for cell in stored.cells:
+        if cell.cell_type == "markdown":
+            assert_links_lead_somewhere(path, cell.source)
+        else:
+            assert cell.execution_count, "run scripts/notebooks.py"
+            shown = [output.get("data", {}).get("text/plain", "") for output in cell.outputs]
+            assert not re.search(r"/(tmp|home|Users)/", str(shown))
+    notebook = NotebookClient(stored, resources={"metadata": {"path": tmp_path}}).execute()
     assert notebook.cells[-1].outputs and list(tmp_path.glob("**/report.html"))
