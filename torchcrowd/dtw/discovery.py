@@ -23,7 +23,6 @@ from torchcrowd.dtw.kernels import dispatch
 from torchcrowd.dtw.options import DiscoveryOptions
 from torchcrowd.dtw.overlaps import keep_capped, keep_disjoint, merge_similar, rank_in_group
 from torchcrowd.dtw.packed import (
-    BLOCK,
     PackedFrames,
     choose_distance,
     common_width,
@@ -35,7 +34,7 @@ from torchcrowd.dtw.scan import Repeats, check_frame_pairs, find_repeats, frame_
 from torchcrowd.dtw.tracers import OUTWARDS, cheapest_ends
 from torchcrowd.dtw.tracks import frames_and_tracks, in_seconds, speech_once, speech_segments
 from torchcrowd.errors import InputError
-from torchcrowd.parallel import Progress, no_progress, side_by_side
+from torchcrowd.parallel import Progress, no_progress
 from torchcrowd.pca import principal_axes
 
 # A passage is about this much of one recording's speech, and is taken to have one speaker.
@@ -43,17 +42,13 @@ PASSAGE_SECONDS = 4.0
 PROBE_FRAMES, MIN_PASSAGES = 512, 40
 # The count need not be right: the room is kept for passages that sound unlike one another.
 VOICES = 4
-CLUSTERING_ROUNDS = 20
 
 # Mean distances, as shares of T2, under which two terms merge, and a hit joins a term.
-MERGE_SHARE, JOIN_SHARE = 0.78, 0.67
-# Those shares are for the shortest match, and rise with this power of its length.
-LENGTH_POWER = 0.15
-MIN_LENGTH_SHARE = 0.6
+MERGE_SHARE, JOIN_SHARE = 0.82, 0.68
 MAX_ROUNDS = 50
 # The templates that are sought may have this share of the corpus's frames, to cost under a scan.
 SOUGHT_SHARE, SOUGHT_FRAMES = 1 / 4, (2**12, 2**15)
-HITS_PER_TERM, HITS_PER_BLOCK = 256, 8
+HITS_PER_TERM = 256
 
 
 class PairView(NamedTuple):
@@ -211,26 +206,17 @@ def _guess_voices(
     count = passages[-1] + 1
     if count < MIN_PASSAGES:
         return np.zeros(count, np.int64)
+    from scipy.cluster.vq import kmeans, vq  # 0.1 s, which a corpus with speakers need not spend
+
     probes = normalize(frames[np.random.default_rng(seed).choice(positions, PROBE_FRAMES)])
     parts = np.split(positions, np.flatnonzero(np.diff(passages)) + 1)
     nearness = np.stack([(normalize(frames[part]) @ probes.T).amax(0).numpy() for part in parts])
     table = torch.from_numpy(nearness - nearness.mean(0))
     table -= table.mean(1, keepdim=True)
     _, axes = principal_axes(table)
-    return _k_means(table @ axes[:, : VOICES - 1])
-
-
-def _k_means(points: Tensor) -> np.ndarray:
-    """By direction, from the points farthest apart. Importing scikit-learn's would take 0.8 s."""
-    chosen = [int(points.norm(dim=1).argmax())]
-    points = normalize(points)
-    while len(chosen) < VOICES:
-        chosen.append(int((points @ points[chosen].T).amax(1).argmin()))
-    centres = points[chosen]
-    for _ in range(CLUSTERING_ROUNDS):
-        nearest = (points @ centres.T).argmax(1)
-        centres = normalize(torch.zeros_like(centres).index_add_(0, nearest, points))
-    return nearest.numpy()
+    directions = normalize(table @ axes[:, : VOICES - 1]).numpy()
+    centres, _ = kmeans(directions, VOICES, seed=seed)
+    return vq(directions, centres)[0]
 
 
 def _find_terms(repeats: Repeats) -> tuple[np.ndarray, np.ndarray]:
@@ -254,9 +240,7 @@ def _find_terms(repeats: Repeats) -> tuple[np.ndarray, np.ndarray]:
     order = order[keep_disjoint(terms[order], spans[order, 0], spans[order, 1])]
     sizes = np.bincount(terms[order])[terms[order]]
     order = order[np.argsort(-sizes, kind="stable")[: np.count_nonzero(sizes > 1)]]
-    spans, terms = spans[order], pd.factorize(terms[order])[0]
-    distinct = ~_repeats_another(spans, terms, len(repeats.packed))
-    return spans[distinct], pd.factorize(terms[distinct])[0]
+    return spans[order], pd.factorize(terms[order])[0]
 
 
 class _Clusters:
@@ -267,7 +251,7 @@ class _Clusters:
     """
 
     def __init__(self, repeats: Repeats, spans: np.ndarray) -> None:
-        self.repeats, self.spans = repeats, spans
+        self.repeats, self.spans, self.extend = repeats, spans, repeats.criteria.extend
         self.terms, self.weights = np.arange(len(spans)), np.ones(len(spans))
         # Slope-limited steps pair each frame of a template with exactly one other.
         self.rules = replace(repeats.criteria.rules, steps="slope")
@@ -279,25 +263,19 @@ class _Clusters:
 
     def merge(self, links: np.ndarray) -> None:
         """Merge the terms of linked occurrences [links, 2], nearest first, while they match."""
-        unsettled = np.ones(len(self.weights), bool)
         for _ in range(MAX_ROUNDS):
             pairs = np.unique(np.sort(self.terms[links], 1), axis=0)
-            lengths = self.lengths[pairs]
-            alike = lengths.min(1) >= MIN_LENGTH_SHARE * lengths.max(1)
-            pairs = pairs[alike & (pairs[:, 0] != pairs[:, 1]) & unsettled[pairs].any(1)]
+            pairs = pairs[pairs[:, 0] != pairs[:, 1]]
             heavier_second = self.weights[pairs[:, 1]] > self.weights[pairs[:, 0]]
             pairs[heavier_second] = pairs[heavier_second, ::-1]
             boxes = self.templates[pairs].reshape(-1, 4)
             _, means = dispatch.trace_boxes(self.rows, self.columns, boxes, self.rules)
-            limits = self._limit(MERGE_SHARE, self.lengths[pairs].min(1))
-            close = np.flatnonzero(means <= limits)
+            close = np.flatnonzero(means <= MERGE_SHARE * self.extend)
             if not len(close):
                 return
             pairs = pairs[close[np.argsort(means[close], kind="stable")]]
             # As a span of one frame, each term is kept in only its nearest pair.
             self._absorb(pairs[keep_capped(pairs.repeat(2, 1) + np.tile([0, 1], 2), 1)])
-            unsettled[:] = False
-            unsettled[pairs] = True
 
     def seek(self) -> np.ndarray:
         """Search the corpus for the most frequent terms. Close hits become occurrences.
@@ -309,19 +287,13 @@ class _Clusters:
         known = len(self.spans)
         every = np.r_[self.spans, spans]
         occurrences = merge_similar(every)[known:]
-        close = means <= self._limit(JOIN_SHARE, self.lengths[terms])
-        new = close & (occurrences == np.arange(known, len(every)))
+        new = (means <= JOIN_SHARE * self.extend) & (occurrences == np.arange(known, len(every)))
         # A span goes to the term that it matches best, and not to those that it half matches.
-        new[new] = keep_disjoint(np.zeros(new.sum(), np.int64), *_cores(spans[new]).T)
+        cores = spans + np.diff(spans) // 6 * [1, -1]  # the edges are uncertain
+        new[new] = keep_disjoint(np.zeros(new.sum(), np.int64), *cores[new].T)
         self.spans = np.r_[self.spans, spans[new]]
         self.terms = np.r_[self.terms, terms[new]]
         return np.column_stack([terms, occurrences])[occurrences < known]
-
-    def _limit(self, share: float, lengths: np.ndarray) -> np.ndarray:
-        """The largest mean distance over so many frames. Short spans are often close by chance."""
-        criteria = self.repeats.criteria
-        shares = share * (lengths / criteria.shortest) ** LENGTH_POWER
-        return criteria.extend * shares.clip(max=1)
 
     def _absorb(self, pairs: np.ndarray) -> None:
         """The first term of each pair takes in the second, and their templates are averaged."""
@@ -349,44 +321,20 @@ class _Clusters:
         sought = sought[self.lengths[sought].cumsum() <= max_frames]
         if not len(sought):
             return sought, self.spans[:0], np.zeros(0)
-        padded = self.templates[sought, :1] + np.arange(self.lengths[sought].max())
-        queries = self.rows[padded.clip(max=len(self.rows) - 1)].to(device)
-        lengths = torch.as_tensor(self.lengths[sought], device=device)
         columns = self.repeats.columns.to(device)
-
-        def best_ends(batch: slice) -> tuple[Tensor, Tensor]:
-            costs = dispatch.end_costs(queries[batch], lengths[batch], columns, self.rules)
-            return cheapest_ends(costs, dispatch.block_minima(costs), HITS_PER_TERM)
-
-        batches = dispatch.query_batches(len(sought), columns)
-        ends, costs = dispatch.join_batches(side_by_side(best_ends, batches, device))
-        means = costs / self.lengths[sought, None]
-        close = means <= self._limit(MERGE_SHARE, self.lengths[sought, None])
-        terms, ends, means = sought[np.nonzero(close)[0]], ends[close], means[close]
-        order = np.lexsort((means, ends // BLOCK))
-        order = order[rank_in_group(ends[order] // BLOCK) < HITS_PER_BLOCK]
-        order = order[np.argsort(means[order], kind="stable")]
-        terms, ends, means = terms[order], ends[order], means[order]
+        ends, means = cheapest_ends(
+            self.rows, self.templates[sought], columns, 0 * sought, self.rules, HITS_PER_TERM
+        )
+        close = means <= MERGE_SHARE * self.extend
+        order = np.argsort(means[close], kind="stable")
+        terms, ends, means = (
+            sought[close.nonzero()[0][order]],
+            ends[close][order],
+            means[close][order],
+        )
 
         earliest = (ends - 2 * self.lengths[terms]).clip(packed.starts[packed.segment_at(ends - 1)])
         boxes = np.column_stack([self.templates[terms], earliest, ends])
         rules = replace(self.rules, free_start=True)
         spans = dispatch.trace_boxes(self.rows, self.repeats.columns, boxes, rules)[0][:, 2:]
-        whole = spans[:, 1] - spans[:, 0] >= MIN_LENGTH_SHARE * self.lengths[terms]
-        return terms[whole], spans[whole], means[whole]
-
-
-def _cores(spans: np.ndarray) -> np.ndarray:
-    """The spans less their edges, which are uncertain."""
-    return spans + np.diff(spans) // 6 * [1, -1]
-
-
-def _repeats_another(spans: np.ndarray, terms: np.ndarray, length: int) -> np.ndarray:
-    """Which occurrences are of a term that lies wholly within one more frequent term."""
-    owner = np.empty(length, np.int64)
-    for (start, end), term in zip(spans[::-1].tolist(), terms[::-1].tolist(), strict=True):
-        owner[start:end] = term
-    hosts = owner[_cores(spans) - [0, 1]]
-    first_host = hosts[np.searchsorted(terms, terms), :1]
-    exceptions = (hosts != first_host).any(1) | (hosts[:, 0] == terms)
-    return np.bincount(terms, exceptions)[terms] == 0
+        return terms, spans, means

@@ -1,6 +1,5 @@
 """Finding a corpus's repeats, by comparing its packed frames with themselves a block at a time."""
 
-import timeit
 from concurrent.futures import Executor
 from contextlib import suppress
 from dataclasses import replace
@@ -13,7 +12,7 @@ import torch
 from torch import Tensor
 
 from torchcrowd.data.storage import Checkpoint
-from torchcrowd.devices import CPU, Device, batch_slices, resolve_device
+from torchcrowd.devices import CPU, Device, resolve_device
 from torchcrowd.dtw.kernels.dispatch import path_cells, sweep_seconds, trace_boxes
 from torchcrowd.dtw.kernels.reference import Rules
 from torchcrowd.dtw.options import DiscoveryOptions, Distance
@@ -37,7 +36,8 @@ TILE_FRAMES = 2**10
 MAX_FRAME_PAIRS = 10**14
 MAX_MATCH_FRAMES = 3000
 STEADINESS_PROBES = 8
-TIMING_FRAMES = {"cpu": 4090, "cuda": 32_000}
+# What a published tracer adds for each pair of frames, in multiplications.
+TRACER_WORK = {"local": 0, "two_threshold": 100, "segmental": 400, "locally_normalised": 700}
 
 
 class Repeats(NamedTuple):
@@ -82,7 +82,9 @@ def find_repeats(
 
     Room is kept for matches between two speakers.
     """
-    device = _scanning_device(device, len(packed), packed.frames.shape[1], options)
+    # The published methods spend their time in tracers that run on the CPU.
+    seconds = scan_seconds(*packed.frames.shape, options) if options.method == "local" else 0.0
+    device = resolve_device(device, seconds)
     packed = packed.to(device)
     distance = choose_distance(options.distance, [packed.frames])
     shortest, longest = frame_limits(options, frames_per_second)
@@ -133,23 +135,9 @@ def check_frame_pairs(frames: float) -> None:
         )
 
 
-def scan_seconds(
-    frames: float, width: int, options: DiscoveryOptions, rate: float, device: Device
-) -> float:
-    """How long this machine takes to compare that many frames, timed on a block of noise."""
-    device = _scanning_device(device, frames, width, options)
-    max_frames = TIMING_FRAMES[device.type if options.method == "local" else "cpu"]
-    timed = int(np.clip(frames, TIMING_FRAMES["cpu"], max_frames))
-    noise = np.random.default_rng(0).random((timed, width), np.float32)
-    packed = PackedFrames.join([torch.as_tensor(noise)]).to(device)
-    rules = Rules(choose_distance(options.distance, [packed.frames]), options.steps)
-    nothing_matches = Criteria(
-        options.method, rules, -np.inf, -np.inf, *frame_limits(options, rate), options.matches
-    )
-    block = BlockTask(packed, packed, len(packed), nothing_matches, device)
-    # The first run loads the kernels.
-    seconds = timeit.repeat(lambda: scan_block(block), repeat=2, number=1)
-    return min(seconds) * frames**2 / 2 / timed**2
+def scan_seconds(frames: float, width: int, options: DiscoveryOptions) -> float:
+    """About how long one CPU core takes to compare that many frames."""
+    return sweep_seconds(frames**2 / 2, width + TRACER_WORK[options.method])
 
 
 def scan_corpus(
@@ -198,7 +186,7 @@ def scan_corpus(
         matches["box"] += top, top, left, left
         if left == top:  # the first block of its row
             row = matches[:0]
-        row = _rationed(np.r_[row, matches], packed, packed, criteria)
+        row = _rationed(np.r_[row, matches], packed, criteria)
         if left == starts[-1]:
             rows[top] = row["box"].copy()
             checkpoints[top].save({"fingerprint": fingerprint, "boxes": rows[top]})
@@ -252,7 +240,7 @@ def scan_block(block: BlockTask) -> np.ndarray:
         if left + shift >= top
     ]
     boxes = np.concatenate(list(side_by_side(trace_tile, corners, device)))
-    return _rationed(_score_boxes(rows, columns, boxes, criteria), down, across, criteria)
+    return _score_boxes(rows, columns, boxes, criteria)
 
 
 def _score_boxes(
@@ -266,19 +254,17 @@ def _score_boxes(
     return matches[means <= criteria.extend]
 
 
-def _across_speakers(boxes: np.ndarray, down: PackedFrames, across: PackedFrames) -> np.ndarray:
-    return down.speakers[boxes[:, 1] - 1] != across.speakers[boxes[:, 3] - 1]
+def _across_speakers(boxes: np.ndarray, packed: PackedFrames) -> np.ndarray:
+    return packed.speakers[boxes[:, 1] - 1] != packed.speakers[boxes[:, 3] - 1]
 
 
-def _rationed(
-    matches: np.ndarray, down: PackedFrames, across: PackedFrames, criteria: Criteria
-) -> np.ndarray:
+def _rationed(matches: np.ndarray, packed: PackedFrames, criteria: Criteria) -> np.ndarray:
     """The cheapest few that start in each stretch, so that their number grows linearly.
 
     Those across speakers have a ration of their own, since they are seldom the cheapest.
     """
     boxes = matches["box"]
-    ration = 2 * (boxes[:, 0] // (criteria.window // 2)) + _across_speakers(boxes, down, across)
+    ration = 2 * (boxes[:, 0] // (criteria.window // 2)) + _across_speakers(boxes, packed)
     order = np.lexsort((matches["cost"], ration))
     return matches[order[rank_in_group(ration[order]) < criteria.candidates]]
 
@@ -289,29 +275,20 @@ def _within_cap(matches: np.ndarray, packed: PackedFrames, cap: int) -> np.ndarr
     Those across speakers have first call on half of each frame's cap.
     """
     boxes = matches["box"]
-    reserved = _across_speakers(boxes, packed, packed)
+    reserved = _across_speakers(boxes, packed)
     reserved[reserved] = keep_capped(boxes[reserved], cap // 2)
     order = np.argsort(~reserved, kind="stable")
     return matches[np.sort(order[keep_capped(boxes[order], cap)])]
-
-
-def _scanning_device(
-    device: Device, frames: float, width: int, options: DiscoveryOptions
-) -> torch.device:
-    """The published methods spend their time in tracers that run on the CPU."""
-    seconds = sweep_seconds(frames**2 / 2, width) if options.method == "local" else 0.0
-    return resolve_device(device, seconds)
 
 
 def _misaligned_means(
     rows: Tensor, columns: Tensor, boxes: np.ndarray, distance: Distance
 ) -> np.ndarray:
     """Each pair's mean distance with one side rotated by a third. A steady sound still matches."""
-    shares = np.arange(STEADINESS_PROBES) / STEADINESS_PROBES
-    means = np.empty(len(boxes))
-    for batch in batch_slices(len(boxes), 3 * STEADINESS_PROBES * rows[0].nbytes, CPU):
-        top, bottom, left, right = boxes[batch].T[:, :, None]
-        down = (top + shares * (bottom - top)).astype(int)
-        across = (left + (shares + 1 / 3) % 1 * (right - left)).astype(int)
-        means[batch] = link((rows[down] * columns[across]).sum(2), distance).mean(1).numpy()
-    return means
+    top, bottom, left, right = boxes.T
+    total = np.zeros(len(boxes))
+    for share in np.arange(STEADINESS_PROBES) / STEADINESS_PROBES:
+        down = (top + share * (bottom - top)).astype(int)
+        across = (left + (share + 1 / 3) % 1 * (right - left)).astype(int)
+        total += link((rows[down] * columns[across]).sum(1), distance).numpy()
+    return total / STEADINESS_PROBES

@@ -16,7 +16,6 @@ from torchcrowd.devices import batch_slices
 from torchcrowd.dtw.kernels import dispatch, kernel
 from torchcrowd.dtw.kernels.reference import Rules
 from torchcrowd.dtw.options import DiscoveryMethod, DiscoveryOptions, Distance
-from torchcrowd.dtw.overlaps import rank_in_group
 from torchcrowd.dtw.packed import BLOCK, INFINITE, UNREACHABLE, PackedFrames, link
 from torchcrowd.parallel import side_by_side
 
@@ -129,65 +128,61 @@ def _sample(packed: PackedFrames, rng: np.random.Generator) -> np.ndarray:
 
 
 def find_seeds(
-    down: PackedFrames,
-    across: PackedFrames,
-    shift: int,
-    height: int,
-    criteria: Criteria,
+    down: PackedFrames, across: PackedFrames, shift: int, height: int, criteria: Criteria
 ) -> np.ndarray:
     """The best later matches in `across`, under T2, of windows that start in `down[:height]`.
 
-    `across` starts `shift` frames after `down`. A seed's box assumes that both sides run at one
-    speed. A window's best matches with other speakers are kept as well.
+    `across` starts `shift` frames after `down`. Windows tile each segment, and the last ends with
+    it. A seed's box assumes that both sides run at one speed.
     """
     size, rules = criteria.window, criteria.rules
-    tops = _window_starts(down, size)
-    tops = tops[tops < height]
-    rows, columns = down.rows(rules.distance), across.columns(rules.distance)
-    device = rows.device
-    if not len(tops):
+    tops = [
+        min(top, end - size)
+        for start, end in zip(down.starts, down.ends, strict=True)
+        if end - start >= size
+        for top in range(start, min(end, height), size)
+    ]
+    if not tops:
         return np.zeros(0, MATCH)
-    firsts = torch.as_tensor(tops, device=device)
-    voices = down.speakers[tops], across.speakers[BLOCK // 2 :: BLOCK].copy()
-    several = np.ptp(np.concatenate(voices)) > 0
-    of_window, of_block = (torch.as_tensor(voice, device=device) for voice in voices)
+    windows = np.add.outer(tops, [0, size])
+    rows, columns = down.rows(rules.distance), across.columns(rules.distance)
+    # A match starts after its window ends, which also keeps every frame from matching itself.
+    earliest = windows[:, 1] + size - shift
+    ends, means = cheapest_ends(rows, windows, columns, earliest, rules, criteria.candidates)
+    close = means <= criteria.extend
+    boxes = np.c_[windows[close.nonzero()[0]], ends[close] - size, ends[close]]
+    return as_matches(boxes, means[close])
+
+
+def cheapest_ends(
+    rows: Tensor, spans: np.ndarray, columns: Tensor, earliest: np.ndarray, rules: Rules, count: int
+) -> list[np.ndarray]:
+    """The ends and mean distances [spans, count] of each span of rows' best matches in the columns.
+
+    No two end in one block, and none before the span's `earliest` end. Those must be sorted.
+    """
+    device, lengths = columns.device, np.diff(spans)
+    padded = spans[:, :1] + np.arange(lengths.max())
+    queries = rows[padded.clip(max=len(rows) - 1)].to(device)
+    heights, firsts = (torch.as_tensor(each, device=device) for each in (lengths, earliest - 1))
 
     def best_ends(batch: slice) -> tuple[Tensor, Tensor]:
-        # A match starts after its window ends, which also keeps every frame from matching itself.
-        earliest = tops[batch] + 2 * size - 1 - shift
-        # Every batch must keep as many blocks as there are candidates.
-        skipped = min(earliest[0] - rules.reach(size), len(columns) - criteria.candidates * BLOCK)
-        skipped = int(max(skipped, 0)) // BLOCK * BLOCK
-        first = firsts[batch]
-        windows = rows[first[:, None] + torch.arange(size, device=device)]
-        costs = dispatch.end_costs(windows, torch.full_like(first, size), columns[skipped:], rules)
-        near = costs[:, : max(int(earliest[-1]) - skipped, 0)]
-        too_early = first[:, None] + (2 * size - 1 - shift - skipped)
-        near.masked_fill_(torch.arange(near.shape[1], device=device) < too_early, INFINITE)
+        # Columns that are too early for the whole batch are skipped, but `count` blocks must stay.
+        soonest, latest = earliest[batch][[0, -1]].tolist()
+        skipped = min(soonest - rules.reach(padded.shape[1]) - 1, len(columns) - count * BLOCK)
+        skipped = max(skipped, 0) // BLOCK * BLOCK
+        costs = dispatch.end_costs(queries[batch], heights[batch, 0], columns[skipped:], rules)
+        near = costs[:, : max(latest - skipped, 0)]
+        positions = skipped + torch.arange(near.shape[1], device=device)
+        near.masked_fill_(positions < firsts[batch, None], INFINITE)
 
         lowest = dispatch.block_minima(costs)
-        if several:
-            same_speaker = of_window[batch, None] == of_block[skipped // BLOCK :]
-            lowest = torch.stack([lowest, lowest.masked_fill(same_speaker, INFINITE)], 1)
-        ends, best = cheapest_ends(costs, lowest, criteria.candidates)
-        return ends + skipped, best / size
+        blocks = lowest.topk(min(count, lowest.shape[1]), largest=False).indices
+        best, offset = costs.unflatten(1, (-1, BLOCK)).take_along_dim(blocks[:, :, None], 1).min(2)
+        return skipped + blocks * BLOCK + offset + 1, best / heights[batch]
 
-    batches = dispatch.query_batches(len(tops), columns)
-    ends, means = dispatch.join_batches(side_by_side(best_ends, batches, device))
-    close = means <= criteria.extend
-    top, end = tops[close.nonzero()[0]], ends[close]
-    _, once = np.unique(top * (len(columns) + 1) + end, return_index=True)
-    return as_matches(np.column_stack([top, top + size, end - size, end]), means[close])[once]
-
-
-def cheapest_ends(costs: Tensor, lowest: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """The end and the cost of the best match in each of a query's `count` cheapest blocks.
-
-    `lowest` is [queries, blocks], or [queries, rankings, blocks] to take `count` by each ranking.
-    """
-    blocks = lowest.topk(min(count, lowest.shape[-1]), largest=False).indices.flatten(1)
-    best, offset = costs.unflatten(1, (-1, BLOCK)).take_along_dim(blocks[:, :, None], 1).min(2)
-    return blocks * BLOCK + offset + 1, best
+    batches = dispatch.query_batches(len(spans), columns)
+    return dispatch.join_batches(side_by_side(best_ends, batches, device))
 
 
 def grow_seeds(
@@ -214,15 +209,6 @@ def grow_seeds(
         boxes = np.unique(boxes[again], axis=0)
         margin *= 2
     return np.unique(np.concatenate([seeds[:0], *grown]), axis=0)
-
-
-def _window_starts(packed: PackedFrames, size: int) -> np.ndarray:
-    """Windows tile each segment, spread evenly so that the last ends with it."""
-    spare = packed.ends - packed.starts - size
-    counts = np.where(spare < 0, 0, -(-spare // size) + 1)
-    segment = np.repeat(np.arange(len(counts)), counts)
-    gaps = (counts[segment] - 1).clip(1)
-    return packed.starts[segment] + rank_in_group(segment) * spare[segment] // gaps
 
 
 def _surroundings(packed: PackedFrames, boxes: np.ndarray, margin: int, longest: int) -> np.ndarray:

@@ -64,14 +64,17 @@ def discover_corpus(
     phone_table, word_table = corpus.alignments(phones, "phone"), corpus.alignments(words, "word")
     corpus.advise(ENCODER_GAIN, form.analysis)
 
-    # What is too large is refused, and the rest timed, before any recording is decoded.
+    # What is too large is refused, and the rest estimated, before any recording is decoded.
     rate = form.per_second / merge_stride(corpus.settings, form.per_second, settings.min_seconds)
     frames = corpus.seconds * rate
     check_frame_pairs(frames)
     width = projected_width(form.width) if corpus.settings.projects else form.width
-    minutes = scan_seconds(frames, width, settings, rate, runtime.device) / 60
+    minutes = scan_seconds(frames, width, settings) / 60
     wait = "under a minute" if minutes < 1 else f"about {minutes:,.0f} min"
-    runtime.say(f"{corpus} Comparing them should take {wait} on one machine; pauses shorten that.")
+    runtime.say(
+        f"{corpus} Comparing them should take {wait} on one core. Pauses, more cores and a GPU "
+        "shorten that."
+    )
 
     tracks = corpus.tracks(form, settings.min_seconds)
     discovery = discover(
