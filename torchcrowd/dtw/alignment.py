@@ -69,26 +69,24 @@ def align_batch(
 
     Each is a list of sequences, or a padded batch with its lengths.
     """
-    first, down, device = _distinct(x, x_lengths, "x")
-    second, across, _ = _distinct(y, y_lengths, "y")
-    if len(down) != len(across):
+    first, device = _sequences(x, x_lengths, "x")
+    second, _ = _sequences(y, y_lengths, "y")
+    if len(first) != len(second):
         raise InputError(
-            f"x has {len(down)} sequences and y has {len(across)}. Pass one of each for every pair."
+            f"x has {len(first)} sequences and y has {len(second)}. Pass one of each for every "
+            "pair."
         )
     rules = Rules(distance, steps, free_start=subsequence, free_end=subsequence)
     common_width([*first, *second])
 
     def trace_some(start: int) -> tuple[Tensor, Tensor]:
-        xs, x_of = np.unique(down[start : start + PAIRS_PER_TASK], return_inverse=True)
-        ys, y_of = np.unique(across[start : start + PAIRS_PER_TASK], return_inverse=True)
-        rows, columns, boxes = _lay_out(
-            [first[k] for k in xs], [second[k] for k in ys], x_of, y_of, rules
-        )
+        some = slice(start, start + PAIRS_PER_TASK)
+        rows, columns, boxes = _lay_out(first[some], second[some], rules)
         costs, paths = _join(dispatch.trace(rows, columns, boxes, rules))
         corners = torch.from_numpy(boxes[:, None, ::2])
         return costs, (paths - corners).clamp_min_(-1)
 
-    costs, backwards = _join(side_by_side(trace_some, range(0, len(down), PAIRS_PER_TASK), CPU))
+    costs, backwards = _join(side_by_side(trace_some, range(0, len(first), PAIRS_PER_TASK), CPU))
     costs[costs > UNREACHABLE] = torch.inf
 
     cells = (backwards[:, :, :1] >= 0).sum(1, keepdim=True)
@@ -100,13 +98,15 @@ def align_batch(
 
 def cost_matrix(sequences: Iterable[Any], *, distance: Distance = "euclidean") -> Tensor:
     """The cost [sequences, sequences] of aligning every pair in full, with classic steps."""
-    frames, which, device = _distinct(sequences, None, "sequence")
+    frames, device = _sequences(sequences, None, "sequence")
     common_width(frames)
     rules = Rules(distance, "classic")
-    first, second = np.triu_indices(len(which), 0 if distance == "log_dot" else 1)
-    rows, columns, boxes = _lay_out(frames, frames, which[first], which[second], rules)
-    costs = dispatch.trace_costs(rows, columns, boxes, rules).numpy()
-    matrix = np.zeros((len(which), len(which)))
+    first, second = np.triu_indices(len(frames), 0 if distance == "log_dot" else 1)
+    rows, columns, boxes = _lay_out(frames, frames, rules, first, second)
+    costs = [
+        cost for part, _ in dispatch.trace(rows, columns, boxes, rules) for cost in part.tolist()
+    ]
+    matrix = np.zeros((len(frames), len(frames)))
     matrix[first, second] = matrix[second, first] = costs
     return torch.as_tensor(matrix, device=device)
 
@@ -119,13 +119,10 @@ def _join(batches: Iterable[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
     return torch.cat(costs), torch.cat(padded)
 
 
-def _distinct(
+def _sequences(
     batch: Iterable[Any], lengths: Iterable[int] | None, role: str
-) -> tuple[list[Tensor], np.ndarray, torch.device]:
-    """The unpadded sequences on the CPU, which is at each position, and their former device.
-
-    Pairs often share a sequence, which is kept once.
-    """
+) -> tuple[list[Tensor], torch.device]:
+    """The unpadded sequences on the CPU, and their former device."""
     batch = list(batch)
     if lengths is not None:
         lengths = list(lengths)
@@ -136,33 +133,31 @@ def _distinct(
                 f"{role}_lengths must give one length for each sequence, within its padded length."
             )
         batch = [padded[:length] for padded, length in zip(batch, lengths, strict=True)]
-    _, firsts, which = np.unique(
-        [id(array) for array in batch], return_index=True, return_inverse=True
-    )
-    sequences = [as_frames(batch[k], f"{role} {k}", torch.float64) for k in firsts]
-    if not sequences or not all(frames.shape[0] for frames in sequences):
+    sequences = [as_frames(array, f"{role} {k}", torch.float64) for k, array in enumerate(batch)]
+    if not sequences or not all(map(len, sequences)):
         raise InputError(f"Every {role} needs at least one frame to be aligned.")
     device, sequences = sequences[0].device, on_host(sequences)
-    for position, frames in zip(firsts, sequences, strict=True):
+    for position, frames in enumerate(sequences):
         check_finite(frames, f"{role} {position}")
-    return sequences, which, device
+    return sequences, device
 
 
 def _lay_out(
     first: Sequence[Tensor],
     second: Sequence[Tensor],
-    down: np.ndarray,
-    across: np.ndarray,
     rules: Rules,
+    down: Any = ...,
+    across: Any = ...,
 ) -> tuple[Tensor, Tensor, np.ndarray]:
-    """Factors of both lists, and the boxes in which `first[down[k]]` meets `second[across[k]]`."""
+    """Factors of both lists, and the boxes in which `first[down[k]]` meets `second[across[k]]`.
+
+    By default, they meet in order.
+    """
     WarpOptions(distance=rules.distance, steps=rules.steps)  # refuses an unknown choice
     choose_distance(rules.distance, [*first, *second])  # refuses log_dot of negative values
-    origin = origin_for(first[down[0] if len(down) else 0], rules.distance)
+    origin = origin_for(first[0], rules.distance)
     left, right = PackedFrames.join(first, origin), PackedFrames.join(second, origin)
-    boxes = np.stack(
-        [left.starts[down], left.ends[down], right.starts[across], right.ends[across]], 1
-    )
+    boxes = np.c_[left.starts[down], left.ends[down], right.starts[across], right.ends[across]]
     if ((boxes[:, 1::2] - boxes[:, ::2]).prod(1) > MAX_CELLS).any():
         raise InputError(
             f"An alignment may have {MAX_CELLS:,} frame pairs. Cut the sequences, or use `search`."

@@ -266,8 +266,6 @@ class _Clusters:
         for _ in range(MAX_ROUNDS):
             pairs = np.unique(np.sort(self.terms[links], 1), axis=0)
             pairs = pairs[pairs[:, 0] != pairs[:, 1]]
-            heavier_second = self.weights[pairs[:, 1]] > self.weights[pairs[:, 0]]
-            pairs[heavier_second] = pairs[heavier_second, ::-1]
             boxes = self.templates[pairs].reshape(-1, 4)
             _, means = dispatch.trace_boxes(self.rows, self.columns, boxes, self.rules)
             close = np.flatnonzero(means <= MERGE_SHARE * self.extend)

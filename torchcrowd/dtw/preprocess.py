@@ -40,7 +40,7 @@ FRAMES_PER_WORD = 14
 
 # The sliding mean moves in steps of this many frames.
 STEP = 10
-CHUNK_FRAMES = STEP * 2**12
+CHUNK_FRAMES = 2**15
 # The corpus's mean counts as this much speech, so that a clip of one word does not lose the word
 # with its own mean.
 PRIOR_SECONDS = 1.0
@@ -191,16 +191,11 @@ def sample_stretches(
     size = math.ceil(STRETCH_SECONDS * frames_per_second)
     share = SAMPLE_SECONDS / max(seconds, SAMPLE_SECONDS)
     seen = taken = 0
-    # One block is handed back whole, where the allocator would keep many small ones.
-    room, block = math.ceil(SAMPLE_SECONDS * frames_per_second) + size, None
     for frames, log_energy in pieces:
-        if block is None:
-            block = frames.new_empty(room, frames.shape[1])
         for start in range(0, len(frames), size):
             stretch = frames[start : start + size]
-            if taken <= min(share * seen, room - len(stretch)):
-                copy = block[taken : taken + len(stretch)].copy_(stretch)
-                yield copy, log_energy[start : start + size]
+            if taken <= share * seen:
+                yield stretch.clone(), log_energy[start : start + size]
                 taken += len(stretch)
             seen += len(stretch)
 
@@ -242,7 +237,11 @@ def _normalise_in_place(
 
     def moment(power: int) -> Tensor:
         # A generator, since a list of the chunks' sums would pin the memory that the chunks free.
-        parts = (part for pair in masked[corpus] for part in _masked_chunks(*pair))
+        parts = (
+            frames[chunk]
+            for frames, mask in masked[corpus]
+            for chunk in np.array_split(np.flatnonzero(mask), len(mask) // CHUNK_FRAMES + 1)
+        )
         total: Any = sum(part.pow_(power).sum(0).double() for part in parts)
         return (total / count).float()
 
@@ -266,28 +265,16 @@ def _subtract_sliding_mean(
     lowest = ((spoken[:-1] + spoken[1:] - window) / 2).clip(0, max(spoken[-1] - window, 0))
     first = spoken.searchsorted(lowest, "right") - 1
     last = spoken.searchsorted(lowest + window).clip(max=len(spoken) - 1)
-    windows = np.column_stack([first, last, spoken[last] - spoken[first]])
 
-    sums = frames.new_zeros(len(spoken), frames.shape[1], dtype=torch.float64)
-    steps_per_chunk = CHUNK_FRAMES // STEP
-    for number, part in enumerate(_masked_chunks(frames, speech)):
-        steps = torch.arange(len(part), device=part.device) // STEP
-        sums.index_add_(0, number * steps_per_chunk + steps + 1, part.double())
-    sums.cumsum_(0)
-
-    chunks = torch.as_tensor(windows, device=frames.device).split(steps_per_chunk)
-    for part, chunk in zip(frames.split(CHUNK_FRAMES), chunks, strict=True):
-        starts, ends, counts = chunk.T
-        means = (sums[ends] - sums[starts] + prior * corpus_mean) / (counts[:, None] + prior)
-        part -= means.float().repeat_interleave(STEP, 0)[: len(part)]
-
-
-def _masked_chunks(frames: Tensor, speech: np.ndarray) -> Iterator[Tensor]:
-    weights = torch.as_tensor(speech, device=frames.device)[:, None]
-    return (
-        part * kept
-        for part, kept in zip(frames.split(CHUNK_FRAMES), weights.split(CHUNK_FRAMES), strict=True)
-    )
+    # Pauses are added to row 0, which cancels in every difference.
+    steps = torch.as_tensor((np.arange(len(speech)) // STEP + 1) * speech, device=frames.device)
+    sums = frames.new_zeros(len(spoken), frames.shape[1]).index_add_(0, steps, frames)
+    sums = sums.cumsum(0, dtype=torch.float64)
+    means = sums[last].sub_(sums[first]).float() + prior * corpus_mean
+    means /= frames.new_tensor(spoken[last] - spoken[first] + prior)[:, None]
+    for offset in range(STEP):
+        part = frames[offset::STEP]
+        part -= means[: len(part)]
 
 
 def _take_energies(
@@ -371,8 +358,8 @@ def learn_projection(
     if not len(segments):
         return None
     width = corpus[segments[0, 0]].shape[1]
-    narrow = width <= MAX_NARROW_WIDTH
-    offsets = (-CONTEXT_FRAMES * stride, 0, CONTEXT_FRAMES * stride) if narrow else (0,)
+    context = CONTEXT_FRAMES * stride
+    offsets = (0, -context, context) if width <= MAX_NARROW_WIDTH else (0,)
     parts = [
         _with_context(corpus[item], start, end, offsets)
         for item, start, end in _sample(segments, stride, seed)
@@ -381,11 +368,7 @@ def learn_projection(
         [merge_frames(part, even_edges(len(part), stride)) for part in parts], device=CPU
     )
 
-    if narrow:
-        compared = stacked.frames[:, width : 2 * width].contiguous()
-    else:
-        _, axes = principal_axes(stacked.frames)
-        compared = stacked.frames @ axes[:, :WIDE_DIMS]
+    compared = stacked.frames[:, :width].contiguous()
     repeats = find_repeats(replace(stacked, frames=compared), options, rate, seed, device)
     boxes = repeats.matches["box"]
     # A slope-limited path has one cell in each of its rows.

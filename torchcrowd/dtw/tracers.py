@@ -16,7 +16,7 @@ from torchcrowd.devices import batch_slices
 from torchcrowd.dtw.kernels import dispatch, kernel
 from torchcrowd.dtw.kernels.reference import Rules
 from torchcrowd.dtw.options import DiscoveryMethod, DiscoveryOptions, Distance
-from torchcrowd.dtw.packed import BLOCK, INFINITE, UNREACHABLE, PackedFrames, link
+from torchcrowd.dtw.packed import BLOCK, INFINITE, PackedFrames, link
 from torchcrowd.parallel import side_by_side
 
 WINDOW_SHARE = 0.8
@@ -248,8 +248,9 @@ def segmental(
     radius = max(shortest // 5, 1)
     boxes = []
     for diagonal in range(radius + 1 - len(distances), distances.shape[1], 2 * radius + 1):
-        cells, along = _band_path(distances, diagonal, radius)
-        sums = np.cumsum(np.concatenate((np.zeros(1), along)))
+        cells = _band_path(distances, diagonal, radius)
+        along = [min(distances[cell], SEPARATOR_PRICE) for cell in cells]
+        sums = np.append(0.0, along).cumsum()
         means, lengths = np.full(len(along), np.inf), np.zeros(len(along), np.int64)
         # A stretch of twice the least length or more has a half that is no worse.
         for length in range(shortest, 2 * shortest):
@@ -348,33 +349,24 @@ def _follow(
 
 
 @kernel
-def _band_path(distances: np.ndarray, diagonal: int, radius: int) -> tuple[np.ndarray, np.ndarray]:
-    """The cells and distances of the best classic path within `radius` of a diagonal."""
+def _band_path(distances: np.ndarray, diagonal: int, radius: int) -> list[tuple[int, int]]:
+    """The cells of the best classic path within `radius` of a diagonal."""
     top, bottom = max(-diagonal, 0), min(len(distances), distances.shape[1] - diagonal)
-    # Cell (row, column) is at [row - top + 1, column - row - diagonal + radius + 1], inside a
-    # border.
-    prices = np.full((bottom - top + 1, 2 * radius + 3), np.inf)
-    totals = prices.copy()
+    # Within a border, totals[i, k] is of the cell in row `top + i - 1` and column `left + i + k`.
+    left = top + diagonal - radius - 2
+    totals = np.full((bottom - top + 1, 2 * radius + 3), np.inf)
     totals[0, 1:-1] = 0
     for i in range(1, len(totals)):
         for k in range(1, 2 * radius + 2):
-            row = top + i - 1
-            column = row + diagonal + k - radius - 1
-            if 0 <= column < distances.shape[1]:
-                distance = distances[row, column]
-                prices[i, k] = SEPARATOR_PRICE if distance > UNREACHABLE else distance
-                totals[i, k] = prices[i, k] + min(
-                    totals[i - 1, k], totals[i - 1, k + 1], totals[i, k - 1]
-                )
-    along = np.empty(2 * (len(totals) + radius))
-    cells = np.empty((len(along), 2), np.int64)
-    i, k, first = len(totals) - 1, totals[-1].argmin(), len(along)
+            if 0 <= left + i + k < distances.shape[1]:
+                before = min(totals[i - 1, k], totals[i - 1, k + 1], totals[i, k - 1])
+                totals[i, k] = before + min(distances[top + i - 1, left + i + k], SEPARATOR_PRICE)
+    cells = []
+    i, k = len(totals) - 1, totals[-1].argmin()
     while i > 0:
-        first -= 1
-        cells[first] = top + i - 1, top + i + diagonal + k - radius - 2
-        along[first] = prices[i, k]
+        cells.append((top + i - 1, left + i + k))
         if totals[i, k - 1] < min(totals[i - 1, k], totals[i - 1, k + 1]):
             k -= 1
         else:
             i, k = i - 1, k + (totals[i - 1, k + 1] < totals[i - 1, k])
-    return cells[first:], along[first:]
+    return cells[::-1]

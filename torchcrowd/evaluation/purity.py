@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 
 import numpy as np
 import pandas as pd
-from torchaudio.functional import edit_distance
+from rapidfuzz.distance.Levenshtein import normalized_distance
 
 from torchcrowd.data.spans import overlaps
 
@@ -142,8 +142,7 @@ def _by_term(
 
 
 def _ned(first: tuple, second: tuple) -> float:
-    longer = max(len(first), len(second))
-    return edit_distance(first, second) / longer if longer else 1.0
+    return normalized_distance(first, second) if first else 1.0
 
 
 def _central(counts: Counter[tuple]) -> tuple[str, int]:

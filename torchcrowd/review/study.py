@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
 
 from torchcrowd.data import names
 from torchcrowd.data.audio import Clip
@@ -194,7 +193,7 @@ def _pack(traits: dict[str, Ratings], config: Any, clips: dict[str, Clip]) -> di
     packed = {}
     for trait, ratings in traits.items():
         packed[trait] = {
-            **{name: _narrowest(getattr(ratings, name)) for name in VECTORS},
+            **{name: getattr(ratings, name) for name in VECTORS},
             "classes": None if ratings.classes is None else ratings.classes.tolist(),
             "scale": ratings.scale,
             "anonymous": ratings.anonymous,
@@ -225,15 +224,6 @@ def _unpack(packed: dict, items: pd.Index, annotators: list[str]) -> Ratings:
         packed["scale"],
         packed["anonymous"],
     )
-
-
-def _narrowest(values: torch.Tensor) -> torch.Tensor:
-    """In one byte or four, if that holds them exactly."""
-    for dtype in torch.uint8, torch.int32:
-        narrow = values.to(dtype)
-        if (narrow == values).all():
-            return narrow
-    return values
 
 
 def _migrate(run: Path, config: Any, scales: list[Scale]) -> dict:

@@ -137,25 +137,19 @@ def fill_paths(
 ) -> None:
     """Fill `costs` and `paths` as `cpu.trace` describes."""
     lanes, dims = STRIP_BYTES // rows.itemsize, rows.shape[1]
-    room = widest = 0
-    for box in boxes:
-        room = max(room, (box[1] - box[0] + 1) * (box[3] - box[2] + lanes))
-        widest = max(widest, -(-(box[3] - box[2]) // lanes))
-    products, space = _aligned(room, rows), np.empty((2, room), rows.dtype)
-    strips = _aligned(widest * dims * lanes, rows).reshape(widest, dims, lanes)
-    for b in range(len(boxes)):
-        top, bottom, left, right = boxes[b]
+    for b, (top, bottom, left, right) in enumerate(boxes):
         height, width, count = bottom - top, right - left, -(-(right - left) // lanes)
-        distances = products[: height * count * lanes].reshape(height, count * lanes)
-        totals = space[0][: (height + 1) * (width + MARGIN)].reshape(height + 1, width + MARGIN)
-        moves = space[1][: (height + 1) * width].reshape(height + 1, width)
+        strips = np.zeros((count, dims, lanes), rows.dtype)
+        distances = np.empty((height, count * lanes), rows.dtype)
+        totals = np.empty((height + 1, width + MARGIN), rows.dtype)
+        moves = np.empty((height + 1, width), rows.dtype)
         pack(columns[left:right], strips)
-        multiply(rows[top:bottom], strips[:count], distances)
+        multiply(rows[top:bottom], strips, distances)
         _link(distances.reshape(-1), link)
         _fill_tables(
             distances, totals, moves, classic, free_start, any_row, rows.dtype.type(reward)
         )
-        row = _cheapest_row(totals[1:]) if any_row else height - 1
+        row = totals[1:].argmin() // totals.shape[1] if any_row else height - 1
         column = totals[row + 1, MARGIN:].argmin() if free_end else width - 1
         costs[b] = totals[row + 1, column + MARGIN]
         _walk_back(totals, moves, row, column, (top, left), paths[b], classic, free_start, any_row)
@@ -276,21 +270,6 @@ def _fill_tables(
             classic,
         )
     totals[0, 1] = infinite
-
-
-@inner
-def _cheapest_row(totals: np.ndarray) -> int:
-    """A comparison with the best so far vectorises, where `argmin` would not."""
-    row, best = len(totals) - 1, totals.dtype.type(INFINITE)
-    for i in range(len(totals)):
-        line, cheaper = totals[i], False
-        for j in range(len(line)):
-            cheaper |= line[j] < best
-        if cheaper:
-            row = i
-            for total in line:
-                best = min(best, total)
-    return row
 
 
 @inner

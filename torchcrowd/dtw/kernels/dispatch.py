@@ -45,11 +45,8 @@ def end_costs(queries: Tensor, lengths: Tensor, columns: Tensor, rules: Rules) -
 def window_costs(rows: Tensor, columns: Tensor, rules: Rules) -> Tensor:
     """See `reference.window_costs`."""
     length = len(rows)
-    starts = np.arange(len(columns) - length + 1)
-    if columns.is_cpu:
-        boxes = starts[:, None] * [0, 0, 1, 1] + [0, length, 0, length]
-        return trace_costs(rows, columns, boxes, rules)
-    batches = batch_slices(len(starts), length * BYTES_PER_WINDOW_CELL, columns.device)
+    windows = len(columns) - length + 1
+    batches = batch_slices(windows, length * BYTES_PER_WINDOW_CELL, columns.device)
     parts = (columns[batch.start : batch.stop + length - 1] for batch in batches)
     return torch.cat([reference.window_costs(rows, part, rules) for part in parts])
 
@@ -92,13 +89,6 @@ def trace(
     corners = torch.as_tensor(boxes, dtype=torch.int64, device=CPU)
     for batch in batch_slices(len(boxes), path_bytes, CPU):
         yield cpu.trace(rows, columns, corners[batch], rules)
-
-
-def trace_costs(rows: Tensor, columns: Tensor, boxes: np.ndarray, rules: Rules) -> Tensor:
-    """The cost [boxes] of each best path, between factors on the CPU."""
-    return torch.cat(
-        [rows.new_zeros(0), *(costs for costs, _ in trace(rows, columns, boxes, rules))]
-    )
 
 
 def path_cells(rows: Tensor, columns: Tensor, boxes: np.ndarray, rules: Rules) -> Tensor:
