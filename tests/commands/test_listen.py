@@ -12,8 +12,8 @@ import pytest
 import torchcrowd
 from torchcrowd.cli import main
 from torchcrowd.commands import listen
-from torchcrowd.report.listening import page as listening_page
-from torchcrowd.report.listening.page import choice
+from torchcrowd.report import listening as listening_page
+from torchcrowd.report.listening import choice
 
 
 def form_of(run):

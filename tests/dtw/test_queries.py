@@ -15,8 +15,7 @@ from torchcrowd.features.frames import frames_of_files, log_mel_spectra
 from torchcrowd.features.options import FrameOptions
 from torchcrowd.features.spectral import MfccFrames
 from torchcrowd.parallel import Runtime
-from torchcrowd.retrieval.corpus import choose_frames
-from torchcrowd.retrieval.search import share_bands
+from torchcrowd.retrieval.bands import choose_frames, share_bands
 
 RAVEN = (
     "Selection\tView\tChannel\tBegin Time (s)\tEnd Time (s)\tLow Freq (Hz)\tHigh Freq "

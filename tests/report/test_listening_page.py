@@ -645,7 +645,7 @@ def test_ten_seconds_are_a_first_hearing_of_a_long_item(visit, command, song):
 
 
 def test_a_hit_without_a_picture_is_boxed_and_played(visit, command, hits, monkeypatch):
-    monkeypatch.setattr("torchcrowd.report.listening.page.MAX_DRAWN_SAMPLES", 0)
+    monkeypatch.setattr("torchcrowd.report.listening.MAX_DRAWN_SAMPLES", 0)
     tab = begin(visit(command("listen", hits, count=1)))
     assert tab.locator(".box").count() == 2 and not tab.locator("img").count()
     assert heard(tab, "e")[1:3] == pytest.approx([0.2, 0.1])

@@ -11,8 +11,8 @@ import pytest
 
 from torchcrowd.data.audio import Clip, write_wav
 from torchcrowd.parallel import no_progress
-from torchcrowd.report.listening import page as listening_page
-from torchcrowd.report.listening.page import Excerpt
+from torchcrowd.report import listening as listening_page
+from torchcrowd.report.listening import Excerpt
 
 
 def on_page(excerpt):

@@ -6,7 +6,7 @@ import pandas as pd
 
 from torchcrowd.data.tables import write_table
 from torchcrowd.errors import InputError, listing
-from torchcrowd.report.listening.page import prepare_sounds, write_form
+from torchcrowd.report.listening import prepare_sounds, write_form
 from torchcrowd.report.page import Preformatted, Section, Tabular
 from torchcrowd.review.forms import make_form
 from torchcrowd.runs.context import Context, Outcome

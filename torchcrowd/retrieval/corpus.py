@@ -1,4 +1,4 @@
-"""The recordings that are searched: checked, heard in a band that suits the sounds, and read."""
+"""The recordings that are searched: listed, checked, and read as tracks."""
 
 import math
 from collections.abc import Collection, Iterator, Sequence
@@ -25,26 +25,12 @@ from torchcrowd.dtw.tracks import Track
 from torchcrowd.errors import InputError, listing
 from torchcrowd.features.frames import FramePieces, frames_of_files
 from torchcrowd.features.options import FrameOptions
-from torchcrowd.features.sets import frame_analysis
-from torchcrowd.features.settings import (
-    SPEECH_RATE,
-    describe_settings,
-    encoder_advice,
-    energy_above,
-    narrowing_notes,
-    resolve_settings,
-)
 from torchcrowd.options import changed_flags, refuse_unused, subset
 from torchcrowd.parallel import Runtime
 
 Band = tuple[float, float]
 
 TIME_DECIMALS = 4
-SPEECH_FRAME, SPEECH_HOP = 0.025, 0.01
-# A call is given this many hops, unless the frames would have fewer samples than this.
-HOPS_PER_CALL, MIN_SAMPLES = 20, 64
-MIN_FREQUENCIES = 6  # that a frame resolves within the band
-MEL_CORNER = 700  # Hz
 
 
 class CorpusSettings(PreprocessOptions, FrameOptions, AudioOptions):
@@ -53,10 +39,6 @@ class CorpusSettings(PreprocessOptions, FrameOptions, AudioOptions):
     frame_rate: float | None = None
     energy_column: int | None = None
     seed: int = 0
-
-
-class NarrowBandError(InputError):
-    """A frame that resolved the band would be longer than the sounds."""
 
 
 class FrameFormat(NamedTuple):
@@ -181,31 +163,6 @@ class Corpus:
             )
         return chosen or ("log_dot" if self.settings.posteriorgram and not centred else None)
 
-    def frame_format(self, band: FrameOptions, seconds: float, *queries: Self) -> FrameFormat:
-        """Complete the analysis that `choose_band` began, for sounds of `seconds`."""
-        say = self.runtime.say
-        if self.ready_made:
-            _, per_second, width = self.ready_made.format
-            say(f"Ready-made frames of {width} values, {per_second:g} a second.")
-            return self.ready_made.format
-        clips, infos = _joined(self, *queries)
-        asked = choose_frames(band, seconds, infos)
-        settings = resolve_settings(asked, clips, infos)
-        for note in narrowing_notes(asked, settings, clips, infos):
-            self.runtime.warn(note)
-        say(describe_settings(settings))
-        if settings.frame and not band.frame:
-            say(f"Frames last {1000 * settings.frame:.3g} ms, to suit the sounds' length and band.")
-        analysis = frame_analysis(settings, shared=True)
-        width = len(analysis.names) - analysis.first_value
-        return FrameFormat(settings, analysis.per_second, width)
-
-    def advise(self, gain: str, analysis: FrameOptions | None) -> None:
-        """Say what an encoder would `gain`, if the analysis is that of speech and uses none."""
-        if analysis and analysis.frame is None:
-            for note in encoder_advice(gain, analysis, self.clips, self.infos):
-                self.runtime.say(note)
-
     def tracks(
         self,
         form: FrameFormat,
@@ -315,95 +272,11 @@ def read_corpus(audio: Path | str, runtime: Runtime | None = None, **options: An
     return Corpus(settings, runtime, files, manifest.table, manifest.clips).checked()
 
 
-def choose_band(box: Band | None, *corpora: Corpus) -> FrameOptions:
-    """The band of `box`, or else a rate that holds the energy of each corpus.
-
-    What the user has set stays. `resolve_settings` fills in the rest, but would judge all the
-    corpora as one.
-    """
-    options = subset(corpora[0].settings, FrameOptions)
-    if options.band:
-        return options
-    clips, infos = _joined(*corpora)
-    lowest = min(info.rate for info in infos)
-    if options.encoder:
-        is_too_high = sum(box) / 2 > SPEECH_RATE / 2 if box else any(map(_above_speech, corpora))
-        if is_too_high:
-            raise InputError(
-                f"The sounds lie mostly above the {SPEECH_RATE // 2} Hz that a speech encoder "
-                f"hears. Drop --encoder, or pass --band [0,{SPEECH_RATE // 2}] to use only what "
-                "lies below."
-            )
-    elif box:
-        low, high = box
-        top = min(options.rate or lowest, lowest) / 2
-        if top >= (low + high) / 2:
-            return replace(options, band=(low, min(high, top)))
-        cause = "--rate is too low. Drop it"
-        if lowest < low + high:
-            slow = [
-                clip.item for clip, info in zip(clips, infos, strict=True) if info.rate < low + high
-            ]
-            cause = f"the rate of {listing(slow)} is too low. Leave them out"
-        raise InputError(
-            f"Most of the frequency box of {low:g}-{high:g} Hz cannot be heard: {cause}, or name a "
-            "--band."
-        )
-    elif options.rate is None and lowest > SPEECH_RATE and any(map(_above_speech, corpora)):
-        return replace(options, rate=lowest)
-    return options
-
-
-def choose_frames(
-    options: FrameOptions, seconds: float, infos: Sequence[AudioInfo]
-) -> FrameOptions:
-    """`options` with MFCC frames that resolve both a call of `seconds` and the band.
-
-    What the user has set stays.
-    """
-    if options.encoder is not None:
-        return options
-    min_rate = max(SPEECH_RATE, 2 * options.band[1] if options.band else 0)
-    rate = options.rate or min(min_rate, *(info.rate for info in infos))
-    low, high = options.band or (0.0, rate / 2)
-    if not 0 <= low < high:  # resolve_settings will say why
-        return options
-    # The band's width in mels, as Hz at its low end, where the filters are narrowest.
-    width = (MEL_CORNER + low) * math.log((MEL_CORNER + high) / (MEL_CORNER + low))
-    if options.frame is None and options.hop is None:
-        frame = min(seconds / HOPS_PER_CALL * SPEECH_FRAME / SPEECH_HOP, SPEECH_FRAME)
-        frame = max(frame, MIN_SAMPLES / rate, MIN_FREQUENCIES / width)
-        if options.band and MIN_FREQUENCIES / width > max(seconds, SPEECH_FRAME):
-            raise NarrowBandError(
-                f"The band of {low:g}-{high:g} Hz is too narrow to resolve in sounds of "
-                f"{seconds:.2g} s. Give frequencies in Hz, not kHz, or widen the box or --band."
-            )
-        if frame != SPEECH_FRAME:
-            options = replace(options, frame=frame, hop=frame * SPEECH_HOP / SPEECH_FRAME)
-    usual = FrameOptions()
-    if (options.mel_bands, options.mfcc_count) != (usual.mel_bands, usual.mfcc_count):
-        return options
-    # Each filter must span one of a frame's frequencies, which lie 1 / frame apart.
-    resolved = 2 * (options.frame or SPEECH_FRAME) * width - 2
-    bands = max(int(min(resolved, usual.mel_bands)), 2)
-    return replace(options, mel_bands=bands, mfcc_count=min(usual.mfcc_count, bands // 2))
-
-
 def timed_spans(spans: pd.DataFrame) -> pd.DataFrame:
     """With every start and end given, within the file's `seconds`, and rounded but never equal."""
     start = spans.start.fillna(0).round(TIME_DECIMALS)
     end = np.fmin(spans.end, spans.seconds).clip(lower=start + 10**-TIME_DECIMALS)
     return spans.assign(start=start, end=end.round(TIME_DECIMALS))
-
-
-def _joined(*corpora: Corpus) -> tuple[list[Clip], list[AudioInfo]]:
-    clips = [clip for corpus in corpora for clip in corpus.clips]
-    return clips, [info for corpus in corpora for info in corpus.infos]
-
-
-def _above_speech(corpus: Corpus) -> bool:
-    rates = {clip: info.rate for clip, info in zip(corpus.clips, corpus.infos, strict=True)}
-    return energy_above(SPEECH_RATE / 2, rates) is not None
 
 
 def _whole_file(clip: Clip) -> Clip:

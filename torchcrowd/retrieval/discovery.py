@@ -23,7 +23,8 @@ from torchcrowd.evaluation.purity import (
     word_purity,
 )
 from torchcrowd.features.settings import analysis_of
-from torchcrowd.retrieval.corpus import Corpus, choose_band
+from torchcrowd.retrieval.bands import advise_encoder, choose_band, frame_format
+from torchcrowd.retrieval.corpus import Corpus
 
 ENCODER_GAIN = "finds half as much again, and the same word in different speakers"
 PAIRS_DRAWN, PICTURE_MARGIN_SECONDS = 3, 1.0
@@ -60,9 +61,9 @@ def discover_corpus(
     runtime = corpus.runtime
     settings = DiscoveryOptions(**options)
     settings = replace(settings, distance=corpus.distance(settings.distance))
-    form = corpus.frame_format(choose_band(corpus.box, corpus), settings.min_seconds)
+    form = frame_format(corpus, choose_band(corpus.box, corpus), settings.min_seconds)
     phone_table, word_table = corpus.alignments(phones, "phone"), corpus.alignments(words, "word")
-    corpus.advise(ENCODER_GAIN, form.analysis)
+    advise_encoder(corpus, ENCODER_GAIN, form.analysis)
 
     # What is too large is refused, and the rest estimated, before any recording is decoded.
     rate = form.per_second / merge_stride(corpus.settings, form.per_second, settings.min_seconds)

@@ -23,18 +23,17 @@ from torchcrowd.features.frontend import Framing, analysis_rate
 from torchcrowd.features.options import FrameOptions
 from torchcrowd.features.settings import analysis_of, resolve_settings
 from torchcrowd.options import check_range
-from torchcrowd.retrieval.corpus import (
-    Band,
-    Corpus,
+from torchcrowd.retrieval.bands import (
     NarrowBandError,
+    advise_encoder,
     choose_band,
     choose_frames,
-    timed_spans,
+    frame_format,
+    share_bands,
 )
+from torchcrowd.retrieval.corpus import Band, Corpus, timed_spans
 
 ENCODER_GAIN = "finds half as many words again, and up to three times as many from other speakers"
-# Queries share an analysis while each one's box fills this much of its band.
-MIN_SHARE_OF_BAND = 0.5
 # A judged span may hold several hits.
 HITS_PER_SPAN = 3
 # An event's confidence is 1 - cost / chance. Unlike the score, it does not fall when the label
@@ -120,7 +119,7 @@ def search_corpus(
     examples, rescored, new, candidates = map(pd.concat, zip(*parts, strict=True))
     examples = pd.concat([examples, *unresolved]).assign(query=lambda spans: spans.label)
     _report_short(examples, corpus)
-    corpus.advise(ENCODER_GAIN, analyses[-1])
+    advise_encoder(corpus, ENCODER_GAIN, analyses[-1])
 
     known = _known_spans(examples, confirmed.join(rescored[["cost", "score"]]), corpus)
     summary = pd.DataFrame(index=pd.Index([*boxes, *confirmed.label], name="query").unique())
@@ -173,7 +172,7 @@ class _BandSearch:
         queries = _trimmed(given, band)
         self.examples = examples = timed_spans(queries.spans)
         seconds = examples.end - examples.start
-        form = corpus.frame_format(band, seconds.median(), queries)
+        form = frame_format(corpus, band, seconds.median(), queries)
         self.analysis = form.analysis
         max_seconds = (MAX_QUERY_FRAMES - 2) / form.per_second
         if seconds.max() > max_seconds:
@@ -294,21 +293,6 @@ def _events(known: pd.DataFrame, candidates: pd.DataFrame) -> pd.DataFrame:
     found["confidence"] = (1 - found.cost / found.chance).clip(0, 1).round(3)
     events = pd.concat([known.assign(confidence=1.0), found])
     return events.sort_values(["item", "start"], ignore_index=True)
-
-
-def share_bands(boxes: dict[str, Band | None]) -> list[list[str]]:
-    """The queries in groups that one analysis suits, since each costs a pass over the corpus."""
-    groups: list[dict[str, Band]] = []
-    for box, query in sorted((box, query) for query, box in boxes.items() if box):
-        for group in groups:
-            lows, highs = np.transpose([*group.values(), box])
-            if min(highs - lows) >= MIN_SHARE_OF_BAND * (max(highs) - min(lows)):
-                group[query] = box
-                break
-        else:
-            groups.append({query: box})
-    unboxed = [query for query, box in boxes.items() if box is None]
-    return [list(group) for group in (unboxed, *groups) if group]
 
 
 def _trimmed(queries: Corpus, band: FrameOptions) -> Corpus:

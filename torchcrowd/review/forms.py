@@ -25,7 +25,7 @@ from torchcrowd.errors import InputError, listing
 from torchcrowd.evaluation.prediction import stack_traits
 from torchcrowd.events.marks import MATCHED_FILE
 from torchcrowd.options import changed_flags, subset
-from torchcrowd.report.listening.page import Card, Excerpt, Form, choice, slider
+from torchcrowd.report.listening import Card, Excerpt, Form, choice, slider
 from torchcrowd.review.answers import (
     EXAMPLE,
     FILE_SPAN,

@@ -1,6 +1,7 @@
 """A form, which says what is asked about which sounds, as one HTML file that needs no network.
 
-The page holds each clip as an MP3 and a spectrogram, with how far to slow it.
+The page holds each clip as an MP3 and a spectrogram, with how far to slow it. Its markup, style and
+scripts are in listening_page/.
 """
 
 import base64
@@ -348,4 +349,4 @@ def write_form(
 
 
 def _asset(name: str) -> str:
-    return files(__package__).joinpath(name).read_text("utf-8")
+    return files(__package__).joinpath("listening_page", name).read_text("utf-8")

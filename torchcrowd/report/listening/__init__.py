@@ -1,1 +1,0 @@
-"""The page on which people listen and answer, with its template, style and scripts."""
