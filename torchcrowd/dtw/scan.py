@@ -83,7 +83,8 @@ def find_repeats(
     Room is kept for matches between two speakers.
     """
     # The published methods spend their time in tracers that run on the CPU.
-    seconds = scan_seconds(*packed.frames.shape, options) if options.method == "local" else 0.0
+    length, width = packed.frames.shape
+    seconds = scan_seconds(length, width, options) if options.method == "local" else 0.0
     device = resolve_device(device, seconds)
     packed = packed.to(device)
     distance = choose_distance(options.distance, [packed.frames])
