@@ -10,7 +10,7 @@ query's, and reads the float32 products that cuBLAS made for it.
 """
 
 # Triton takes no annotations, and its tuples grow.
-# mypy: disable-error-code="no-untyped-def, assignment, misc"
+# mypy: disable-error-code="no-untyped-def, assignment, var-annotated"
 
 from typing import NamedTuple
 
