@@ -65,7 +65,7 @@ class BirdNet(FeatureSet):
             heard = resample(wave if len(wave) else wave.new_zeros(1), self.rate, BIRDNET_RATE)
             weights = heard.new_tensor([[len(part) / WINDOW] for part in heard.split(WINDOW)])
             rows.append(torch.hstack([weights, weights * embed_windows(self.model, heard)]))
-        return Ragged(torch.cat(rows), list(map(len, rows)))
+        return Ragged.join(rows)
 
     def summarise(self, rows: Ragged) -> Tensor:
         sums = rows.sum()

@@ -173,13 +173,11 @@ class EncoderFrames(FrameAnalysis):
     def _states(self, windows: list[Window], length: int) -> Ragged:
         """The rows that each window fills. A window's last frame covers any shortfall."""
         states = self.encoder([window.samples for window in windows], length)
-        sizes = np.array([len(frames) for frames in states])
-        rows = [
-            first + (window.lead + np.arange(window.rows)).clip(max=size - 1)
-            for window, first, size in zip(windows, sizes.cumsum() - sizes, sizes, strict=True)
-        ]
-        values = torch.cat(states)[torch.as_tensor(np.concatenate(rows), device=states[0].device)]
-        return Ragged(values, [window.rows for window in windows])
+        parts = []
+        for window, frames in zip(windows, states, strict=True):
+            own = frames[window.lead :][: window.rows]
+            parts += [own, frames[-1:].expand(window.rows - len(own), -1)]
+        return Ragged(torch.cat(parts), [window.rows for window in windows])
 
 
 class LevelledFrames(EncoderFrames):

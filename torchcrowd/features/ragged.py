@@ -25,6 +25,12 @@ class Ragged:
     counts: list[int]
     segment_counts: list[int] | None = None
 
+    @classmethod
+    def join(cls, clips: Iterable[Tensor]) -> "Ragged":
+        """The inverse of `split`."""
+        clips = list(clips)
+        return cls(torch.cat(clips), list(map(len, clips)))
+
     @cached_property
     def lengths(self) -> Tensor:
         return torch.tensor(self.counts, device=self.values.device)

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import gelu, linear, scaled_dot_product_attention
+from torch.nn.functional import gelu, linear, pad, scaled_dot_product_attention
 
 from torchcrowd.features.frontend import power_spectrum
 from torchcrowd.features.ragged import Ragged
@@ -62,17 +62,15 @@ def _log_mel(waves: Sequence[Tensor], extractor: Any, multiple: int) -> Ragged:
     after its end.
     """
     size, hop = extractor.n_fft, extractor.hop_length
-    counts = [multiple * -(-len(wave) // (multiple * hop)) for wave in waves]
     silence = waves[0].new_zeros(size + multiple * hop)
-    parts = [part for wave in waves for part in (wave, silence)]
-    signal = Ragged(torch.cat(parts), [len(wave) + len(silence) for wave in waves])
-    frames = Ragged(silence.new_empty(sum(counts), 0), counts)
-    offsets = torch.arange(size, device=silence.device) - size // 2
-    in_clip = (frames.positions()[:, None] * hop + offsets).abs()
-    samples = signal.values[frames.spread(signal.firsts)[:, None] + in_clip]
 
-    power = power_spectrum(samples * torch.hann_window(size, device=silence.device))
-    filters = torch.as_tensor(extractor.mel_filters, dtype=silence.dtype, device=silence.device)
+    def framed(wave: Tensor) -> Tensor:
+        extended = torch.cat([wave[1 : size // 2 + 1].flip(0), wave, silence])
+        return extended.unfold(0, size, hop)[: multiple * -(-len(wave) // (multiple * hop))]
+
+    frames = Ragged.join(map(framed, waves))
+    power = power_spectrum(frames.values * torch.hann_window(size, device=silence.device))
+    filters = power.new_tensor(extractor.mel_filters)
     log_mel = (power @ filters).clamp_min(1e-10).log10()
     peaks = frames.like(log_mel.amax(1, keepdim=True)).max()
     return frames.like((log_mel.maximum(frames.spread(peaks) - 8) + 4) / 4)
@@ -80,13 +78,12 @@ def _log_mel(waves: Sequence[Tensor], extractor: Any, multiple: int) -> Ragged:
 
 def _convolve(convolution: nn.Conv1d, frames: Ragged) -> Ragged:
     """Three taps within each clip, then GELU. As a product, it needs no plan for each length."""
-    stride = convolution.stride[0]
-    positions = frames.positions()[:, None]
-    before = frames.values.roll(1, 0) * (positions > 0)
-    after = frames.values.roll(-1, 0) * (positions < frames.spread(frames.lengths)[:, None] - 1)
-    taps = torch.cat([before[::stride], frames.values[::stride], after[::stride]], dim=1)
-    values = linear(taps, convolution.weight.transpose(1, 2).flatten(1), convolution.bias)
-    return Ragged(gelu(values), [count // stride for count in frames.counts])
+    width, stride = convolution.in_channels, convolution.stride[0]
+    taps = Ragged.join(
+        pad(clip.flatten(), (width, width)).unfold(0, 3 * width, stride * width)
+        for clip in frames.split()
+    )
+    return taps.like(gelu(linear(taps.values, convolution.weight.mT.flatten(1), convolution.bias)))
 
 
 def _attention(frames: Ragged) -> Callable[..., Tensor]:
