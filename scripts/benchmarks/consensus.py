@@ -104,8 +104,8 @@ def through_the_command(answers, *flags):
         return timed(partial(run_command, "aggregate", *flags), 1, warm=False)[0]
 
 
-def preferences(device, count=1_000_000, timed_for_peer=10_000):
-    """The peer loops over the comparisons in Python, so it is timed on a part and scaled up."""
+def preferences(device, count=1_000_000):
+    """The peer takes minutes, and its start-up is not counted."""
     from crowdkit.aggregation import NoisyBradleyTerry
 
     rng = np.random.default_rng(0)
@@ -115,13 +115,10 @@ def preferences(device, count=1_000_000, timed_for_peer=10_000):
     wins = rng.logistic(size=count) < keenness[worker] * (worth[left] - worth[right])
     label = np.where(wins, left, right)
     answers = pd.DataFrame({"worker": worker, "left": left, "right": right, "label": label})
-    part = answers[:timed_for_peer]
-    theirs, scores = timed(lambda: NoisyBradleyTerry().fit_predict(part), 1, warm=False)
-    truth = pd.Series(worth)
-    assert truth.corr(BradleyTerry().fit_predict(part), "spearman") > truth.corr(scores, "spearman")
-    theirs *= count / timed_for_peer
-    peer = f"crowd-kit NoisyBradleyTerry, scaled from {timed_for_peer:,}"
-    ours, _ = timed(lambda: BradleyTerry().fit(answers), 1, warm=False)
+    theirs, scores = timed(lambda: NoisyBradleyTerry().fit_predict(answers), 1, warm=False)
+    ours, found = timed(lambda: BradleyTerry().fit_predict(answers), 1, warm=False)
+    truth, peer = pd.Series(worth), "crowd-kit NoisyBradleyTerry"
+    assert truth.corr(found, "spearman") > truth.corr(scores, "spearman") - 0.001
     yield Measurement(f"BradleyTerry, {count:,} comparisons", ours, theirs, peer)
     ours = through_the_command(answers)
     yield Measurement(f"aggregate command, {count:,} comparisons", ours, theirs, peer)

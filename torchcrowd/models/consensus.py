@@ -521,6 +521,7 @@ class Aggregator(ABC):
         blanks = answers.drop(columns="tie", errors="ignore").isna().any(axis=1)
         refuse_rows(answers, blanks, "an id is missing. Fill it in, or delete the row.")
         self.anchors_ = anchors
+        keep_freed_memory()
         self._fit(answers.assign(annotator=answers.get("annotator", ANONYMOUS)))
         if "annotator" not in answers:
             self.audit_.annotators = self.audit_.annotators[:0]

@@ -261,7 +261,7 @@ def _raters_section(
         *legends,
         *(LEGENDS[column] for column in table.filter(LEGENDS)),
     ]
-    charted = ["noise", "bias"] if "noise" in table else ["accuracy", "keenness", "side"]
+    charted = ["noise", "bias"] if "noise" in table else ["accuracy", "keenness"]
     for column in table.filter(charted):
         ranked = table.sort_values(column, ascending=column == "accuracy")
         caption = f"The {len(table):,} raters, by {column}. The flagged are red."
