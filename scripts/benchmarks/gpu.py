@@ -106,7 +106,10 @@ def em_consensus(device):
 def network_batch(device):
     data = make_classification(20_000, 128, n_informative=20, n_classes=8, random_state=0)
     return fitting(
-        "ParetoEnsemble, 150 networks x 3 folds, 20,000 x 128", ParetoEnsemble(), data, device
+        "ParetoEnsemble, 150 networks x 3 folds, 20,000 x 128",
+        ParetoEnsemble(max_networks=150),
+        data,
+        device,
     )
 
 

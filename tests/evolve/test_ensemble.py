@@ -5,7 +5,9 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from scipy.spatial.distance import cdist
 from sklearn.base import clone
+from sklearn.kernel_ridge import KernelRidge
 from sklearn.model_selection import cross_val_score
 from sklearn.multiclass import OneVsRestClassifier
 from sklearn.svm import SVC
@@ -13,7 +15,7 @@ from sklearn.svm import SVC
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.data.storage import Checkpoint, load_bundle, save_bundle
 from torchcrowd.errors import InputError
-from torchcrowd.evolve.committee import Committee, Fuser, NetworkInputs
+from torchcrowd.evolve.committee import GAMMA, KERNEL_SD, RIDGE, Committee, Fuser, NetworkInputs
 from torchcrowd.evolve.ensemble import NetworkScorer, NetworkSpace, ParetoEnsemble, search_networks
 from torchcrowd.evolve.options import EvolutionOptions
 from torchcrowd.models.networks import Architecture
@@ -70,10 +72,9 @@ def test_the_search_finds_the_true_front_of_a_small_space():
         members, scores, met = search_networks(
             space, scorer, EvolutionOptions(max_networks=300), seed, no_progress
         )
-        assert [member.neurons for member in members] == front.index.tolist() and met < 0.7 * len(
-            everyone
-        )
-        np.testing.assert_allclose(scores, front, atol=2e-5)
+        found = pd.Series(scores, [member.neurons for member in members])
+        np.testing.assert_allclose(found[front.index], front, atol=2e-5)
+        assert met < 0.7 * len(everyone)
 
 
 def test_only_what_the_search_meets_is_trained_and_nothing_twice(monkeypatch, tmp_path):
@@ -128,8 +129,29 @@ def test_the_projection_keeps_a_faint_direction_that_tells_the_classes_apart():
     y = torch.arange(400) % 2
     x = torch.randn(400, 30, generator=torch.Generator().manual_seed(0))
     x[:, 7] = 0.1 * x[:, 7] + y
-    first_input = NetworkInputs.fit(x, torch.eye(2)[y], 3)(x)[:, 0]
-    assert abs(np.corrcoef(first_input, y)[0, 1]) > 0.9
+    discriminants = NetworkInputs.fit(x, torch.eye(2)[y], 5)(x)[:, :3]
+    assert abs(np.corrcoef(discriminants[:, 2], y)[0, 1]) > 0.9
+
+
+def test_the_kernel_discriminants_are_scikit_learns_kernel_ridge():
+    X, y = blobs(200)
+    z = (X - X[:120].mean(0)) / X[:120].var(0).mean() ** 0.5
+    kernel = 1 / (1 + GAMMA * cdist(z, z[:120], "sqeuclidean") / 8)
+    ridge = KernelRidge(RIDGE, kernel="precomputed").fit(kernel[:120], np.eye(4)[y[:120]] - 1 / 4)
+    expected = ridge.predict(kernel)
+    inputs = NetworkInputs.fit(torch.tensor(X[:120]), torch.eye(4)[y[:120]], 9)(torch.tensor(X))
+    np.testing.assert_allclose(
+        inputs[:, :4], KERNEL_SD * expected / expected[:120].std(), atol=0.05
+    )
+
+
+def test_a_few_centres_serve_many_items_with_a_curved_boundary(monkeypatch):
+    monkeypatch.setattr("torchcrowd.evolve.committee.MAX_CENTRES", 60)
+    x = torch.randn(1200, 6, generator=torch.Generator().manual_seed(0))
+    y = (x.norm(dim=1) > x.norm(dim=1).median()).long()
+    projection = NetworkInputs.fit(x[:800], torch.eye(2)[y[:800]], 3)
+    assert len(projection.centres) == 60
+    assert (projection(x[800:])[:, :2].argmax(1) == y[800:]).double().mean() > 0.9
 
 
 def test_vote_and_mean_by_hand():
@@ -174,12 +196,15 @@ def test_changing_the_fusion_equals_fitting_with_it(fitted):
     )
 
 
-def test_the_front_rises_and_one_objective_gives_one_network(fitted):
-    assert len(ParetoEnsemble(network_space="paper", **QUICK).fit(*blobs()).front_) > 1
-    assert (np.diff(fitted.front_["neurons"]) > 0).all() and (
-        np.diff(fitted.front_["accuracy"]) > 0
-    ).all()
+def test_the_papers_front_rises_and_one_objective_gives_one_network():
+    front = ParetoEnsemble(network_space="paper", **QUICK).fit(*blobs()).front_
+    assert len(front) > 1 and (np.diff(front[["neurons", "accuracy"]], axis=0) > 0).all()
     assert len(ParetoEnsemble(optimizer="coevolution", **QUICK).fit(*blobs()).front_) == 1
+
+
+def test_a_wider_network_stays_unless_it_is_clearly_beaten(fitted):
+    assert (np.diff(fitted.front_["neurons"]) > 0).all()
+    assert (np.diff(fitted.front_["accuracy"]) <= 0).any()
 
 
 def test_networks_too_narrow_for_the_classes_are_left_out():

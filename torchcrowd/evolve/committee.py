@@ -19,40 +19,62 @@ from torchcrowd.models.networks import Architecture, PackedNetworks, train_netwo
 from torchcrowd.pca import principal_axes
 
 NEGLIGIBLE_SEPARATION = 1e-5  # as a share of the first discriminant's; less is rounding error
+GAMMA = 0.7
+RIDGE, JITTER = 0.1, 1e-4
+MAX_CENTRES = 1500
+# The kernel discriminants' SD, and a factor on the linear inputs, which would else drown them.
+KERNEL_SD, LINEAR_WEIGHT = 2.0, 0.5
+MIN_VARIANCE = 1e-10  # a discriminant with less is rounding error, and stays small
 INVERSE_TEMPERATURES = (0.05, 100.0)
 MIN_PROBABILITY = 1e-12
 
 
 class NetworkInputs(nn.Module):
-    """Features less `mean` [features], along `axes` [features, inputs]."""
+    """A linear map, `axes` [centres + features, inputs], of a kernel and the features.
 
-    def __init__(self, mean: Tensor, axes: Tensor) -> None:
+    The features count from `mean` [features] in units of `spread`, as the `centres` do. Ensembles
+    of 0.2.0 and before have no centres.
+    """
+
+    def __init__(
+        self, mean: Tensor, axes: Tensor, centres: Tensor | None = None, spread: float = 1.0
+    ) -> None:
         super().__init__()
         self.mean = nn.Buffer(mean)
         self.axes = nn.Buffer(axes)
+        self.centres = nn.Buffer(mean[None][:0] if centres is None else centres)
+        self.spread = spread
 
     @classmethod
     def fit(cls, x: Tensor, targets: Tensor, inputs: int) -> Self:
-        """The classes - 1 linear discriminants, then principal components.
+        """Each class's kernel discriminant, classes - 1 linear ones, then principal components.
 
         Axes that the data lack are zero. The discriminants hold what is spread thinly over many
-        features: on speech emotion they are worth two points.
+        features, or curved, which so small a network does not find by itself.
         """
+        x, targets = x.double(), targets.double()
         mean = x.mean(0)
         spread = float((x - mean).square().mean().sqrt())
         if not spread:
             return cls(mean, x.new_zeros(x.shape[1], inputs))
         centred = (x - mean) / spread
+        centres = centred[np.random.default_rng(0).permutation(len(x))[:MAX_CENTRES]]
+        curved = _kernel_discriminants(centred, centres, targets)
         squares, axes = principal_axes(centred)
-        discriminants = axes @ _discriminant_axes(centred @ axes, targets, x.shape[1])
-        count = inputs - discriminants.shape[1]
+        straight = axes @ _discriminant_axes(centred @ axes, targets, x.shape[1])
+        count = inputs - curved.shape[1] - straight.shape[1]
         # Of variance 1 on average.
         components = axes[:, :count] / (squares[:count].mean() / len(x)).sqrt()
-        kept = torch.cat([discriminants, components], 1) / spread
-        return cls(mean, pad(kept, (0, inputs - kept.shape[1])))
+        kept = torch.block_diag(curved, LINEAR_WEIGHT * torch.cat([straight, components], 1))
+        return cls(mean, pad(kept, (0, inputs - kept.shape[1])), centres, spread)
 
     def forward(self, x: Tensor) -> Tensor:
-        return (x.to(self.mean) - self.mean) @ self.axes
+        centred = (x.to(self.mean) - self.mean) / self.spread
+        inputs = []
+        for rows in batch_slices(x.shape[0], 32 * len(self.axes), x.device):
+            terms = torch.cat([_kernel(centred[rows], self.centres), centred[rows]], 1)
+            inputs.append(terms @ self.axes)
+        return torch.cat(inputs)
 
 
 class Committee(nn.Module):
@@ -70,7 +92,7 @@ class Committee(nn.Module):
     ) -> Self:
         """Project `x` [items, features] to that many `inputs`, and train the members on them."""
         projection = NetworkInputs.fit(x, targets, inputs)
-        projected = projection(x)
+        projected = projection(x).float()
         noise = training_noise(projected, max(member.iterations for member in members), seed)
         networks, steps = start_training(members, projected[None], targets[None], noise, seed)
         for _ in steps:
@@ -90,6 +112,7 @@ class Committee(nn.Module):
             "members": self.networks.members,
             "weights": dict(self.networks.state_dict()),
             "seed": self.seed,
+            "spread": self.projection.spread,
             **self.projection.state_dict(),
         }
 
@@ -99,7 +122,10 @@ class Committee(nn.Module):
         weights = state["weights"]
         networks = PackedNetworks(members, weights["hidden"].shape[2], weights["output"].shape[1])
         networks.load_state_dict(weights, assign=True)  # in their stored precision
-        return cls(NetworkInputs(state["mean"], state["axes"]), networks, state["seed"])
+        projection = NetworkInputs(
+            state["mean"], state["axes"], state.get("centres"), state.get("spread", 1.0)
+        )
+        return cls(projection, networks, state["seed"])
 
 
 @dataclass(frozen=True)
@@ -216,6 +242,30 @@ def start_training(
         networks = PackedNetworks([*members] * len(x), x.shape[2], targets.shape[2], seed)
     networks.to(x.device)
     return networks, train_networks(networks, x, targets, noise)
+
+
+def _kernel(x: Tensor, centres: Tensor) -> Tensor:
+    """[items, centres]: Cauchy's kernel, whose long tail spares it the RBF's search for a width."""
+    return 1 / (1 + GAMMA / x.shape[1] * torch.cdist(x, centres).square())
+
+
+def _kernel_discriminants(x: Tensor, centres: Tensor, targets: Tensor) -> Tensor:
+    """[centres, classes]: kernel ridge regression of the `targets`, scaled to `KERNEL_SD`.
+
+    It is exact if every item is a centre, and otherwise as in Nyström.
+    """
+    targets = targets - targets.mean(0)
+    scatter = x.new_zeros(len(centres), len(centres))
+    cross = x.new_zeros(len(centres), targets.shape[1])
+    for rows in batch_slices(len(x), 32 * len(centres), x.device):
+        kernel = _kernel(x[rows], centres)
+        scatter += kernel.T @ kernel
+        cross += kernel.T @ targets[rows]
+    penalty = RIDGE * _kernel(centres, centres)
+    penalty.diagonal().add_(JITTER)
+    weights = torch.linalg.solve(scatter + penalty, cross)
+    variance = (weights * (scatter @ weights)).sum() / targets.numel()
+    return weights * KERNEL_SD / variance.clamp_min(MIN_VARIANCE).sqrt()
 
 
 def _discriminant_axes(x: Tensor, targets: Tensor, features: int) -> Tensor:

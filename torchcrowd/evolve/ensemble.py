@@ -55,7 +55,9 @@ STANDARD_ERRORS = 2  # that a member's accuracy may be below the best
 
 @estimator
 class ParetoEnsemble(TwoStageClassifier, EvolvedEstimator):
-    """Searches one-hidden-layer networks by inner cross-validation, and fuses the Pareto front.
+    """Searches one-hidden-layer networks by inner cross-validation, and fuses the best.
+
+    Those are the best of each width, unless clearly beaten; in the paper's space, the Pareto front.
 
     The search's parameters are described in `EvolutionOptions`, and `class_weight` and `scale` in
     `CrowdSoftmax`. With a `checkpoint` file, an interrupted `fit` goes on from its last generation,
@@ -96,21 +98,15 @@ class ParetoEnsemble(TwoStageClassifier, EvolvedEstimator):
         members, accuracy, self.evaluations_ = search_networks(
             space, scorer, options, seed, progress
         )
-        if options.network_space == "wide":
-            # The front starts with networks too narrow to tell the classes apart, which only blur
-            # the others.
-            best = accuracy.max()
-            standard_error = np.sqrt(max(best * (1 - best), 0) / len(truth.rated))
-            is_kept = accuracy >= best - STANDARD_ERRORS * standard_error
-            members = list(compress(members, is_kept))
-            accuracy = accuracy[is_kept]
-        self.front_ = pd.DataFrame(members).assign(accuracy=accuracy)
+        is_kept = _worth_fusing(accuracy, options, len(truth.rated))
+        members = list(compress(members, is_kept))
+        self.front_ = pd.DataFrame(members).assign(accuracy=accuracy[is_kept])
 
         committee = Committee.fit(members, x[truth.rated], truth.targets, space.inputs[-1], seed)
         with torch.no_grad():
             self._held_outputs = committee(x)  # right for unrated items; the others are replaced
         for split, outputs in zip(splits, scorer.held_outputs(members), strict=True):
-            self._held_outputs[..., split.held] = outputs.double()
+            self._held_outputs[..., split.held] = outputs[..., : len(split.held)].double()
         return self._fuse(committee)
 
     def with_fusion(self, fusion: Fusion) -> Self:
@@ -168,7 +164,7 @@ class NetworkSpace(NamedTuple):
     def of(cls, options: EvolutionOptions, rank: int, classes: int) -> Self:
         """`rank` is the most principal components that the data have."""
         components = {min(round(share * options.max_inputs), rank) for share in COMPONENT_SHARES}
-        inputs = [classes - 1 + count for count in sorted(components)]
+        inputs = [2 * classes - 1 + count for count in sorted(components)]
         decays = set(map(float, options.weight_decays))
         if options.network_space == "paper":
             return cls(
@@ -220,7 +216,7 @@ class NetworkScorer:
         self.checkpoint = checkpoint
         training, held = [], []
         for split in splits:
-            inputs = NetworkInputs.fit(x[split.train], split.targets, space.inputs[-1])(x)
+            inputs = NetworkInputs.fit(x[split.train], split.targets, space.inputs[-1])(x).float()
             training.append(inputs[split.train])
             held.append(inputs[split.held])
         # Shorter folds are padded with items whose targets are zero.
@@ -261,16 +257,16 @@ class NetworkScorer:
         }
 
     @torch.no_grad()
-    def held_outputs(self, members: Sequence[Architecture]) -> list[Tensor]:
-        """For each fold, probabilities [members, classes, held items]."""
-        networks, steps, held_x = self._start(members)
-        for _ in steps:
-            pass
-        by_fold = networks(held_x).softmax(1).split(len(members))
-        return [
-            outputs[..., : len(split.held)]
-            for outputs, split in zip(by_fold, self.splits, strict=True)
-        ]
+    def held_outputs(self, members: list[Architecture]) -> Tensor:
+        """Probabilities [folds, members, classes, held items, padded to the longest fold]."""
+        outputs: dict[Architecture, Tensor] = {}
+        for pack in self._packs(members):
+            networks, steps, held_x = self._start(pack)
+            for _ in steps:
+                pass
+            by_member = networks(held_x).softmax(1).unflatten(0, (-1, len(pack))).unbind(1)
+            outputs.update(zip(pack, by_member, strict=True))
+        return torch.stack([outputs[member] for member in members], 1)
 
     def _start(
         self, members: Sequence[Architecture]
@@ -331,7 +327,7 @@ def search_networks(
     seed: int,
     progress: Progress,
 ) -> tuple[list[Architecture], np.ndarray, int]:
-    """The Pareto front, narrowest first; its accuracy; and the number of networks met."""
+    """The best network of each width, narrowest first; their accuracy; and how many were met."""
 
     def objective(genomes: np.ndarray) -> np.ndarray:
         members = space.decode(genomes)
@@ -343,12 +339,24 @@ def search_networks(
     history = run_search(
         objective, first, options, seed=seed, budget=options.max_networks, progress=progress
     )
-    met = space.decode(history.genomes)
+    met = dict(zip(space.decode(history.genomes), 1 - history.costs[:, 0], strict=True))
     # On easy data many networks tie, and a barely trained one owes its place to luck: take the
     # longest trained.
-    ties = (history.costs == history.costs[history.front[::-1], None]).all(-1)
-    front = np.where(ties, [member.iterations for member in met], -1).argmax(1)
-    return [met[row] for row in front], 1 - history.costs[front, 0], len(set(met))
+    best_last = sorted(met, key=lambda member: (met[member], member.iterations))
+    members = sorted({member.neurons: member for member in best_last}.values())
+    return members, np.array([met[member] for member in members]), len(met)
+
+
+def _worth_fusing(accuracy: np.ndarray, options: EvolutionOptions, items: int) -> np.ndarray:
+    """A mask of the networks, narrowest first, whose `accuracy` was measured on so many items."""
+    if options.optimizer == "coevolution":
+        return np.arange(len(accuracy)) == accuracy.argmax()
+    if options.network_space == "paper":  # the Pareto front
+        return np.diff(np.maximum.accumulate(accuracy), prepend=-1) > 0
+    # The strict front drops a wide network for a narrow one that was lucky, and keeps those too
+    # narrow to tell the classes apart.
+    best = accuracy.max()
+    return accuracy >= best - STANDARD_ERRORS * np.sqrt(max(best * (1 - best), 0) / items)
 
 
 def gene_bits(sizes: Sequence[int]) -> list[int]:

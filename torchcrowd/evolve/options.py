@@ -54,7 +54,7 @@ class GeneticOptions(Options):
     max_iterations: int = option(200, "Longest training that --model ensemble tries.", (2, 10_000))
     max_inputs: int = option(
         128,
-        "Most principal components that --model ensemble reads, beside the linear discriminants.",
+        "Most principal components that --model ensemble reads, beside the discriminants.",
         (1, inf),
     )
     weight_decays: list[float] = option(
@@ -68,7 +68,7 @@ class GeneticOptions(Options):
         "fewer of those, and adds the learning rate, input noise and the number of inputs.",
     )
     max_networks: int = option(
-        150,
+        100,
         "--model ensemble stops before --generations once it has scored this many networks.",
         (1, inf),
     )

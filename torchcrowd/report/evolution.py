@@ -73,16 +73,15 @@ def feature_frequency(
 def ensemble_sections(ensemble: ParetoEnsemble) -> list[Section]:
     front = ensemble.front_
     figure, axes = new_figure()
-    axes.step(front["neurons"], front["accuracy"], "o-", where="post", markersize=4)
+    axes.plot(front["neurons"], front["accuracy"], "o-", markersize=4)
     axes.set(xlabel="hidden neurons", ylabel="inner accuracy")
     outcome = "kept the most accurate"
     if len(front) > 1:
         outcome = (
-            f"kept {len(front)} that no other beat in both accuracy and width, joined "
-            f"{FUSIONS[ensemble.fusion]}"
+            f"kept {len(front)}, each the best of its width, joined {FUSIONS[ensemble.fusion]}"
         )
     summary = f"{ensemble.optimizer} compared {ensemble.evaluations_:,} networks and {outcome}."
-    picture = Picture(figure, "The Pareto front")
+    picture = Picture(figure, "The networks kept")
     return [Section("Network ensemble", [summary, OPTIMISM, picture, Tabular(front)])]
 
 
