@@ -19,7 +19,7 @@ from torchcrowd.models.networks import Architecture, PackedNetworks, train_netwo
 from torchcrowd.pca import principal_axes
 
 NEGLIGIBLE_SEPARATION = 1e-5  # as a share of the first discriminant's; less is rounding error
-GAMMA = 0.7
+GAMMA = 0.7  # the kernel is 1 / (1 + GAMMA x the mean squared difference of two items)
 RIDGE, JITTER = 0.1, 1e-4
 MAX_CENTRES = 1500
 # The kernel discriminants' SD, and a factor on the linear inputs, which would else drown them.

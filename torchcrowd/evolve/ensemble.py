@@ -1,4 +1,4 @@
-"""An ensemble of the networks that best trade accuracy against width, and the search for them.
+"""An ensemble of the most accurate networks of each width, and the search for them.
 
 Each generation's new networks are trained together, on all inner folds at once.
 """
