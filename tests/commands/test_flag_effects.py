@@ -54,7 +54,7 @@ def test_max_inputs_bounds_what_the_networks_read(command, table):
         )
         return pd.read_csv(run / "networks.csv").inputs.max()
 
-    discriminants = 2
+    discriminants = 3 + 2  # by the kernel, and linear
     assert most_inputs(1) <= 1 + discriminants < most_inputs(24)
 
 
