@@ -276,6 +276,7 @@ def test_graders_and_detectors_learn_from_raw_marks(study, command, tmp_path):
     (ratings,) = train(TrainOptions(audio=tmp_path / "marks.csv", **flags)).dataset.traits.values()
     assert (len(ratings), len(ratings.item)) == (len(events), events.marks.sum())
 
+    assert "to aggregate" in command("train", labels="marks.csv", gold="marks.csv", refused=True)
     grader = command("train", labels="marks.csv", **flags | {"sets": "mfcc"})
     assert pd.read_csv(grader / "consensus.csv")["item"].tolist() == events["item"].tolist()
     assert "time marks are matched" in (grader / "methods.txt").read_text()

@@ -21,6 +21,7 @@ from torchcrowd.data.spans import BOX_COLUMNS, as_manifest, overlaps
 from torchcrowd.data.tables import write_table
 from torchcrowd.errors import InputError, listing
 from torchcrowd.events.scoring import MIN_IOU, best_pairs, middles, score_events
+from torchcrowd.options import changed_flags
 from torchcrowd.raters.agreement import measure_agreement, ratio_score
 from torchcrowd.raters.audit import AnswerAudit
 from torchcrowd.raters.base import confusion_counts, softmax_, tally, to_shares_, vote_shares
@@ -210,6 +211,11 @@ def with_matched_marks(
     is_usable_as_it_is = ("item" in rows or not in_labels) and not (detect and is_shared)
     if is_usable_as_it_is and are_clips(rows):
         return options
+    if {"gold", "anchors"} & set(changed_flags(options)):
+        raise InputError(
+            "Raw marks have no items for --gold or --anchors to name. Give all of them to "
+            "aggregate, and train on its consensus.csv."
+        )
     fit = TimeMarks(options).fit_rows(rows)
     notes += f"The marks match into {len(fit.consensus_):,} events.", *fit.audit_.notes
     for note in notes:
