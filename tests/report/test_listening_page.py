@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import random
+from importlib import resources
 
 import numpy as np
 import pandas as pd
@@ -734,6 +735,19 @@ def test_any_sequence_of_actions_leaves_the_answers_of_a_plain_dictionary(
                 saved[row[asked], row.get("trait", "")] = answer
             assert {key: answer for key, answer in saved.items() if answer} == given
         assert left(tab) == sum(any((key, trait) not in given for trait in traits) for key in ids)
+
+
+def test_storage_works_however_early_the_script_runs(visit, tmp_path):
+    """With no markup before it, the script often outruns a busy Chromium."""
+    script = (resources.files("torchcrowd.report") / "listening_page/answers.js").read_text("utf-8")
+    count = 'storage.set(["visits"], (storage.get("visits") ?? 0) + 1);'
+    (tmp_path / "listen.html").write_text(
+        f'<script type="application/json" id="form">{{}}</script><script>{script}{count}</script>'
+    )
+    tab = visit(tmp_path)
+    for _ in range(39):
+        tab.reload()
+    assert tab.evaluate("storage.get('visits')") == 40
 
 
 @pytest.fixture(scope="module")

@@ -5,6 +5,10 @@ const form = JSON.parse(document.getElementById("form").textContent);
 const CANNOT_TELL = null; // an unanswered question has no value at all
 const DROPPED = false; // in place of a group's name
 
+// If a local file opens localStorage before Chromium's main process knows of the page, it silently gets an empty one that
+// keeps nothing. Making an object URL waits for that process.
+URL.revokeObjectURL(URL.createObjectURL(new Blob()));
+
 // localStorage, or memory where a browser refuses it. A key is a list that begins with the page's id.
 const storage = {
   unstored: new Map(),
