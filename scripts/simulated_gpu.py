@@ -174,7 +174,6 @@ def simulated_gpu():
             stack.enter_context(mock.patch(name, new=lambda *_, answer=answer: answer))
         for user in ("torchcrowd.devices", "torchcrowd.runs.runner"):
             stack.enter_context(mock.patch(f"{user}.gpu_allocations", new=lambda: mode.launches))
-        stack.enter_context(mock.patch.object(devices, "_replays", new=lambda *_: ()))
         stack.callback(devices.gpu_fault.cache_clear)
         devices.gpu_fault.cache_clear()
         yield stack.enter_context(mode)

@@ -3,7 +3,7 @@
 import re
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import cache
@@ -162,45 +162,8 @@ def reduced_precision(device: torch.device) -> AbstractContextManager:
     return nullcontext()
 
 
-def repeated(steps: Sequence[Callable[[], None]], device: torch.device) -> Iterator[None]:
-    """Take all `steps` for each item asked for. A GPU replays a recording of them, side by side.
-
-    So a step must keep all its state in tensors, change them in place, and never wait for the GPU.
-    """
-    while True:
-        for step in steps:
-            step()
-        yield
-        # Libraries and optimisers have now set themselves up, which cannot be recorded.
-        if device.type == "cuda":
-            yield from _replays(steps, own_device(device))
-
-
-def _replays(steps: Sequence[Callable[[], None]], device: torch.device) -> Iterator[None]:
-    graph = torch.cuda.CUDAGraph()
-    trunk, *branches = (_stream(device, k) for k in range(1 + len(steps)))
-    with _PRECISION_LOCK, torch.cuda.graph(graph, None, trunk, "thread_local"):
-        for step, branch in zip(steps, branches, strict=True):
-            branch.wait_stream(trunk)
-            with torch.cuda.stream(branch):
-                step()
-        for branch in branches:
-            trunk.wait_stream(branch)
-    while True:
-        graph.replay()
-        yield
-
-
-@cache
-def _stream(device: torch.device, number: int) -> torch.cuda.Stream:
-    """They are kept, since cuBLAS keeps a workspace for each."""
-    return torch.cuda.Stream(device)
-
-
 def batch_slices(count: int, bytes_each: int, device: torch.device) -> list[slice]:
     """Cut `count` pieces of work into batches that fit the budget; a batch holds at least one."""
-    if torch.compiler.is_exporting():  # the count is not yet known
-        return [slice(None)]
     size = max(1, memory_budget(device) // max(1, bytes_each))
     return [slice(start, min(start + size, count)) for start in range(0, count, size)]
 

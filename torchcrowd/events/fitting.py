@@ -14,7 +14,6 @@ from torch.nn.functional import binary_cross_entropy_with_logits, pad, softplus
 
 from torchcrowd.data.audio import Clip, stream_clip
 from torchcrowd.data.storage import Checkpoint
-from torchcrowd.devices import repeated
 from torchcrowd.events.network import BANDS, MARGIN, CallDetector, propose, stream_levels
 from torchcrowd.features.frontend import FrequencyMasking
 from torchcrowd.parallel import Progress
@@ -193,12 +192,12 @@ def fit_together(
     for tensor, saved in zip(state, checkpoint.load() or [], strict=False):
         tensor.copy_(saved)
     device, total, saved_at = fits[0].device, fits[0].steps, time.monotonic()
-    stepping = repeated([fit.step for fit in fits], device)
     for done in range(int(fits[0].done), total, ROUND_STEPS):
         progress(stage, done, total)
         with seeded(seed * total + done, device):
             for _ in range(min(ROUND_STEPS, total - done)):
-                next(stepping)
+                for fit in fits:
+                    fit.step()
         if done + ROUND_STEPS >= total or time.monotonic() > saved_at + SAVING_SECONDS:
             checkpoint.save(state)
             saved_at = time.monotonic()

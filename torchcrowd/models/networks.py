@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from torchcrowd.devices import reduced_precision, repeated
+from torchcrowd.devices import reduced_precision
 
 # The first layer has many inputs, so its steps must be the smaller ones.
 HIDDEN_RATE, OUTPUT_RATE = 0.02, 0.1
@@ -102,16 +102,13 @@ def train_networks(
 
     hidden, *others = weights = list(networks.parameters())
     layers = [{"params": [hidden], "lr": HIDDEN_RATE}, {"params": others, "lr": OUTPUT_RATE}]
-    optimizer = torch.optim.Adam(layers, betas=MOMENTUM, fused=True, capturable=x.is_cuda)
+    optimizer = torch.optim.Adam(layers, betas=MOMENTUM, fused=True)
     previous = [weight.detach().clone() for weight in weights]
-    noise_rows = torch.arange(items, device=x.device)
-    step = noise_rows[:1]  # the first row that a step reads is its number
-
-    def take_step() -> None:
+    for step in range(steps):
         optimizer.zero_grad()
         with torch.enable_grad(), reduced_precision(x.device):
             if is_noisy:
-                step_noise = noise[noise_rows].expand_as(x)
+                step_noise = noise[step : step + items].expand_as(x)
                 logits = networks(torch.cat([x, step_noise], 2), noise_sd)
             else:
                 logits = networks(x)
@@ -125,8 +122,5 @@ def train_networks(
             optimizer.step()
             # Adam has one rate for all: rescale its step.
             for weight, before in zip(weights, previous, strict=True):
-                weight.copy_(before.lerp_(weight, rates[step][0]))
-        noise_rows.add_(1)
-
-    for taken, _ in zip(range(steps), repeated([take_step], x.device), strict=False):
-        yield taken + 1
+                weight.copy_(before.lerp_(weight, rates[step]))
+        yield step + 1
