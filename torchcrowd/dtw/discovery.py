@@ -37,7 +37,7 @@ from torchcrowd.errors import InputError
 from torchcrowd.parallel import Progress, no_progress
 from torchcrowd.pca import principal_axes
 
-# A passage is about this much of one recording's speech, and is taken to have one speaker.
+# A passage is up to this much of one recording's speech, and is taken to have one speaker.
 PASSAGE_SECONDS = 4.0
 PROBE_FRAMES, MIN_PASSAGES = 512, 40
 # The count need not be right: the room is kept for passages that sound unlike one another.
@@ -172,27 +172,20 @@ def number_groups(groups: Sequence[Any] | None, recordings: int) -> np.ndarray:
 def frame_speakers(
     packed: PackedFrames, items: np.ndarray, groups: np.ndarray, rate: float, seed: int
 ) -> np.ndarray:
-    """A speaker's number for each frame; a separator has that of the frame before it.
+    """A speaker's number for each frame.
 
     `items` is each segment's recording, and `groups` each recording's number, or -1. The voices of
     those without one are guessed, and count as further speakers.
     """
+    recording = items[packed.segment_at(np.arange(len(packed)))]
+    speakers = np.where(groups < 0, groups.max() + 1, groups)[recording]
     spoken = packed.positions()
-    recording = items[packed.segment_at(spoken)]
-    speakers = groups[recording]
-    unknown = speakers < 0
-    if unknown.any():
-        passages = _passages(recording[unknown], PASSAGE_SECONDS * rate)
-        voices = _guess_voices(packed.frames.cpu(), spoken[unknown], passages, seed)
-        speakers[unknown] = groups.max() + 1 + voices[passages]
-    return speakers[(spoken.searchsorted(np.arange(len(packed)), "right") - 1).clip(0)]
-
-
-def _passages(recording: np.ndarray, size: float) -> np.ndarray:
-    """Each frame's passage. A recording is cut into equal parts of about `size` frames."""
-    lengths = np.bincount(recording)[recording]
-    part = rank_in_group(recording) * np.maximum(lengths // size, 1) // lengths
-    return pd.factorize(recording * len(recording) + part)[0]
+    unknown = spoken[groups[recording[spoken]] < 0]
+    turn = rank_in_group(recording[unknown]) // (PASSAGE_SECONDS * rate)
+    passages, distinct = pd.factorize(recording[unknown] * len(packed) + turn)
+    if len(distinct) >= MIN_PASSAGES:
+        speakers[unknown] += _guess_voices(packed.frames.cpu(), unknown, passages, seed)[passages]
+    return speakers
 
 
 def _guess_voices(
@@ -203,9 +196,6 @@ def _guess_voices(
     A passage is described by how near it comes to each of some random frames. Whatever the words,
     it comes nearest to its own speaker's, even after its mean has been removed.
     """
-    count = passages[-1] + 1
-    if count < MIN_PASSAGES:
-        return np.zeros(count, np.int64)
     from scipy.cluster.vq import kmeans, vq  # 0.1 s, which a corpus with speakers need not spend
 
     probes = normalize(frames[np.random.default_rng(seed).choice(positions, PROBE_FRAMES)])
@@ -323,13 +313,9 @@ class _Clusters:
         ends, means = cheapest_ends(
             self.rows, self.templates[sought], columns, 0 * sought, self.rules, HITS_PER_TERM
         )
-        close = means <= MERGE_SHARE * self.extend
-        order = np.argsort(means[close], kind="stable")
-        terms, ends, means = (
-            sought[close.nonzero()[0][order]],
-            ends[close][order],
-            means[close][order],
-        )
+        close = np.count_nonzero(means <= MERGE_SHARE * self.extend)
+        best = np.unravel_index(means.argsort(None, "stable")[:close], means.shape)
+        terms, ends, means = sought[best[0]], ends[best], means[best]
 
         earliest = (ends - 2 * self.lengths[terms]).clip(packed.starts[packed.segment_at(ends - 1)])
         boxes = np.column_stack([self.templates[terms], earliest, ends])
