@@ -249,7 +249,7 @@ def _normalise_in_place(
     window, prior = seconds * frames_per_second, PRIOR_SECONDS * frames_per_second
     for frames, mask in masked:
         if len(frames):
-            _subtract_sliding_mean(frames, mask, window, mean, prior)
+            _subtract_sliding_mean(frames.sub_(mean), mask, window, prior)
     variance = moment(2)
     sd = torch.where(variance > MIN_SD**2, variance.sqrt(), 1)
     for frames in sequences:
@@ -257,20 +257,21 @@ def _normalise_in_place(
     return sd
 
 
-def _subtract_sliding_mean(
-    frames: Tensor, speech: np.ndarray, window: float, corpus_mean: Tensor, prior: float
-) -> None:
-    """That of the nearest `window` frames of speech, and `prior` frames of the corpus's mean."""
+def _subtract_sliding_mean(frames: Tensor, speech: np.ndarray, window: float, prior: float) -> None:
+    """That of the nearest `window` frames of speech, and `prior` frames of zeros.
+
+    The frames must be centred, which also keeps their running sums precise in float32.
+    """
     spoken = np.r_[0, speech.cumsum()][even_edges(len(speech), STEP)]
     lowest = ((spoken[:-1] + spoken[1:] - window) / 2).clip(0, max(spoken[-1] - window, 0))
     first = spoken.searchsorted(lowest, "right") - 1
     last = spoken.searchsorted(lowest + window).clip(max=len(spoken) - 1)
 
-    # Pauses are added to row 0, which cancels in every difference.
     steps = torch.as_tensor((np.arange(len(speech)) // STEP + 1) * speech, device=frames.device)
     sums = frames.new_zeros(len(spoken), frames.shape[1]).index_add_(0, steps, frames)
-    sums = sums.cumsum(0, dtype=torch.float64)
-    means = sums[last].sub_(sums[first]).float() + prior * corpus_mean
+    sums[0] = 0  # it took the pauses
+    sums.cumsum_(0)
+    means = sums[last].sub_(sums[first])
     means /= frames.new_tensor(spoken[last] - spoken[first] + prior)[:, None]
     for offset in range(STEP):
         part = frames[offset::STEP]
