@@ -4,6 +4,7 @@ These are seeds grown by local alignment, and three published tracers. Each retu
 row, end row, first column, end column), some of which may overlap.
 """
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -132,15 +133,16 @@ def find_seeds(
 ) -> np.ndarray:
     """The best later matches in `across`, under T2, of windows that start in `down[:height]`.
 
-    `across` starts `shift` frames after `down`. Windows tile each segment, and the last ends with
-    it. A seed's box assumes that both sides run at one speed.
+    `across` starts `shift` frames after `down`. Windows are spread evenly over each segment. A
+    seed's box assumes that both sides run at one speed.
     """
     size, rules = criteria.window, criteria.rules
     tops = [
-        min(top, end - size)
+        top
         for start, end in zip(down.starts, down.ends, strict=True)
         if end - start >= size
-        for top in range(start, min(end, height), size)
+        for top in np.linspace(start, end - size, math.ceil((end - start) / size), dtype=int)
+        if top < height
     ]
     if not tops:
         return np.zeros(0, MATCH)
