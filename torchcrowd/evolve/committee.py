@@ -19,7 +19,7 @@ from torchcrowd.models.networks import Architecture, PackedNetworks, train_netwo
 from torchcrowd.pca import principal_axes
 
 NEGLIGIBLE_SEPARATION = 1e-5  # as a share of the first discriminant's; less is rounding error
-GAMMA = 0.7  # the kernel is 1 / (1 + GAMMA x the mean squared difference of two items)
+GAMMA = 0.7  # the kernel is 1 / (1 + GAMMA x squared distance / total variance)
 RIDGE, JITTER = 0.1, 1e-4
 MAX_CENTRES = 1500
 # The kernel discriminants' SD, and a factor on the linear inputs, which would else drown them.
@@ -32,18 +32,15 @@ MIN_PROBABILITY = 1e-12
 class NetworkInputs(nn.Module):
     """A linear map, `axes` [centres + features, inputs], of a kernel and the features.
 
-    The features count from `mean` [features] in units of `spread`, as the `centres` do. Ensembles
-    of 0.2.0 and before have no centres.
+    The features count from `mean` [features], as the `centres` do. Ensembles of 0.2.0 and before
+    have no centres.
     """
 
-    def __init__(
-        self, mean: Tensor, axes: Tensor, centres: Tensor | None = None, spread: float = 1.0
-    ) -> None:
+    def __init__(self, mean: Tensor, axes: Tensor, centres: Tensor | None = None) -> None:
         super().__init__()
         self.mean = nn.Buffer(mean)
         self.axes = nn.Buffer(axes)
         self.centres = nn.Buffer(mean[None][:0] if centres is None else centres)
-        self.spread = spread
 
     @classmethod
     def fit(cls, x: Tensor, targets: Tensor, inputs: int) -> Self:
@@ -54,22 +51,23 @@ class NetworkInputs(nn.Module):
         """
         x, targets = x.double(), targets.double()
         mean = x.mean(0)
-        spread = float((x - mean).square().mean().sqrt())
+        centred = x - mean
+        spread = centred.square().mean().sqrt()
         if not spread:
             return cls(mean, x.new_zeros(x.shape[1], inputs))
-        centred = (x - mean) / spread
         centres = centred[np.random.default_rng(0).permutation(len(x))[:MAX_CENTRES]]
         curved = _kernel_discriminants(centred, centres, targets)
-        squares, axes = principal_axes(centred)
+        squares, axes = principal_axes(centred / spread)
+        axes = axes / spread
         straight = axes @ _discriminant_axes(centred @ axes, targets, x.shape[1])
         count = inputs - curved.shape[1] - straight.shape[1]
         # Of variance 1 on average.
         components = axes[:, :count] / (squares[:count].mean() / len(x)).sqrt()
         kept = torch.block_diag(curved, LINEAR_WEIGHT * torch.cat([straight, components], 1))
-        return cls(mean, pad(kept, (0, inputs - kept.shape[1])), centres, spread)
+        return cls(mean, pad(kept, (0, inputs - kept.shape[1])), centres)
 
     def forward(self, x: Tensor) -> Tensor:
-        centred = (x.to(self.mean) - self.mean) / self.spread
+        centred = x.to(self.mean) - self.mean
         inputs = []
         for rows in batch_slices(x.shape[0], 32 * len(self.axes), x.device):
             terms = torch.cat([_kernel(centred[rows], self.centres), centred[rows]], 1)
@@ -112,7 +110,6 @@ class Committee(nn.Module):
             "members": self.networks.members,
             "weights": dict(self.networks.state_dict()),
             "seed": self.seed,
-            "spread": self.projection.spread,
             **self.projection.state_dict(),
         }
 
@@ -122,9 +119,7 @@ class Committee(nn.Module):
         weights = state["weights"]
         networks = PackedNetworks(members, weights["hidden"].shape[2], weights["output"].shape[1])
         networks.load_state_dict(weights, assign=True)  # in their stored precision
-        projection = NetworkInputs(
-            state["mean"], state["axes"], state.get("centres"), state.get("spread", 1.0)
-        )
+        projection = NetworkInputs(state["mean"], state["axes"], state.get("centres"))
         return cls(projection, networks, state["seed"])
 
 
@@ -246,7 +241,8 @@ def start_training(
 
 def _kernel(x: Tensor, centres: Tensor) -> Tensor:
     """[items, centres]: Cauchy's kernel, whose long tail spares it the RBF's search for a width."""
-    return 1 / (1 + GAMMA / x.shape[1] * torch.cdist(x, centres).square())
+    variance = centres.square().sum(1).mean()
+    return 1 / (1 + GAMMA / variance * torch.cdist(x, centres).square())
 
 
 def _kernel_discriminants(x: Tensor, centres: Tensor, targets: Tensor) -> Tensor:
