@@ -30,7 +30,7 @@ TABLES = {
     NETWORKS: ("Network ensembles", "table4.csv", "networks fused"),
 }
 # `size` counts the features or networks kept; `inner` is the accuracy that was maximised.
-COLUMNS = ("table", "method", "probabilities", "size", "inner")
+COLUMNS = ("set", "table", "method", "probabilities", "size", "inner")
 CAPTION = (
     "low to high is a 95% interval. inner_accuracy is what each search maximised, and is "
     "optimistic."
@@ -56,7 +56,7 @@ def run(config: EmotionTablesConfig, context: Context) -> Outcome:
         for name in names
         for number in range(config.folds)
     ]
-    results = run_all(outer_folds, "Comparing methods", context)
+    results = run_all(outer_folds, "Comparing methods", context).set_axis(COLUMNS, axis=1)
 
     reference = replace(Reference.of_raters(ratings), numbers=None)
     position = fold.argsort(kind="stable").argsort()  # of each item, once the folds are joined
@@ -86,14 +86,14 @@ class OuterFold:
     folder: Path
     device: str
 
-    def compare(self) -> list[dict[str, Any]]:
-        """A row per method."""
-        checkpoint = Checkpoint(self.folder / "results.safetensors")
+    def compare(self) -> list[tuple]:
+        """A row of `COLUMNS` per method."""
+        checkpoint = Checkpoint(self.folder / "rows.safetensors")
         rows = checkpoint.load()
         if rows is None:
-            rows = [dict(zip(COLUMNS, row, strict=True)) for row in self._fit_all()]
+            rows = [(self.name, *row) for row in self._fit_all()]
             checkpoint.save(rows)
-        return [row | {"set": self.name} for row in rows]
+        return rows
 
     def _fit_all(self) -> Iterator[tuple]:
         training = self.examples[np.flatnonzero(~self.held)]

@@ -75,32 +75,32 @@ def crest(v: Series) -> Tensor:
     return v.magnitudes().amax(-1) / rms(v).values
 
 
+def _moment(v: Series, order: int) -> Tensor:
+    return v.centred().pow_(order).sum(-1) / v.points
+
+
 @reducer("Variance", cost=3)
 def variance(v: Series) -> Tensor:
     """Population variance."""
-    return v.centred().square_().sum(-1) / v.points
+    return _moment(v, 2)
 
 
 @reducer("Std", cost=3)
 def deviation(v: Series) -> Tensor:
     """Population standard deviation."""
-    return variance(v).values.sqrt_()
+    return _moment(v, 2).sqrt_()
 
 
 @reducer("Skewness", cost=4)
 def skewness(v: Series) -> Tensor:
     """Third standardised moment."""
-    centred, points = v.centred(), v.points
-    squares = centred.square()
-    return (centred.mul_(squares).sum(-1) / points) / (squares.sum(-1) / points) ** 1.5
+    return _moment(v, 3) / _moment(v, 2) ** 1.5
 
 
 @reducer("Kurtosis", cost=4)
 def kurtosis(v: Series) -> Tensor:
     """Fourth standardised moment, less 3."""
-    squares = v.centred().square_()
-    spread = squares.sum(-1)
-    return v.points * squares.square_().sum(-1) / spread.square() - 3
+    return _moment(v, 4) / _moment(v, 2) ** 2 - 3
 
 
 def _quantiles(v: Series, *shares: float) -> Tensor:
@@ -151,10 +151,7 @@ def weighted_moments(v: Series, *orders: int) -> list[Tensor]:
     weight = v.magnitudes()
     weight /= weight.sum(-1, keepdim=True)
     offset = v.positions - (weight @ v.positions)[..., None]
-    squares = offset.square()
-    weight *= squares
-    factors: dict[int, Tensor | float] = {2: 1.0, 3: offset, 4: squares}
-    return [(weight * factors[order]).sum(-1) for order in orders]
+    return [(weight * offset**order).sum(-1) for order in orders]
 
 
 def _reaching(v: Series, level: Tensor, threshold: Tensor) -> Tensor:
