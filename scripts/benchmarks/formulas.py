@@ -15,7 +15,6 @@ from sklearn.tree import DecisionTreeClassifier
 from benchmarks.harness import Measurement, timed
 from torchcrowd.evolve.formulas.breeding import Breeder
 from torchcrowd.evolve.formulas.fitness import TreeFitness
-from torchcrowd.evolve.formulas.search import call_scale
 from torchcrowd.evolve.options import FormulaSearchOptions
 from torchcrowd.features.formulas.formula_set import Evaluator, FormulaSet
 
@@ -35,8 +34,9 @@ def chirps(count, seconds, rate):
 
 def two_generations(signals, rate):
     """A first generation, and the offspring of its first quarter."""
-    scale = call_scale(Evaluator(list(map(torch.from_numpy, signals)), rate), len(signals[0]))
-    breeder = Breeder(scale, np.random.default_rng(0), FormulaSearchOptions(robust=False))
+    breeder = Breeder(
+        rate, len(signals[0]), np.random.default_rng(0), FormulaSearchOptions(robust=False)
+    )
     first = breeder.offspring([], DEFAULTS.population)
     return first, breeder.offspring(first[: len(first) // 4], DEFAULTS.population)
 

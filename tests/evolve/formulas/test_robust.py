@@ -4,7 +4,7 @@ import torch
 from oracles.formulas import evaluate_by_clip
 
 from torchcrowd import FormulaEvolver
-from torchcrowd.evolve.formulas.breeding import Breeder, CallScale, plain_formulas
+from torchcrowd.evolve.formulas.breeding import PLAIN, Breeder
 from torchcrowd.evolve.formulas.fitness import TreeFitness, degraded
 from torchcrowd.evolve.formulas.meaning import (
     PHRASES,
@@ -17,12 +17,12 @@ from torchcrowd.evolve.formulas.search import FormulaSearch
 from torchcrowd.evolve.options import FormulaSearchOptions
 from torchcrowd.features.formulas.language import OPERATORS, parse
 
-SCALE = CallScale(16000, 600, (2000,))
+SCALE = 16000, 600  # the rate, and the samples in a call
 CONTOUR = "Centroid(Spectrogram(x, 0.004))"
 
 
 def bred(count, robust):
-    breeder = Breeder(SCALE, np.random.default_rng(0), FormulaSearchOptions(robust=robust))
+    breeder = Breeder(*SCALE, np.random.default_rng(0), FormulaSearchOptions(robust=robust))
     formulas = [breeder.new() for _ in range(count)]
     return (
         formulas
@@ -75,12 +75,8 @@ def test_durations_in_disguise_are_not_allowed_and_plain_formulas_are():
     ]
     disguises += ["Entropy(x)", "Norm(Normalize(x))", "Division(Length(x), Entropy(Fft(x)))"]
     assert not any(keeps_units(parse(text), 16000) for text in disguises)
-    assert all(
-        map(
-            Breeder(SCALE, np.random.default_rng(0), FormulaSearchOptions()).allows,
-            plain_formulas(SCALE),
-        )
-    )
+    breeder = Breeder(*SCALE, np.random.default_rng(0), FormulaSearchOptions())
+    assert all(breeder.allows(parse(text.format(frame=0.004))) for text in PLAIN)
 
 
 def test_only_the_papers_search_separates_classes_by_level(make_calls):
@@ -130,8 +126,8 @@ def test_pruning_keeps_only_the_operators_that_earn_something(make_calls):
     bloated = parse(
         "Slope(Smooth(Centroid(Blackman(Square(Band(Spectrogram(Hann(x), 0.004), 100, 7900)))), 1))"
     )
-    chosen = search.measure([bloated], search._fitness(24, rng))
-    pruned = search._pruned(chosen, search._selector(chosen, rng), rng)
+    selector = search._selector(rng)
+    pruned = search._pruned(search.measure([bloated], selector.fitness), selector, rng)
     assert (
         pruned.formulas[0].size == 3
         and pruned.formulas[0].name == "Slope"

@@ -17,8 +17,13 @@ from torchcrowd.evolve.formulas.fitness import TreeFitness, coarsened
 from torchcrowd.evolve.formulas.search import FormulaSearch, ForwardSelection, Pool
 from torchcrowd.evolve.options import FormulaSearchOptions
 from torchcrowd.features.formulas.language import X, analyse, parse
+from torchcrowd.parallel import no_progress
 
 SMALL = {"count": 3, "rate": 16000, "rounds": 2, "generations": 3, "population": 24}
+
+
+def numbered(count):
+    return [parse(f"Nth(x, {number})") for number in range(count)]
 
 
 def scikit_scores(features, labels, fitness):
@@ -66,16 +71,13 @@ def test_selection_prefers_what_adds_to_what_is_strong_alone():
         np.array([rng.normal(size=240), strong, twin, other]),
         TreeFitness(labels, None, 30, rng),
     )
-    pool = Pool([X] * 4, values, fitness(values))
+    pool = Pool(numbered(4), values, fitness(values))
     assert pool.alone[3] < pool.alone[1:3].min()
-    first, second = ForwardSelection(pool, fitness, fitness, lambda formula, values: True).extend(
-        [], 2
-    )
-    assert first in (1, 2) and second == 3
-    picky = ForwardSelection(
-        pool, fitness, fitness, lambda formula, values: not np.array_equal(values, other)
-    )
-    assert sorted(picky.extend([], 4)) == [0, 1, 2]
+    selector = ForwardSelection(fitness, lambda formula, values: True)
+    first, second = selector.extend(pool[:0], pool, 2).formulas
+    assert first in pool.formulas[1:3] and second == pool.formulas[3]
+    picky = ForwardSelection(fitness, lambda formula, values: not np.array_equal(values, other))
+    assert sorted(picky.extend(pool[:0], pool, 4).formulas, key=str) == pool.formulas[:3]
 
 
 def test_formulas_that_are_not_finite_rank_last():
@@ -134,14 +136,16 @@ def test_classes_that_differ_only_by_rounding_error_look_alike():
     assert fitness(values)[0] == 1 and fitness(coarsened(values))[0] < 0.7
 
 
-def test_later_places_go_to_useful_formulas_and_not_to_harmless_noise():
+def test_later_places_go_to_useful_formulas_and_not_to_harmless_noise(monkeypatch):
     rng, labels = np.random.default_rng(0), np.arange(240) % 4
-    useful = [rng.permutation(4)[labels] + rng.normal(0, 0.3, 240) for _ in range(12)]
-    values, fitness = np.r_[useful, rng.normal(size=(30, 240))], TreeFitness(labels, None, 30, rng)
-    selector = ForwardSelection(
-        Pool([X] * 42, values, fitness(values)), fitness, fitness, lambda formula, values: True
-    )
-    assert sorted(selector.companions([0], 3)) == list(range(12))
+    useful = [rng.permutation(4)[labels] + rng.normal(0, 0.3, 240) for _ in range(32)]
+    values = np.r_[useful, rng.normal(size=(60, 240))]
+    options = FormulaSearchOptions(count=8, robust=False)
+    search = FormulaSearch([torch.ones(9)] * 240, 16000, labels, None, options, 0)
+    search.winners = Pool(numbered(92), values, TreeFitness(labels, None, 30, rng)(values))
+    monkeypatch.setattr(search, "is_sound", lambda formula, values: True)
+    found = search._result(no_progress).formulas
+    assert len(set(found)) == 8 and set(found[4:]) <= set(numbered(32))
 
 
 def test_the_transformer_learns_in_a_pipeline(make_calls, device):

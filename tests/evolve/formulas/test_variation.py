@@ -3,23 +3,16 @@ import pytest
 import torch
 from oracles.formulas import evaluate_by_clip
 
-from torchcrowd.evolve.formulas import breeding as rules
 from torchcrowd.evolve.formulas import meaning
-from torchcrowd.evolve.formulas.breeding import (
-    PATTERNS,
-    Breeder,
-    CallScale,
-    operators_in,
-    simplify,
-)
+from torchcrowd.evolve.formulas.breeding import PATTERNS, Breeder, operators_in
 from torchcrowd.evolve.options import FormulaSearchOptions
 from torchcrowd.features.formulas.formula_set import Evaluator
-from torchcrowd.features.formulas.language import OPERATORS, Formula, analyse, check, parse
+from torchcrowd.features.formulas.language import OPERATORS, analyse, check, parse
 
 
 def new_breeder(rate=16000, samples=600, seed=0, max_size=10):
     options = FormulaSearchOptions(max_operators=max_size, robust=False)
-    return Breeder(CallScale(rate, samples, (rate / 8,)), np.random.default_rng(seed), options)
+    return Breeder(rate, samples, np.random.default_rng(seed), options)
 
 
 def lineage(breeder, count):
@@ -97,48 +90,10 @@ def test_tuning_changes_one_constant_and_crossover_takes_from_both_parents():
     } <= children
 
 
-@pytest.mark.parametrize(
-    ("long", "short"),
-    [
-        ("Sqrt(Abs(Iqr(x)))", "Sqrt(Iqr(x))"),
-        ("Centroid(Normalize(Abs(Fft(x))))", "Centroid(Fft(x))"),
-        ("Max(Sqrt(Square(Hann(x))))", "Max(Abs(Hann(x)))"),
-        ("Max(Mean(Transpose(Transpose(Split(x, 0.01)))))", "Max(Mean(Split(x, 0.01)))"),
-        ("Length(Hann(Db(x)))", "Length(x)"),
-        ("Mean(Abs(x))", "Mean(Abs(x))"),
-    ],
-)
-def test_simplification(long, short):
-    assert simplify(parse(long)).text == short
-
-
-def test_no_rewriting_rule_changes_a_value():
-    generator, signals = new_breeder(), list(map(torch.tensor, noise(600, 700)))
-    inners = [*rules.IGNORED_BY, *rules.NEVER_NEGATIVE, "Transpose", "Inverse", "Hann", "Envelope"]
-    pairs = [
-        (OPERATORS[inner], outer)
-        for inner in sorted(inners)
-        for outer in OPERATORS.values()
-        if outer.arity == 1
-    ]
-    changed = []
-    for base in map(parse, ["Split(x, 0.004)", "Db(Spectrogram(x, 0.004))"]):
-        for inner, outer in pairs:
-            formula = generator.wrap(generator.wrap(base, [inner]), [outer])
-            changed += [formula] * (simplify(formula) != formula)
-    assert len(changed) > 150
-    evaluator = Evaluator(signals, 16000)
-    for formula in changed:
-        while analyse(formula, 16000).shape:
-            formula = Formula(OPERATORS["Sum"], (Formula(OPERATORS["Tanh"], (formula,)),))
-        before, after = evaluator([formula, simplify(formula)])
-        torch.testing.assert_close(before, after, equal_nan=True, msg=formula.text)
-
-
 def test_rule_tables_name_real_operators():
-    tables = [rules.NEVER_NEGATIVE, rules.KEEPS_SIGN, *rules.IGNORED_BY.values()]
     assert set().union(
-        *tables,
+        meaning.IGNORES_SCALE,
+        meaning.IGNORES_OFFSET,
         meaning.POSITIONS,
         meaning.FIXED_UNITS,
         meaning.KEEPS_OFFSET,

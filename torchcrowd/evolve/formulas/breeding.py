@@ -1,32 +1,22 @@
 """Making well-typed formulas: from patterns, by mutation and by crossover.
 
-Each proposal is simplified and type-checked, and drawn again if it fails.
+Each proposal is type-checked, and drawn again if it fails.
 """
 
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
-from torchcrowd.evolve.formulas.meaning import (
-    IGNORES_OFFSET,
-    IGNORES_SCALE,
-    adds_like_to_like,
-    ignores_level,
-    keeps_units,
-    names,
-)
+from torchcrowd.evolve.formulas.meaning import adds_like_to_like, ignores_level, keeps_units
 from torchcrowd.evolve.options import FormulaSearchOptions
 from torchcrowd.features.formulas.language import OPERATORS, Formula, X, analyse, check, parse
 from torchcrowd.features.formulas.series import (
-    Axis,
     Constant,
     FormulaError,
     Operator,
     Shape,
-    points_in,
     power_of_two,
 )
 
@@ -34,6 +24,7 @@ Choice = TypeVar("Choice")
 
 WRAP_ATTEMPTS = 8
 OPTIONAL_PROBABILITY = 0.35
+OCTAVES = 6  # below the top of an axis, within which frequencies are drawn
 SHORTEST_FRAME = 32  # samples
 
 # A pattern lists steps from `x` outwards. A step names operators or families, joined by `|`; `?`
@@ -91,45 +82,6 @@ NodePath = tuple[int, ...]
 """The inputs to follow from the root."""
 
 
-# What `simplify` knows about the operators.
-NEVER_NEGATIVE = names(
-    "Abs Rectify Sqrt Square Power Fft Spectrum Spectrogram Envelope Norm Rms Range Crest "
-    "Variance Std Iqr Flatness Entropy Length MaxPos MinPos Centroid Bandwidth Rolloff AttackTime "
-    "Zcr Pitch PitchPraat Harmonicity SpectralCentroid SpectralSpread SpectralKurtosis "
-    "SpectralFlatness SpectralRolloff"
-)
-KEEPS_SIGN = names(
-    "Arcsin Tanh Normalize Integration Smooth Part Head Tail Band Split SplitOverlap Transpose "
-    "MelBands LinearBands Sum Mean Min Max Median Percentile Nth"
-)
-IGNORES_SIGN = names(
-    "Abs Sqrt Square Power Log10 Db Norm Rms Crest Flatness Entropy Centroid Bandwidth Rolloff "
-    "AttackTime BandShare"
-)
-KEEPS_LENGTH = names("pointwise curve window filter")  # families
-IGNORED_BY = {
-    "Abs": IGNORES_SIGN,
-    "Normalize": IGNORES_SCALE,
-    "VMeanNormalization": IGNORES_OFFSET,
-    "Standardize": IGNORES_SCALE & IGNORES_OFFSET,
-}
-CANCELLING = {("Transpose", "Transpose"), ("Inverse", "Inverse")}
-MERGED = {
-    ("Sqrt", "Square"): "Abs",
-    ("Square", "Sqrt"): "Abs",
-    ("Sqrt", "Variance"): "Std",
-    ("Square", "Std"): "Variance",
-}
-
-
-class CallScale(NamedTuple):
-    """The calls' rate, their median length in samples, and where they have energy, in Hz."""
-
-    rate: int
-    samples: int
-    frequencies: tuple[float, ...]
-
-
 @dataclass
 class Breeder:
     """Makes formulas within the `options`' limits of size and cost, with constants for the calls.
@@ -137,7 +89,8 @@ class Breeder:
     In a robust search, they also ignore level and keep their units true.
     """
 
-    scale: CallScale
+    rate: int
+    samples: int  # in a typical call
     rng: np.random.Generator
     options: FormulaSearchOptions
 
@@ -145,7 +98,7 @@ class Breeder:
         return choices[int(self.rng.integers(len(choices)))]
 
     def shape(self, formula: Formula) -> Shape:
-        return analyse(formula, self.scale.rate, self.scale.samples).shape
+        return analyse(formula, self.rate, self.samples).shape
 
     def from_pattern(self) -> Formula:
         """A new formula that gives one number."""
@@ -187,22 +140,16 @@ class Breeder:
         if constant.usual:
             return self.pick(constant.usual)
         axis = shape[-1]
-        drawn = self._frequency(axis) if constant.unit == "Hz" else self._duration(axis)
+        if constant.unit == "Hz":
+            top = axis.top if axis.kind == "frequency" else 0.5 / axis.step
+            # Two digits are easy to read, and formulas with one constant share its cache.
+            drawn = float(f"{top * 2 ** -self.rng.uniform(0, OCTAVES):.2g}")
+        else:  # a power of two of the axis's points: those make the fastest frames
+            most = min(max(axis.size // 4, 2), 2**13)
+            least = min(SHORTEST_FRAME, power_of_two(most // 8))
+            points = 2 ** int(self.rng.integers(least.bit_length() - 1, most.bit_length()))
+            drawn = exact_duration(points, axis.step)
         return min(max(drawn, constant.low), constant.high)
-
-    def _frequency(self, axis: Axis) -> float:
-        top = axis.start + axis.step * axis.size if axis.kind == "frequency" else 0.5 / axis.step
-        energetic = [frequency for frequency in self.scale.frequencies if frequency < top]
-        if energetic and self.rng.random() < 0.5:
-            return rounded(self.pick(energetic))
-        return rounded(top * 2 ** -self.rng.uniform(0, 6))
-
-    def _duration(self, axis: Axis) -> float:
-        """A power of two of the axis's points, up to half of it: those make the fastest frames."""
-        most = min(max(axis.size // 4, 2), 2**13)
-        least = min(SHORTEST_FRAME, power_of_two(most // 8))
-        points = 2 ** int(self.rng.integers(least.bit_length() - 1, most.bit_length()))
-        return exact_duration(points, axis.step)
 
     def offspring(self, parents: list[Formula], count: int) -> list[Formula]:
         """Up to `count` new formulas, from `parents` (fittest first), or else from patterns."""
@@ -228,32 +175,27 @@ class Breeder:
 
     def mutate(self, parent: Formula) -> Formula:
         """A formula that differs from `parent` in one step; `parent` if none was found."""
-        weights = {
-            self.tune: 3,
-            self.substitute: 2,
-            self.insert: 2,
-            self.delete: 1,
-            self.regrow: 2,
-            self.contrast: 1,
-        }
-        moves = list(Counter(weights).elements())
+        moves = [self.tune, self.substitute, self.insert, self.regrow] * 2 + [
+            self.tune,
+            self.delete,
+        ]
         return self._first_valid(lambda: self.pick(moves)(parent), parent) or parent
 
     def cross(self, mother: Formula, father: Formula) -> Formula:
         moves = [self.exchange, self.exchange, self.combine]
         return self._first_valid(lambda: self.pick(moves)(mother, father), mother, father) or mother
 
-    def prunings(self, formula: Formula) -> list[Formula]:
-        """Every allowed formula that is this one less an operator, or less one side of a pair."""
-        shorter = [
-            _grafted(formula, path, child)
-            for path, node in _subtrees(formula)
-            for child in node.inputs
-        ]
-        return [pruned for pruned in dict.fromkeys(map(simplify, shorter)) if self.allows(pruned)]
+    def shortenings(self, formula: Formula) -> list[Formula]:
+        """The shorter formulas that may take its place: plain ones, and itself less an operator."""
+        points = min(max(self.samples // FRAMES_PER_CALL, SHORTEST_FRAME), LONGEST_FRAME)
+        frame = exact_duration(power_of_two(points), 1 / self.rate)
+        rivals = [parse(text.format(frame=frame)) for text in PLAIN]
+        for path, node in _subtrees(formula):
+            rivals += [_grafted(formula, path, child) for child in node.inputs]
+        return [rival for rival in rivals if rival.size < formula.size and self.allows(rival)]
 
     def allows(self, formula: Formula) -> bool:
-        options, rate = self.options, self.scale.rate
+        options, rate = self.options, self.rate
         if formula.size > options.max_operators or (options.robust and not ignores_level(formula)):
             return False
         try:
@@ -262,11 +204,11 @@ class Breeder:
             return False
         if options.robust and not keeps_units(formula, rate):
             return False
-        cost = analyse(formula, rate, self.scale.samples).cost
+        cost = analyse(formula, rate, self.samples).cost
         return cost <= options.max_cost and adds_like_to_like(formula, rate)
 
     def tune(self, parent: Formula) -> Formula:
-        """Nudge one constant."""
+        """Draw one constant anew."""
         tunable = [(path, node) for path, node in _subtrees(parent) if node.constants]
         if not tunable:
             return parent
@@ -274,9 +216,8 @@ class Breeder:
         assert node.operator is not None
         constants = list(node.constants)
         position = self.rng.integers(len(constants))
-        shape = self.shape(node.inputs[0])
         constant = node.operator.constants[position]
-        constants[position] = self._nudged(constants[position], constant, shape)
+        constants[position] = self.constant(constant, self.shape(node.inputs[0]))
         return _grafted(parent, path, replace(node, constants=tuple(constants)))
 
     def substitute(self, parent: Formula) -> Formula:
@@ -300,13 +241,6 @@ class Breeder:
     def regrow(self, parent: Formula) -> Formula:
         """Keep an inner part, whose values are probably cached, and reduce it anew."""
         return self.finish(self._operator_in(parent)[1].inputs[0])
-
-    def contrast(self, parent: Formula) -> Formula:
-        """Set a part against a variant of itself, such as one band against another."""
-        path, node = self._operator_in(parent)
-        variant = self.pick([self.tune, self.substitute])(node)
-        pair = Formula(self.pick(operators_in("Subtraction|Division")), (node, variant))
-        return parent if variant == node else _grafted(parent, path, pair)
 
     def exchange(self, mother: Formula, father: Formula) -> Formula:
         """Subtree crossover between parts with the same kinds of axes."""
@@ -334,32 +268,15 @@ class Breeder:
     def _kinds(self, formula: Formula) -> list[str]:
         return [axis.kind for axis in self.shape(formula)]
 
-    def _nudged(self, value: float, constant: Constant, shape: Shape) -> float:
-        if constant.unit == "fraction":
-            value = round(value + self.pick([-0.2, -0.1, -0.05, 0.05, 0.1, 0.2]), 2)
-        elif constant.unit == "count":
-            value = int(self.pick([value - 1, value + 1, value * 3 // 4, value * 3 // 2]))
-        elif constant.unit == "seconds":
-            points = points_in(value, shape[-1]) * self.pick([0.5, 0.75, 1.5, 2])
-            value = exact_duration(max(1, round(points)), shape[-1].step)
-        else:
-            value = rounded(value * 2 ** self.rng.normal(0, 0.4))
-        return min(max(value, constant.low), constant.high)
-
     def _first_valid(self, propose: Callable[[], Formula], *parents: Formula) -> Formula | None:
         for _ in range(ATTEMPTS):
             try:
-                formula = simplify(propose())
+                formula = propose()
             except FormulaError:
                 continue
             if formula not in parents and self.allows(formula):
                 return formula
         return None
-
-
-def rounded(value: float) -> float:
-    """Two significant digits: easy to read, and formulas with one constant share its cache."""
-    return float(f"{value:.2g}")
 
 
 def operators_in(step: str) -> list[Operator]:
@@ -371,38 +288,6 @@ def exact_duration(points: int, step: float) -> float:
     """The duration with the fewest digits that spans exactly so many points."""
     roundings = (float(f"{points * step:.{digits}g}") for digits in range(1, 17))
     return next(duration for duration in roundings if round(duration / step) == points)
-
-
-def plain_formulas(scale: CallScale) -> list[Formula]:
-    points = min(max(power_of_two(scale.samples // FRAMES_PER_CALL), SHORTEST_FRAME), LONGEST_FRAME)
-    return [parse(text.format(frame=exact_duration(points, 1 / scale.rate))) for text in PLAIN]
-
-
-def simplify(formula: Formula) -> Formula:
-    """Drop operators that have no effect, and merge those that have one name."""
-    if formula.operator is None:
-        return formula
-    formula = replace(formula, inputs=tuple(map(simplify, formula.inputs)))
-    inner = formula.inputs[0]
-    if inner.operator is None:
-        return formula
-    outer_name, inner_name = formula.name, inner.name
-    if outer_name in ("Abs", "Rectify") and _never_negative(inner):
-        return inner
-    if (outer_name, inner_name) in CANCELLING:
-        return inner.inputs[0]
-    if merged := MERGED.get((outer_name, inner_name)):
-        return simplify(Formula(OPERATORS[merged], inner.inputs))
-    ignores_values = outer_name == "Length" and inner.operator.family in KEEPS_LENGTH
-    if ignores_values or outer_name in IGNORED_BY.get(inner_name, ()):
-        return simplify(replace(formula, inputs=inner.inputs))
-    return formula
-
-
-def _never_negative(formula: Formula) -> bool:
-    if formula.name in KEEPS_SIGN:
-        return _never_negative(formula.inputs[0])
-    return formula.name in NEVER_NEGATIVE
 
 
 def _subtrees(formula: Formula, path: NodePath = ()) -> list[tuple[NodePath, Formula]]:

@@ -109,11 +109,11 @@ def coarsened(values: ndarray) -> ndarray:
         return np.where(step > 0, np.rint(values / step) * step, values).astype(values.dtype)
 
 
-def rank_similarity(values: ndarray) -> ndarray:
-    """[formulas, formulas]: the size of Spearman's correlation; 0 for a constant or NaN row."""
-    ranks = np.nan_to_num(rankdata(values, axis=1) - (values.shape[1] + 1) / 2)
+def rank_similarity(values: ndarray, others: ndarray) -> ndarray:
+    """[formulas, others]: the size of Spearman's correlation; 0 for a constant or NaN row."""
+    ranks = np.nan_to_num(rankdata(np.r_[values, others], axis=1) - (values.shape[1] + 1) / 2)
     directions = ranks / np.linalg.norm(ranks, axis=1, keepdims=True).clip(min=1e-12)
-    return np.abs(directions @ directions.T)
+    return np.abs(directions[: len(values)] @ directions[len(values) :].T)
 
 
 @njit(cache=True, nogil=True)

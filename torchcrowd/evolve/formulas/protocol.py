@@ -12,6 +12,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 import pandas as pd
+from sklearn.metrics import confusion_matrix
 from sklearn.tree import DecisionTreeClassifier
 from torch import Tensor
 
@@ -57,9 +58,7 @@ class TreeScores:
     @classmethod
     def of(cls, labels: np.ndarray, predicted: np.ndarray, classes: int) -> Self:
         """Of one classifier, from its test calls' class positions."""
-        confusion = np.zeros((classes, classes))
-        np.add.at(confusion, (labels, predicted), 1)
-        return cls(confusion[None])
+        return cls(confusion_matrix(labels, predicted, labels=range(classes))[None])
 
     @property
     def confusion(self) -> np.ndarray:

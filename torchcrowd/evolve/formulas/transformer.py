@@ -112,11 +112,6 @@ class FormulaEvolver(TransformerMixin, BaseEstimator):
             return self.formulas_.evaluate(clips, device=self.device).to_numpy()
         return self.formulas_.apply(waveforms, device=self.device)
 
-    def fit_transform(
-        self, X: Any, y: Any = None, groups: Any = None, **parameters: Any
-    ) -> np.ndarray:
-        return self.fit(X, y, groups, **parameters).transform(X)
-
     def get_feature_names_out(self, input_features: None = None) -> np.ndarray:
         check_is_fitted(self)
         return np.array(self.formulas_.names, dtype=object)
