@@ -274,7 +274,7 @@ class Pool:
 
     def resembles(self, others: Pool) -> np.ndarray:
         """[formulas] bool: which rank the calls much as one of the `others` does."""
-        return (rank_similarity(self.values, others.values) > REDUNDANT).any(1)
+        return rank_similarity(self.values, others.values).max(1, initial=0) > REDUNDANT
 
     def survivors(self, merits: np.ndarray, count: int) -> list[int]:
         """The `count` best rows, in order, but none that ranks the calls like a better one."""
