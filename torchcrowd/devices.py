@@ -164,6 +164,8 @@ def reduced_precision(device: torch.device) -> AbstractContextManager:
 
 def batch_slices(count: int, bytes_each: int, device: torch.device) -> list[slice]:
     """Cut `count` pieces of work into batches that fit the budget; a batch holds at least one."""
+    if torch.compiler.is_exporting():  # the count is not yet known
+        return [slice(None)]
     size = max(1, memory_budget(device) // max(1, bytes_each))
     return [slice(start, min(start + size, count)) for start in range(0, count, size)]
 
