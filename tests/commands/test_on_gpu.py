@@ -157,7 +157,7 @@ def test_evolve(same_on_both, command, study):
     )
 
 
-@pytest.mark.parametrize(("asked", "fits_at_once"), [("auto", 4), ("cuda", 1)])
+@pytest.mark.parametrize(("asked", "fits_at_once"), [("auto", 4), ("cuda", 0)])
 def test_an_idle_gpu_does_not_stop_folds_from_sharing_the_cores(
     command, study, monkeypatch, asked, fits_at_once
 ):
@@ -172,4 +172,4 @@ def test_an_idle_gpu_does_not_stop_folds_from_sharing_the_cores(
     with some_gpu() as gpu:
         torch.ones(1, device=gpu)
         command("train", **inputs, scale="nominal", model="lda", folds=3, device=asked)
-    assert len(batches[0]) == fits_at_once
+    assert sum(map(len, batches)) == fits_at_once

@@ -60,7 +60,14 @@ def voices(study, tmp_path_factory):
 def test_the_default_compares_models_and_sets_and_beats_the_baselines(voices, study):
     leaderboard, held = (pd.read_csv(voices / name) for name in ("leaderboard.csv", "held_out.csv"))
     assert leaderboard.model[0] == "gp" and leaderboard.features.nunique() > 2
-    assert list(held)[:12] == [*SHARED_COLUMNS, "fold", "reference", "reference_mean"]
+    assert list(held)[:14] == [
+        *SHARED_COLUMNS,
+        "low",
+        "high",
+        "fold",
+        "reference",
+        "reference_mean",
+    ]
     assert list(pd.read_csv(voices / "consensus.csv")) == SHARED_COLUMNS
     mean = pd.read_csv(study / "ratings.csv").groupby("item").label.mean()
     assert score(voices, "correlation") == pytest.approx(
@@ -108,7 +115,7 @@ def test_recordings_unlike_the_training_data_are_marked(voices, tmp_path, comman
     marks = pd.read_csv(run / "predictions.csv", index_col="item").unfamiliar
     assert (
         "duration" in marks["long"]
-        and marks["hiss"] == "features"
+        and marks["hiss"] == "noise and features"
         and marks.filter(like="usual").count() <= 1
     )
     assert "unlike the training data" in metrics(run)["warnings"][0]

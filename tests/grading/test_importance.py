@@ -34,7 +34,7 @@ def fitted(table, y, scale, model, device="cpu", **flags):
 def explained(examples, blend, clusters):
     held = np.arange(len(examples) // 2, len(examples))
     explainer = Explainer(blend, clusters)
-    fold = explainer.explain_fold(examples, held, blend.forecast(examples.table.iloc[held]), 0)
+    fold = explainer.explain_fold(examples, held, 0)
     return explainer.join_folds([fold[TRAIT]], [held], examples, TRAIT, 0).table.set_index(
         "feature"
     )
@@ -109,7 +109,7 @@ def test_drivers_and_curves_recover_a_planted_function(device):
     _, blend = fitted(table, 2 * table.f0 - table.f1, "continuous", "gp", device)
     new = pd.DataFrame([[1.0, 1.5, 0.5, -1.0]], columns=table.columns)
     explainer = Explainer(blend, singly(table))
-    (text,) = explainer.drivers(explainer.attributions(new, blend.forecast(new))[TRAIT])
+    (text,) = explainer.drivers(explainer.attributions(new)[TRAIT])
     distance = new.iloc[0] - table[:120].mean()
     assert list(parse(text).values()) == pytest.approx([2 * distance.f0, -distance.f1, 0], abs=0.1)
     rising, falling = explainer.effect_curves(table, TRAIT, pd.Index(["f0", "unread", "f1"]), 0)
@@ -125,7 +125,7 @@ def test_the_drivers_of_two_classes_add_up_to_the_log_odds():
     table = noise(100, 3)
     _, blend = fitted(table, table.f0 - table.f1 > 0, "nominal", "lda")
     explainer, forecast = Explainer(blend), blend.forecast(table)
-    moves = explainer.attributions(table, forecast)[TRAIT].sum(1).numpy()
+    moves = explainer.attributions(table)[TRAIT].sum(1).numpy()
     logits = np.log(forecast[TRAIT].probabilities)
     typical = explainer(torch.zeros(1, 3, dtype=torch.float64))[TRAIT].log().detach().numpy()
     toward_second = (logits - typical) @ [-1, 1]

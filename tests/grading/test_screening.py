@@ -25,19 +25,14 @@ def test_one_inverse_gives_the_error_of_a_refit_for_each_fold():
 
 
 @pytest.mark.parametrize("scale", ["nominal", "ordinal"])
-def test_the_telling_part_comes_first_though_some_items_are_unrated(scale):
+def test_the_telling_set_comes_first_though_some_items_are_unrated(scale):
     table = pd.DataFrame(np.random.default_rng(0).normal(size=(90, 30))).add_prefix("f")
     labels = np.where(np.arange(90) % 9, table.iloc[:, :10].sum(axis=1) > 0, np.nan)
     names = list(table)
-    sets = {
-        "voice": names[20:],
-        "encoder": names[:20],
-        "encoder low": names[:10],
-        "encoder high": names[10:20],
-    }
+    sets = {"voice": names[20:], "emobase": names[10:20], "mfcc": names[:10]}
     examples = Examples(table, sets, {"label": Ratings.coerce(labels, scale=scale)})
-    best, *_ = Screen(examples, np.arange(90) % 5, 0).finalists([("voice",), ("encoder",)])
-    assert best.sets == ("encoder low",)
+    best, *_ = Screen(examples, np.arange(90) % 5, 0).finalists([(name,) for name in sets])
+    assert best.sets == ("mfcc",)
 
 
 @pytest.mark.parametrize(("tells", "pauses", "joins"), [(1, 1, True), (0, 1, False), (1, 0, False)])

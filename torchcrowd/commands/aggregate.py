@@ -323,7 +323,7 @@ def _of_ratings(
         reference = Reference.of_gold(trait.gold, ratings, trait.anchors)
         results.metrics["gold"] = {"items": 0, "scores": {}, "plain": {}}
         if reference.known.any():
-            _add_gold(results, *_score(belief, reference, ratings, config.seed))
+            _add_gold(results, *_score(belief, reference, ratings))
         else:
             context.warn("Nothing is scored: --gold answers no item that --anchors leaves open.")
     add_expected_gain(results, trait.name, audit.posterior, config.seed, context)
@@ -333,15 +333,15 @@ def _of_ratings(
 
 
 def _score(
-    belief: Prediction, reference: Reference, ratings: Ratings, seed: int
+    belief: Prediction, reference: Reference, ratings: Ratings
 ) -> tuple[dict[str, Any], pd.DataFrame | None]:
     """As `Aggregator.score`, with the plain vote or mean; and for classes, the reliability."""
     known = reference.known
     _, plain = fit_consensus(ratings, MAJORITY)
     gold = {
         "items": known.sum(),
-        "scores": score_prediction(belief, reference, seed=seed),
-        "plain": score_prediction(plain, reference, seed=seed),
+        "scores": score_prediction(belief, reference),
+        "plain": score_prediction(plain, reference),
     }
     if reference.labels is None or belief.probabilities is None:
         return gold, None

@@ -23,7 +23,7 @@ from torchcrowd.grading.options import GP_SEARCH_POINTS
 from torchcrowd.grading.scores import MAX_REFITTED_FOLDS, Evaluation
 from torchcrowd.grading.training import Training, train
 from torchcrowd.models.preferences import PreferenceScores, with_scores
-from torchcrowd.models.preprocess import PART, RANKS
+from torchcrowd.models.preprocess import RANKS
 from torchcrowd.options import subset
 from torchcrowd.report.evolution import ensemble_sections, selection_sections
 from torchcrowd.report.page import Block, Section, Tabular, TraitResults
@@ -42,6 +42,13 @@ from torchcrowd.runs.context import Context, Outcome, write_traits
 from torchcrowd.runs.schema import TrainConfig
 
 LISTED = 10  # clusters in metrics.json
+DENOISING = {
+    True: " It discounts a room's noise, echo and rumble.",
+    False: (
+        " It marks noisy recordings, but does not discount the noise: that lowers the held-out "
+        "score, as when noise is what is rated. To discount it anyway, pass --denoise true."
+    ),
+}
 
 
 def run(config: TrainConfig, context: Context) -> Outcome:
@@ -111,7 +118,7 @@ def _method(training: Training, config: TrainConfig) -> dict[str, Any]:
             "timing": leaderboard.features.str.endswith(f" + {TIMING}").any(),
         }
     return training.extraction.analysis() | {
-        "columns": {name: len(sets[name]) for name in sets if PART not in name},
+        "columns": {name: len(sets[name]) for name in sets},
         "settings": settings and asdict(settings),
         "search_points": search_points,
         "winsorised": bool(robust),
@@ -169,10 +176,13 @@ def _add_model(results: TraitResults, training: Training, trait: str) -> str:
     shares = ", ".join(f"{name} ({weight:.0%})" for name, weight in weights.items())
     model = f"a blend of {shares}" if len(weights) > 1 else next(iter(weights))
     description = f"The model is {model}."
+    main, _ = components[0]
+    if main.denoiser:
+        results.metrics["denoises"] = main.denoiser.is_active
+        description += DENOISING[main.denoiser.is_active]
     blocks: list[Block] = [description]
     advice = "To grade new recordings, run `torchcrowd predict` on this run's folder."
     results.sections.append(Section("Model", blocks, description, advice))
-    main, _ = components[0]
     results.metrics |= {"model": weights, "estimators": [main.model]}
     if blend.leaderboard is not None:
         leaderboard = blend.leaderboard[blend.leaderboard.trait == trait].drop(columns="trait")

@@ -12,8 +12,6 @@ from torchcrowd.errors import InputError, listing
 NEVER_HELD_OUT = -1  # the fold of an item that only ever trains
 TRAINING_NAMES = ("train", "training")
 CONTINUOUS_STRATA = 5
-POOLED_COUNTS = (*range(10, 30), *range(9, 4, -1))  # in order of preference
-NEGLIGIBLE_SHIFT = 1e-3
 
 
 def assign_folds(
@@ -97,22 +95,6 @@ def own_folds(
     return fold
 
 
-def pool_folds(ratings: Ratings, fold: np.ndarray, seed: int) -> np.ndarray:
-    """[items]: whole folds joined into at most 30, in the way that best keeps the classes' shares.
-
-    Leaving out one item, or one patient, makes its class the rarer in training. A model that has
-    little but the classes' shares to go by is then wrong every time.
-    """
-    count = int(fold.max()) + 1
-    choices = [fold] if count <= max(POOLED_COUNTS) + 1 else []
-    choices += [
-        assign_folds(ratings, fewer, fold, seed) for fewer in POOLED_COUNTS if fewer < count
-    ]
-    strata = _strata(ratings)
-    shifts = np.array([_share_shift(strata, choice) for choice in choices])
-    return choices[np.argmax(shifts <= shifts.min() + NEGLIGIBLE_SHIFT)]
-
-
 def group_count(ratings: Ratings, groups: Any = None) -> int:
     """The most folds that these items allow."""
     return len(ratings) if groups is None else len(pd.unique(np.asarray(groups)))
@@ -127,14 +109,6 @@ def leaves_enough(ratings: Ratings, fold: np.ndarray) -> bool:
     return bool(len(rated) - np.bincount(rated[rated >= 0], minlength=1).max() >= 2)
 
 
-def _share_shift(strata: np.ndarray, fold: np.ndarray) -> float:
-    """How much rarer an item's class is in its training set than overall, on average."""
-    held = _crosstab(fold, strata)
-    training = held.sum(0) - held
-    shift = held.sum(0) / len(fold) - training / training.sum(1, keepdims=True)
-    return float(shift[fold, strata].mean())
-
-
 def _strata(ratings: Ratings) -> np.ndarray:
     if ratings.classes is not None:
         return ratings.votes().argmax(1).cpu().numpy()
@@ -146,7 +120,7 @@ def _deal_groups(
     units: np.ndarray, strata: np.ndarray, folds: int, rng: np.random.Generator
 ) -> np.ndarray:
     """[groups]: largest first, each group joins the fold that holds the least of its classes."""
-    held = _crosstab(units, strata)
+    held = coo_array((np.ones(len(units)), (units, strata))).toarray()
     need = held / held.sum(0).clip(1)
     filled = np.zeros((folds, held.shape[1]))
     fold = np.empty(len(held), dtype=np.int64)
@@ -154,7 +128,3 @@ def _deal_groups(
         fold[group] = np.lexsort((filled.sum(1), filled @ need[group]))[0]
         filled[fold[group]] += held[group]
     return fold
-
-
-def _crosstab(units: np.ndarray, strata: np.ndarray) -> np.ndarray:
-    return coo_array((np.ones(len(units)), (units, strata))).toarray()

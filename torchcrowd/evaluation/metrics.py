@@ -13,6 +13,7 @@ group. Except for shares, it is also NaN if the items are few or no group change
 import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -39,12 +40,13 @@ MAX_RATINGS = 20_000  # a random sample of this many stands for more
 MAX_CELLS = 2_000_000  # ratings x classes
 
 PLAIN_ANSWERS = {"nominal": "vote", "ordinal": "median and mean", "continuous": "mean"}
-SHARES = ("accuracy", "macro_f", "auc")
+SHARES = ("accuracy", "macro_f", "auc", "coverage")
+UNBOUNDED = (-math.inf, math.inf)
 RANGES = dict.fromkeys(SHARES, (0.0, 1.0)) | {
     "correlation": (-1.0, 1.0),
     "weighted_kappa": (-1.0, 1.0),
     "rmse": (0.0, math.inf),
-    "log_likelihood": (-math.inf, math.inf),  # a density may pass 1
+    "log_likelihood": UNBOUNDED,  # a density may pass 1
 }
 
 Metric = Callable[[np.ndarray], np.ndarray]  # from weights [samples, rows] to scores [samples]
@@ -87,7 +89,7 @@ class Jackknife:
         samples = self.samples[metric]
         lowest, highest = self.ranges[metric]
         if metric in SHARES and np.ptp(samples[1:]) <= ROUNDING:  # such as a perfect score
-            trials = self.items if metric == "accuracy" else self.balanced_items
+            trials = self.balanced_items if metric in ("macro_f", "auc") else self.items
             return wilson(samples[0], trials / _quantile(samples) ** 2)
         if metric not in SHARES and self.items < MIN_ITEMS:
             return np.full(2, np.nan)
@@ -176,9 +178,7 @@ class Reference:
         return cls(name, labels, mean, tied, np.ptp(class_levels(classes)))
 
     def __getitem__(self, rows: np.ndarray) -> Self:
-        labels, numbers, tied = (
-            None if v is None else v[rows] for v in (self.labels, self.numbers, self.tied)
-        )
+        labels, numbers, tied = (take(v, rows) for v in (self.labels, self.numbers, self.tied))
         return replace(self, labels=labels, numbers=numbers, tied=tied)
 
     def answers(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -206,7 +206,6 @@ def jackknife_prediction(
     rating_counts: np.ndarray | None = None,
     groups: np.ndarray | None = None,
     weight: np.ndarray | None = None,
-    seed: int = 0,
     skip: Collection[str] = (),
 ) -> Jackknife:
     """Each metric that suits the scale, without each group in turn; or, of one group, each item.
@@ -218,15 +217,11 @@ def jackknife_prediction(
     known = reference.known
     if not known.any():
         return Jackknife({}, 0)
-    counts = None if rating_counts is None else rating_counts[known]
-    metrics = _metrics(prediction[known], reference[known], counts)
+    metrics = _metrics(prediction[known], reference[known], take(rating_counts, known))
     metrics = {name: metric for name, metric in metrics.items() if name not in skip}
-    group = np.zeros(known.sum(), int) if groups is None else pd.factorize(groups[known])[0]
-    if not group.any():
-        group = np.arange(len(group))
-    weight = np.ones(len(group)) if weight is None else weight[known]
+    weight = np.ones(known.sum()) if weight is None else weight[known]
     classes = 1 if prediction.probabilities is None else prediction.probabilities.shape[1]
-    samples = _leave_out_blocks(metrics, group, weight, classes, seed)
+    samples = _leave_out_blocks(metrics, take(groups, known), weight, classes)
     items = math.ceil(weight.sum())
     if reference.labels is None:
         return Jackknife(samples, items)
@@ -235,24 +230,26 @@ def jackknife_prediction(
     return Jackknife(samples, items, len(sizes) ** 2 / (1 / sizes).sum(), ranges)
 
 
+def take(values: np.ndarray | None, rows: Any) -> Any:
+    return None if values is None else values[rows]
+
+
 @np.errstate(divide="ignore", invalid="ignore")
 def _leave_out_blocks(
-    metrics: dict[str, Metric], group: np.ndarray, weight: np.ndarray, classes: int, seed: int
+    metrics: dict[str, Metric], names: Any, weight: np.ndarray, classes: int = 1
 ) -> dict[str, np.ndarray]:
-    """`group` numbers each row's group from 0. Very many are dealt at random into fewer blocks."""
+    """`names` has each row's group, if any. Very many are dealt at random into fewer blocks."""
+    is_grouped = names is not None and len(set(names)) > 1
+    group = pd.factorize(names)[0] if is_grouped else np.arange(len(weight))
     groups = group.max() + 1
     affordable = CELLS_IN_ALL // (len(group) * classes)
     blocks = min(groups, MAX_BLOCKS, max(affordable, MIN_BLOCKS))
-    block = (np.random.default_rng(seed).permutation(groups) % blocks)[group]
-    left_out = np.arange(-1, blocks)
-    step = max(1, CELLS_AT_ONCE // len(group))
-    samples = {name: np.empty(len(left_out)) for name in metrics}
-    for start in range(0, len(left_out), step):
-        batch = slice(start, start + step)
-        weights = (block != left_out[batch, None]) * weight
-        for name, metric in metrics.items():
-            samples[name][batch] = metric(weights)
-    return samples
+    block = (np.random.default_rng(0).permutation(groups) % blocks)[group]
+    parts = []
+    for left_out in np.array_split(np.arange(-1, blocks), blocks * len(group) // CELLS_AT_ONCE + 1):
+        weights = (block != left_out[:, None]) * weight
+        parts.append([metric(weights) for metric in metrics.values()])
+    return dict(zip(metrics, np.hstack(parts), strict=True))
 
 
 def format_score(score: Score, *, signed: bool = False) -> str:
@@ -368,8 +365,6 @@ def _metrics(
         predicted = prediction.labels()[item]
 
         def of_answers(metric: Callable, forecast: np.ndarray) -> Metric:
-            if len(item) == len(reference.known):
-                return lambda weights: metric(weights, truth, forecast)
             return lambda weights: metric(weights[:, item] * credit, truth, forecast)
 
         metrics["accuracy"] = of_answers(accuracy, predicted)
@@ -380,6 +375,9 @@ def _metrics(
     if numbers is not None and expected is not None:
         metrics["rmse"] = lambda weights: rmse(weights, numbers, expected)
         metrics["correlation"] = lambda weights: correlation(weights, numbers, expected)
+        if prediction.low is not None and np.isfinite(prediction.low).all():
+            covered = np.isclose(numbers.clip(prediction.low, prediction.high), numbers)
+            metrics["coverage"] = partial(_mean, values=covered)
     summed = prediction.log_likelihood
     if counts is not None and summed is not None:
         metrics["log_likelihood"] = lambda weights: (weights @ summed) / (weights @ counts)
@@ -441,7 +439,9 @@ def beside_one_rater(
     units = scored if groups is None or len(set(groups[scored])) < 2 else groups[scored]
     weight = count[rows] / totals[scored]
     rater, model = (
-        jackknife_prediction(forecast, reference, groups=units, weight=weight, skip=["auc"])
+        jackknife_prediction(
+            forecast, reference, groups=units, weight=weight, skip=["auc", "coverage"]
+        )
         for forecast in (Prediction(probabilities=certain, expected=number), prediction[scored])
     )
     return rater, model

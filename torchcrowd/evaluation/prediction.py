@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,10 +10,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from torchcrowd.data.ratings import Scale, class_levels
+from torchcrowd.data.ratings import Ratings, Scale, class_levels
 from torchcrowd.data.sheets.layouts import ONLY_TRAIT
 
 TIED = 1e-9
+COVERAGE = 0.9
+INTERVAL_KNOTS = 101
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,13 +25,15 @@ class Prediction:
     `expected` and `sd` are [items], or None on a nominal scale. `log_likelihood` is [items]: the
     summed log probability (or density) of the item's ratings, each taken alone and given only the
     features; None if no ratings were given. With `median`, the label on an ordinal scale is the
-    median grade, and otherwise the likeliest.
+    median grade, and otherwise the likeliest. `low` and `high` [items] are those of `bounded`.
     """
 
     probabilities: np.ndarray | None = None
     expected: np.ndarray | None = None
     sd: np.ndarray | None = None
     log_likelihood: np.ndarray | None = None
+    low: np.ndarray | None = None
+    high: np.ndarray | None = None
     median: bool = True
 
     @classmethod
@@ -59,6 +64,13 @@ class Prediction:
     def __getitem__(self, rows: np.ndarray | slice) -> Prediction:
         return replace(self, **{name: values[rows] for name, values in self._arrays().items()})
 
+    def bounded(self, intervals: np.ndarray | None) -> Prediction:
+        """With the `low` and `high` that the table of `fit_intervals` gives, if there is one."""
+        if intervals is None or self.expected is None:
+            return self
+        low, high = (np.interp(self.expected, intervals[0], ends) for ends in intervals[1:])
+        return replace(self, low=low.clip(max=self.expected), high=high.clip(self.expected))
+
     def labels(self) -> np.ndarray:
         """[items]: class positions."""
         probabilities = np.asarray(self.probabilities)
@@ -87,10 +99,36 @@ class Prediction:
             parts.append(pd.DataFrame(self.probabilities.copy(), columns=names, copy=False))
         if self.expected is not None:
             parts.append(pd.DataFrame({"expected": self.expected, "sd": self.sd}))
+        if self.low is not None:
+            parts.append(pd.DataFrame({"low": self.low, "high": self.high}))
         return pd.concat([pd.DataFrame(columns), *parts], axis=1)
 
     def _arrays(self) -> dict[str, Any]:
         return {name: values for name, values in vars(self).items() if np.ndim(values)}
+
+
+def fit_intervals(expected: np.ndarray, ratings: Ratings) -> np.ndarray:
+    """[3, knots]: expected values, and the ends between which 90% of items' mean ratings lie.
+
+    `expected` [items] are held-out predictions. The size of their errors is fitted by a parabola,
+    since a scale's ends are often the easiest, and is widened by the conformal quantile. The ends
+    are NaN if the items are too few to have that quantile.
+    """
+    errors = np.abs(ratings.mean().numpy() - expected)
+    is_rated = np.isfinite(errors)
+    expected, errors = expected[is_rated], errors[is_rated]
+    rank = math.ceil(COVERAGE * (len(errors) + 1))
+    if rank > len(errors):
+        return np.full((3, 1), np.nan)
+    lowest, highest = map(float, ratings.numbers.aminmax())
+    knots = np.linspace(lowest, highest, INTERVAL_KNOTS)
+    # A parabola is not to be trusted beyond the bulk of the items.
+    bulk = np.r_[expected, knots].clip(*np.quantile(expected, [0.05, 0.95]))
+    powers = np.vander(bulk - lowest, 3)
+    parabola = np.linalg.lstsq(powers[: len(errors)], errors)[0]
+    sizes, at_knots = np.split((powers @ parabola).clip(errors.mean() / 3 + TIED), [len(errors)])
+    margins = np.sort(errors / sizes)[rank - 1] * at_knots
+    return np.stack([knots, knots - margins, knots + margins]).clip(lowest, highest)
 
 
 def median_grades(weights: np.ndarray) -> np.ndarray:

@@ -4,20 +4,27 @@
 each finalist, and averages the finalists.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 import torch
+from sklearn.kernel_ridge import KernelRidge
 from torch import Tensor
 
 import torchcrowd
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.devices import CPU
-from torchcrowd.evaluation.folds import assign_folds, group_count, leaves_enough
+from torchcrowd.evaluation.folds import (
+    group_count,
+    inner_folds,
+    leaves_enough,
+)
 from torchcrowd.features.options import TIMING
 from torchcrowd.grading.blend import (
     MULTITASK,
@@ -27,6 +34,7 @@ from torchcrowd.grading.blend import (
     estimator_class,
     is_clear_gain,
 )
+from torchcrowd.grading.denoising import GAMMA, Denoiser
 from torchcrowd.grading.options import GP_SEARCH_POINTS, ModelOptions
 from torchcrowd.models.predictors import best_ridge, squared_distances
 from torchcrowd.models.preprocess import (
@@ -42,6 +50,7 @@ from torchcrowd.parallel import Progress, counter, no_progress
 Candidate = tuple[str, tuple[str, ...]]  # a model and its traits
 
 INNER_FOLDS = 5
+BOARD = ["trait", "component", "model", "features", "log_likelihood", "weight"]
 # What `auto` compares. The first of each is the quickest, and is always fitted.
 CONTENDERS = {
     "nominal": ["lda", "softmax", "klr"],
@@ -58,11 +67,12 @@ GP_FLAGS = ("ard", "bias", "residual", "input_noise", "robust", "search_points")
 
 MAX_SCREENED_ITEMS = 600
 DECISIVE = 2.0  # standard errors
-GAMMA = 0.25  # the kernel is exp(-GAMMA x the mean squared difference of two items' z-scores)
 PENALTIES = (0.1, 1.0)
 MAX_RANKED_CELLS = 3_000_000  # items x columns; beyond, ranks cost more than the fit
 # With fewer clips that pause, they are held sounds or calls, whose length the recordist chose.
 MIN_PAUSING_SHARE = 0.25
+AFFORDABLE = 0.04  # the R² that denoising may cost
+UNCOPIED = 250  # further clips, which show a denoiser what to leave alone
 
 
 class Choice(NamedTuple):
@@ -74,30 +84,30 @@ class Choice(NamedTuple):
 
 @dataclass(frozen=True)
 class Learner:
-    """A recipe for a model. Only `auto` takes more than one of the feature `combinations`."""
+    """A recipe for a model. Only `auto` takes more than one of the feature `combinations`.
+
+    `copies` are those of `measure_copies`, from which it learns to denoise.
+    """
 
     options: ModelOptions
     combinations: list[Combination]
     device: str
     seed: int = 0
+    copies: pd.DataFrame = field(default_factory=pd.DataFrame)
 
     def fit(
         self, examples: Examples, checkpoints: Path | None = None, progress: Progress = no_progress
     ) -> Blend:
         """Learn from `examples` alone. Evolution resumes from the folder `checkpoints`."""
-        fitting = _Fitting(self, examples, checkpoints, progress)
-        fold = self._inner_folds(examples)
-        blend = fitting.single_model() if fold is None else fitting.best_blend(fold)
-        return replace(blend, selectors=fitting.selectors, limits=examples.limits)
+        fold = usable_folds(examples, self.seed) if self.options.model == "auto" else None
+        return _Fitting(self, examples, checkpoints, progress).blend(fold)
 
     def make_estimator(self, model: str) -> Any:
         """An unfitted estimator, with the flags that were given as its parameters."""
-        common = {"device": self.device, "random_state": self.seed}
-        if model == "ensemble":
-            estimator = estimator_class(model).from_options(self.options, **common)
-        else:
-            estimator = estimator_class(model)(**common)
+        kind = estimator_class(model)
+        estimator = kind.from_options(self.options) if model == "ensemble" else kind()
         flags = {flag: getattr(self.options, flag) for flag in MODEL_FLAGS + GP_FLAGS}
+        flags.update(device=self.device, random_state=self.seed)
         flags["raters"] = self.options.rater_model  # as a flag, --raters picks columns of the sheet
         if self.options.model == "auto":
             flags.update(search_points=GP_SEARCH_POINTS, robust=True)
@@ -120,13 +130,13 @@ class Learner:
         estimators = map(self.make_estimator, self.models(examples.leading))
         return any(each.device_for(*examples.table.shape) != CPU for each in estimators)
 
-    def _inner_folds(self, examples: Examples) -> np.ndarray | None:
-        """None for a named model, or if there are too few groups or ratings to compare models."""
-        if self.options.model != "auto" or group_count(examples.leading, examples.groups) < 2:
-            return None
-        fold = assign_folds(examples.leading, INNER_FOLDS, examples.groups, self.seed, at_most=True)
-        is_usable = all(leaves_enough(ratings, fold) for ratings in examples.traits.values())
-        return fold if is_usable else None
+
+def usable_folds(examples: Examples, seed: int) -> np.ndarray | None:
+    """[items]: inner folds, or None if there are too few groups or ratings to compare models."""
+    if group_count(examples.leading, examples.groups) < 2:
+        return None
+    fold = inner_folds(examples.leading, INNER_FOLDS, examples.groups, seed)
+    return fold if all(leaves_enough(each, fold) for each in examples.traits.values()) else None
 
 
 def is_worth_tuning(ratings: Ratings) -> bool:
@@ -143,74 +153,54 @@ class _Fitting:
     checkpoints: Path | None
     progress: Progress
     selectors: dict[str, Any] = field(default_factory=dict)
-    prepared: dict[Any, Inputs] = field(default_factory=dict)
+    prepared: dict[Any, tuple] = field(default_factory=dict)
 
-    def single_model(self) -> Blend:
-        """The named model, or else the first contender, for each trait."""
-        candidates = self._first_pass()
-        if joint := self._multitask():
-            candidates = joint + [(model, traits) for model, traits in candidates if model != "gp"]
-        components = self._fit_all(candidates, Choice(self.learner.combinations[0]))
-        weights = {
-            trait: [float(trait in part.traits) for part in components]
-            for trait in self.examples.traits
-        }
-        return Blend(components, weights)
+    def blend(self, fold: np.ndarray | None) -> Blend:
+        """The mean, over the screen's finalists, of the best model or stack of models on each.
 
-    def best_blend(self, fold: np.ndarray) -> Blend:
-        """The mean, over the screen's finalists, of the best model or stack of models on each."""
-        learner = self.learner
-        screen = Screen(self.examples, fold, learner.seed)
-        finalists = [Choice(learner.combinations[0])]
-        if learner.options.select is None:
-            finalists = screen.finalists(learner.combinations, self.progress)
+        Without inner folds, each trait gets the named model, or else the first contender.
+        """
+        learner, examples = self.learner, self.examples
+        finalists, screen = [Choice(learner.combinations[0])], None
+        if fold is not None and learner.options.select is None:
+            screen = Screen(examples, fold, learner.seed)
+            finalists = screen.finalists(learner.combinations)
 
-        components, stacks, leaderboards = [], [], []
+        rows: list = []
         for choice in finalists:
-            candidates = self._first_pass() + self._multitask() + self._second_pass(choice)
-            rivals = self._fit_all(candidates, choice)
-            stack, leaderboard = self._stack(rivals, fold)
-            components += rivals
-            stacks.append(stack)
-            leaderboards.append(leaderboard)
-        weights = pd.concat(stacks) / len(finalists)
-        leaderboard = pd.concat(leaderboards)
-        leaderboard["weight"] /= len(finalists)
-        kept = np.flatnonzero(weights.any(axis=1))
-        kept_weights = weights.iloc[kept].to_dict("list")
-        return Blend([components[k] for k in kept], kept_weights, screen.annotate(leaderboard))
+            rows += self._stack(
+                self._fit_all(self._candidates(choice, fold is not None), choice), fold
+            )
+        board = pd.DataFrame(rows, columns=BOARD)
+        board["weight"] /= len(finalists)
 
-    def _stack(
-        self, components: list[Component], fold: np.ndarray
-    ) -> tuple[pd.DataFrame, pd.DataFrame]:
-        """The weights (components x traits) and the leaderboard. Only rivals are scored."""
-        examples = self.examples
-        rivals_of = {
-            trait: [k for k, part in enumerate(components) if trait in part.traits]
+        is_used = board.weight > 0
+        position, components = board.pop("component")[is_used].factorize()
+        weights = {
+            trait: np.bincount(position, (board.weight * (board.trait == trait))[is_used]).tolist()
             for trait in examples.traits
         }
-        advance = counter(self.progress, "Comparing models", len(components))
-        held_out: dict[int, Any] = {}
-        for k, part in enumerate(components):
-            if any(len(rivals_of[trait]) > 1 for trait in part.traits):
-                held_out[k] = part.out_of_fold(examples, fold)
-            advance()
+        if screen:
+            board = screen.annotate(board)
+        leaderboard = None if fold is None else board
+        return Blend(list(components), weights, leaderboard, self.selectors, examples.limits)
 
-        weights = pd.DataFrame(0.0, range(len(components)), list(rivals_of))
-        rows = []
-        for trait, rivals in rivals_of.items():
+    def _stack(self, components: list[Component], fold: Any) -> Iterator[tuple]:
+        """Rows of the `BOARD`, each trait's best first. Only rivals are scored."""
+        examples = self.examples
+        held_out = cache(partial(Component.out_of_fold, examples=examples, fold=fold))
+        for trait, ratings in examples.traits.items():
+            rivals = [part for part in components if trait in part.traits]
             scores, shares = np.full(1, np.nan), np.ones(1)
             if len(rivals) > 1:
-                log_likelihoods = np.stack([held_out[k][trait].log_likelihood for k in rivals])
-                counts = examples.traits[trait].totals().numpy()
+                log_likelihoods = np.array(
+                    [held_out(part)[trait].log_likelihood for part in rivals]
+                )
+                counts = ratings.totals().numpy()
                 scores = log_likelihoods.sum(1) / counts.sum()
                 shares = blend_or_best(log_likelihoods, counts, examples.groups)
-            weights.loc[rivals, trait] = shares
             for k in np.argsort(-scores):
-                part = components[rivals[k]]
-                rows.append((trait, part.model, part.features, scores[k], shares[k]))
-        columns = ["trait", "model", "features", "log_likelihood", "weight"]
-        return weights, pd.DataFrame(rows, columns=columns)
+                yield trait, rivals[k], rivals[k].model, rivals[k].features, scores[k], shares[k]
 
     def _fit_all(self, candidates: list[Candidate], choice: Choice) -> list[Component]:
         advance = counter(self.progress, "Fitting models", len(candidates))
@@ -221,37 +211,30 @@ class _Fitting:
             if model == "ensemble":
                 estimator.checkpoint = self._checkpoint("ensemble", traits[0])
                 options["progress"] = self.progress
-            part = Component(model, choice.sets, traits, self._inputs(choice, traits[0]), estimator)
+            inputs, denoiser = self._prepare(choice, traits[0])
+            part = Component(model, choice.sets, traits, inputs, estimator, denoiser)
             components.append(part.fit(self.examples, **options))
             advance()
         return components
 
-    def _first_pass(self) -> list[Candidate]:
-        traits = self.examples.traits.items()
-        return [(self.learner.models(ratings)[0], (trait,)) for trait, ratings in traits]
-
-    def _second_pass(self, choice: Choice) -> list[Candidate]:
-        """The other contenders, where they are quick enough."""
+    def _candidates(self, choice: Choice, compares: bool) -> list[Candidate]:
+        """Each trait's first model, and if it `compares`, the others that are quick enough."""
+        options = self.learner.options
         items, columns = len(self.examples), len(self.examples.columns_of(choice.sets))
-        is_narrow = self.learner.options.select or columns <= max(MANY_COLUMNS, items / 2)
+        is_narrow = options.select or columns <= max(MANY_COLUMNS, items / 2)
         is_short = items <= FEW_ITEMS
         # The GP makes good use of the grades' order, so is rivalled only where that is quickest.
         is_rivalled = {"nominal": is_narrow or is_short, "ordinal": is_narrow and is_short}
-        return [
-            (model, (trait,))
-            for trait, ratings in self.examples.traits.items()
-            for model in self.learner.models(ratings)[1:]
-            if is_rivalled[ratings.scale]
-        ]
+        candidates: list[Candidate] = []
+        for trait, ratings in self.examples.traits.items():
+            count = None if compares and is_rivalled.get(ratings.scale) else 1
+            candidates += [(model, (trait,)) for model in self.learner.models(ratings)[:count]]
+        joint = tuple(trait for model, (trait,) in candidates if model == "gp")
+        if len(joint) < 2 or not options.multitask or options.select == "genetic":
+            return candidates
+        return [(MULTITASK, joint), *(each for each in candidates if compares or each[0] != "gp")]
 
-    def _multitask(self) -> list[Candidate]:
-        """One GP for all the traits that have one, if they are several and share their features."""
-        options = self.learner.options
-        traits = tuple(trait for model, (trait,) in self._first_pass() if model == "gp")
-        is_possible = len(traits) > 1 and options.multitask and options.select != "genetic"
-        return [(MULTITASK, traits)] if is_possible else []
-
-    def _inputs(self, choice: Choice, trait: str) -> Inputs:
+    def _prepare(self, choice: Choice, trait: str) -> tuple[Inputs, Denoiser | None]:
         options, table = self.learner.options, self.examples.table
         key = (choice, trait if options.select == "genetic" else None)
         if key not in self.prepared:
@@ -262,8 +245,22 @@ class _Fitting:
             elif options.select == "genetic":
                 self.selectors[trait] = self._select(inputs(table), trait)
                 inputs = inputs.keep(self.selectors[trait].get_support())
-            self.prepared[key] = inputs
+            self.prepared[key] = inputs, self._denoiser(inputs)
         return self.prepared[key]
+
+    def _denoiser(self, inputs: Inputs) -> Denoiser | None:
+        """From the copies of these examples alone, so that none is of a held-out item."""
+        learner, items = self.learner, self.examples.table.index
+        copies = learner.copies[learner.copies.index.isin(items)]
+        if copies.empty:
+            return None
+        others = np.random.default_rng(learner.seed).permutation(len(items))[:UNCOPIED]
+        clips = self.examples[np.union1d(items.get_indexer(copies.index), others)]
+        x, original = inputs(clips.table), clips.table.index.get_indexer(copies.index)
+        fold = inner_folds(clips.leading, INNER_FOLDS, clips.groups, learner.seed)
+        denoiser, denoised = Denoiser.fit(x, inputs(copies), original, fold)
+        is_active = learner.options.denoise or not _loses_skill(x, denoised, clips, fold)
+        return replace(denoiser, is_active=is_active)
 
     def _select(self, x: np.ndarray, trait: str) -> Any:
         learner, examples = self.learner, self.examples
@@ -292,25 +289,17 @@ class Screen:
         self._errors: dict[Choice, np.ndarray] = {}
         self._distances = cache(partial(_mean_squared_distances, examples))
 
-    def finalists(
-        self, combinations: list[Combination], progress: Progress = no_progress
-    ) -> list[Choice]:
+    def finalists(self, combinations: list[Combination]) -> list[Choice]:
         """The best hand-made features and the encoder, less either if it is clearly the worse.
 
         With hundreds of items, the higher of two close scores is mostly the luckier. The two kinds
-        err differently, so their mean beats a pick. For the same reason, the encoder keeps all its
-        layers unless some of them are clearly better.
+        err differently, so their mean beats a pick.
         """
         plain = [Choice(sets) for sets in combinations if sets != (TIMING,)] or [Choice((TIMING,))]
-        advance = counter(progress, "Screening features", len(plain))
         best_of_kind: dict[bool, Choice] = {}
-        for choice in plain:
-            kind = "encoder" in choice.sets
-            narrowed = [Choice(sets) for sets in self.examples.narrowed(choice.sets)]
-            entrant = self._challenged(choice, narrowed, DECISIVE)
-            best_of_kind[kind] = max(best_of_kind.get(kind, entrant), entrant, key=self.r_squared)
-            advance()
-        best, *others = sorted(best_of_kind.values(), key=self.r_squared, reverse=True)
+        for choice in sorted(plain, key=self.r_squared, reverse=True):
+            best_of_kind.setdefault("encoder" in choice.sets, choice)
+        best, *others = best_of_kind.values()
         close = [other for other in others if not self._beats(best, other, DECISIVE)]
         may_add_timing = (TIMING,) in combinations[1:]
         return [self._refined(choice, may_add_timing) for choice in (best, *close)]
@@ -328,33 +317,26 @@ class Screen:
     def r_squared(self, choice: Choice) -> float:
         return 1 - float(self.errors(choice).sum())
 
-    def annotate(self, leaderboard: pd.DataFrame) -> pd.DataFrame:
+    def annotate(self, board: pd.DataFrame) -> pd.DataFrame:
         """Add `screen_r2`, and a row without a model for each choice that went no further."""
-        if not self._errors:
-            return leaderboard
         scores = pd.Series({feature_name(*tried): self.r_squared(tried) for tried in self._errors})
-        dropped = scores.drop(leaderboard.features, errors="ignore").sort_values(ascending=False)
-        rows = [
-            {"trait": trait, "model": "", "features": name, "weight": 0.0}
-            for trait in self.examples.traits
-            for name in dropped.index
-        ]
-        table = pd.DataFrame(leaderboard.to_dict("records") + rows)
-        return table.assign(screen_r2=table.features.map(scores))
+        dropped = scores.drop(board.features, errors="ignore").sort_values(ascending=False)
+        rows = pd.DataFrame(
+            product(self.examples.traits, dropped.index), columns=["trait", "features"]
+        )
+        board = pd.concat([board, rows.assign(model="", weight=0.0)], ignore_index=True)
+        return board.assign(screen_r2=board.features.map(scores))
 
     def _refined(self, choice: Choice, may_add_timing: bool) -> Choice:
         """With timing, and as ranks, where those score better."""
         if may_add_timing:
             has_pauses = self.examples.table[f"{TIMING}.log_stretches"] > 0
-            if has_pauses.mean() >= MIN_PAUSING_SHARE:
-                choice = self._challenged(choice, [Choice((*choice.sets, TIMING))], 1)
+            timed = Choice((*choice.sets, TIMING))
+            if has_pauses.mean() >= MIN_PAUSING_SHARE and self._beats(timed, choice, 1):
+                choice = timed
         if len(self.examples.columns_of(choice.sets)) * self.items > MAX_RANKED_CELLS:
             return choice
         return max(choice, Choice(choice.sets, ranked=True), key=self.r_squared)
-
-    def _challenged(self, favourite: Choice, challengers: list[Choice], margin: float) -> Choice:
-        best = max([favourite, *challengers], key=self.r_squared)
-        return best if self._beats(best, favourite, margin) else favourite
 
     def _beats(self, choice: Choice, other: Choice, margin: float) -> bool:
         gains = self.errors(other) - self.errors(choice)
@@ -364,11 +346,29 @@ class Screen:
         """`errors` of one trait, at its better penalty. An unrated item has none."""
         errors = kernel.new_zeros(len(kernel))
         rated = ratings.totals() > 0
-        target = plain_target(ratings)[rated]
-        centred = target - target.mean(0)
-        scaled = (centred / (centred.norm() or 1)).float()
-        errors[rated], _ = best_ridge(kernel[rated][:, rated], scaled, self.fold[rated], PENALTIES)
+        target = _scaled_target(ratings)[rated]
+        errors[rated], _ = best_ridge(kernel[rated][:, rated], target, self.fold[rated], PENALTIES)
         return errors
+
+
+def _scaled_target(ratings: Ratings) -> Tensor:
+    """[items, outputs]: the plain vote or mean, centred, and of norm 1. An unrated item has 0."""
+    target = plain_target(ratings)
+    centred = (target - target.nanmean(0)).nan_to_num()
+    return (centred / (centred.norm() or 1)).float()
+
+
+def _loses_skill(x: np.ndarray, denoised: np.ndarray, clips: Examples, fold: np.ndarray) -> bool:
+    """Whether held-out clips are clearly graded worse once `denoised`, as when noise is rated."""
+    target = np.hstack([_scaled_target(ratings) for ratings in clips.traits.values()])
+    model = KernelRidge(PENALTIES[0], kernel="rbf", gamma=GAMMA / x.shape[1])
+    losses = np.zeros(len(x))
+    for number in set(fold):
+        held = fold == number
+        model.fit(x[~held], target[~held])
+        before, after = (model.predict(z[held]) - target[held] for z in (x, denoised))
+        losses[held] = (after**2 - before**2).sum(1)
+    return is_clear_gain(losses - AFFORDABLE / len(x), clips.groups)
 
 
 def _mean_squared_distances(examples: Examples, name: str, ranked: bool) -> Tensor:

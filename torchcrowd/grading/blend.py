@@ -2,19 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
-from itertools import compress
+from itertools import compress, product
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 import torch
-from scipy.special import softmax
 from torch import Tensor
 
 import torchcrowd
 from torchcrowd.data.ratings import Ratings, class_levels
 from torchcrowd.evaluation.prediction import Prediction
-from torchcrowd.models.preprocess import PART, Combination, Examples, Inputs, feature_name
+from torchcrowd.grading.denoising import Denoiser
+from torchcrowd.models.preprocess import Combination, Examples, Inputs, as_float64, feature_name
 
 Predictions = dict[str, Prediction]  # by trait
 
@@ -29,8 +29,6 @@ ESTIMATORS = {
     MULTITASK: "MultiTaskGP",
     "ensemble": "ParetoEnsemble",
 }
-STACKING_ROUNDS = 200
-MIN_WEIGHT = 0.1  # a model with less would cost more time in `predict` than it adds
 
 
 def estimator_class(model: str) -> Any:
@@ -38,15 +36,19 @@ def estimator_class(model: str) -> Any:
     return getattr(torchcrowd, ESTIMATORS[model])
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Component:
-    """A fitted estimator of one trait, or the multi-task GP of several, with its inputs."""
+    """A fitted estimator of one trait, or the multi-task GP of several, with its inputs.
+
+    The `denoiser` acts on the inputs of new items only.
+    """
 
     model: str
     sets: Combination
     traits: tuple[str, ...]
     inputs: Inputs
     estimator: Any
+    denoiser: Denoiser | None = None
 
     @property
     def features(self) -> str:
@@ -57,11 +59,19 @@ class Component:
         self.estimator.fit(x, y, examples.groups, self._pick(examples.anchors), **options)
         return self
 
+    def prepare(self, x: Tensor) -> Tensor:
+        """What the estimator takes, from the features [items, `inputs.columns`] of new items."""
+        x = self.inputs.transform(x)
+        return x - self.denoiser.change(x) if self.denoiser and self.denoiser.is_active else x
+
+    def read(self, table: pd.DataFrame) -> Tensor:
+        return self.prepare(as_float64(table[self.inputs.columns]))
+
     def belief(self) -> Predictions:
         return self._by_trait(self.estimator.belief_)
 
     def forecast(self, table: pd.DataFrame, traits: dict[str, Ratings]) -> Predictions:
-        return self._by_trait(self.estimator.forecast(self.inputs(table), self._pick(traits)))
+        return self._by_trait(self.estimator.forecast(self.read(table).numpy(), self._pick(traits)))
 
     def out_of_fold(self, examples: Examples, fold: np.ndarray) -> Predictions:
         x, y = self.inputs(examples.table), self._pick(examples.traits)
@@ -98,6 +108,7 @@ class Component:
             "sets": self.sets,
             "traits": self.traits,
             "inputs": asdict(self.inputs),
+            "denoiser": self.denoiser and asdict(self.denoiser),
             "parameters": parameters,
             "state": self.estimator.export_state(),
         }
@@ -107,7 +118,9 @@ class Component:
         estimator = estimator_class(state["model"])(**state["parameters"], device=device)
         estimator.load_state(state["state"])
         inputs = Inputs.from_state(state["inputs"])
-        return cls(state["model"], tuple(state["sets"]), tuple(state["traits"]), inputs, estimator)
+        denoiser = state.get("denoiser") and Denoiser(**state["denoiser"])  # since format 3
+        sets, traits = tuple(state["sets"]), tuple(state["traits"])
+        return cls(state["model"], sets, traits, inputs, estimator, denoiser)
 
     def _pick(self, by_trait: dict[str, Any]) -> Any:
         """What the estimator takes of ratings or anchors: its trait's, or a dict of its traits'."""
@@ -139,14 +152,21 @@ class Blend:
 
     @property
     def sets(self) -> Combination:
-        """The feature sets that are read, wholly or in part."""
-        names = [name.partition(PART)[0] for part in self.components for name in part.sets]
-        return tuple(dict.fromkeys(names))
+        return tuple(dict.fromkeys(name for part in self.components for name in part.sets))
 
     def components_of(self, trait: str) -> list[tuple[Component, float]]:
         """Those that count for a trait, with their weights, the weightiest first."""
         pairs = zip(self.components, self.weights[trait], strict=True)
         return sorted((pair for pair in pairs if pair[1]), key=lambda pair: -pair[1])
+
+    def is_noisy(self, table: pd.DataFrame) -> np.ndarray:
+        """[items]: whether a room seems to have changed each more than the training clips."""
+        is_noisy = np.zeros(len(table), bool)
+        for part in self.components:
+            if part.denoiser:
+                change = part.denoiser.change(torch.from_numpy(part.inputs(table)))
+                is_noisy |= change.norm(dim=1).numpy() > part.denoiser.limit
+        return is_noisy
 
     def belief(self) -> Predictions:
         """The consensus on the training items."""
@@ -238,19 +258,17 @@ def blend_or_best(
 
 
 def stacking_weights(log_likelihoods: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """[models]: the mixture, found by EM, that makes the held-out ratings likeliest.
+    """[models]: the mixture, in tenths, that makes the held-out ratings likeliest.
 
     `log_likelihoods` [models, items] is summed over each item's `counts` ratings.
     """
-    rated = counts > 0
-    counts = counts[rated]
-    per_rating = log_likelihoods[:, rated] / counts
-    weights = np.full(len(per_rating), 1 / len(per_rating))
-    for _ in range(STACKING_ROUNDS):
-        responsibility = softmax(np.log(weights.clip(1e-12))[:, None] + per_rating, axis=0)
-        weights = responsibility @ counts / counts.sum()
-    weights[weights < min(MIN_WEIGHT, weights.max())] = 0
-    return weights / weights.sum()
+    mixtures = [
+        parts for parts in product(range(11), repeat=len(log_likelihoods)) if sum(parts) == 10
+    ]
+    return max(
+        np.divide(mixtures, 10),
+        key=lambda weights: _mixed_log_likelihood(log_likelihoods, weights, counts).sum(),
+    )
 
 
 def is_clear_gain(gains: np.ndarray, groups: np.ndarray | None, margin: float = 1) -> bool:

@@ -6,6 +6,7 @@ is its most influential column.
 """
 
 import re
+from collections import defaultdict
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
@@ -16,7 +17,7 @@ import torch
 from torch import Tensor
 
 from torchcrowd.features.options import VISUAL_SETS
-from torchcrowd.grading.blend import Blend, Predictions
+from torchcrowd.grading.blend import Blend
 from torchcrowd.models.preprocess import Examples, Scaler, plain_target
 
 Clusters = dict[str, str]  # the name of each column's cluster
@@ -30,13 +31,12 @@ MAX_REPRESENTATIVES = 200  # the less influential columns of a wider table stay 
 CORRELATED_ITEMS = 500
 
 BATCH = 1024  # rows that the model is given at once
-SAMPLE = 100  # items that rank the columns or lend their values
+SAMPLE = 100  # items that rank the columns
 DRIVERS = 3
 MAX_PERMUTED = 20  # the clusters that move a fold's predictions most
-MAX_ITEMS = 2000  # over all the folds
 # Exchanges of each cluster, over all the folds. A kernel model's time for one grows with its items
 # and its columns, and an entry of the kernel costs as much as 100 more columns.
-MIN_TRIALS, MAX_TRIALS = 180, 1800
+MIN_TRIALS, MAX_TRIALS = 250, 4000
 WORK, COLUMNS_PER_KERNEL = 7e7, 100
 CURVES, CURVE_POINTS = 3, 7
 CURVE_ITEMS = 200  # over which each point is averaged
@@ -74,8 +74,9 @@ class Explainer:
         self.position = torch.from_numpy(position)  # [columns], among the `names`
 
     def prepare(self, table: pd.DataFrame) -> Tensor:
-        parts = [replace(part.inputs, axes=None)(table) for part in self.blend.components]
-        return torch.from_numpy(np.hstack(parts))
+        components = self.blend.components
+        parts = [replace(part, inputs=replace(part.inputs, axes=None)) for part in components]
+        return torch.hstack([part.read(table) for part in parts])
 
     def __call__(self, x: Tensor) -> dict[str, Tensor]:
         """By trait, [items, outputs]: a nominal scale's probabilities, or the expected value."""
@@ -97,21 +98,24 @@ class Explainer:
         }
 
     @torch.enable_grad()
-    def attributions(self, table: pd.DataFrame, predictions: Predictions) -> dict[str, Tensor]:
+    def attributions(self, table: pd.DataFrame) -> dict[str, Tensor]:
         """By trait, [items, clusters]: how far each moves a prediction from a typical item's.
 
         That is the gradient half-way there times the distance, which is exact up to a quadratic.
         It is of the expected value, or of the log odds of the predicted class.
         """
-        batches: dict[str, list[Tensor]] = {trait: [] for trait in predictions}
+        batches = defaultdict(list)
         for start in range(0, len(table), BATCH):
-            rows = slice(start, start + BATCH)
-            x = self.prepare(table.iloc[rows])
+            x = self.prepare(table.iloc[start : start + BATCH])
             halfway = (x / 2).requires_grad_()
             for trait, output in self(halfway).items():
-                if predictions[trait].expected is None:
-                    output = _log_odds(output, predictions[trait][rows].labels())
-                batches[trait].append(self._by_cluster(_gradient(output, halfway) * x))
+                if output.shape[1] > 1:
+                    output = _log_odds(output, self(x)[trait].argmax(1, keepdim=True))
+                # Unlike `grad_outputs`, a sum imports no SymPy.
+                (slope,) = torch.autograd.grad(output.sum(), halfway, retain_graph=True)
+                moves = slope.nan_to_num(0, 0, 0) * x
+                sums = x.new_zeros(len(x), len(self.names))
+                batches[trait].append(sums.index_add_(1, self.position, moves))
         return {trait: torch.cat(parts) for trait, parts in batches.items()}
 
     def drivers(self, attributions: Tensor) -> list[str]:
@@ -129,48 +133,39 @@ class Explainer:
         totals = [values.abs().sum(0).numpy() for values in attributions.values()]
         return pd.Series(sum(total / (total.sum() or 1) for total in totals), self.names)
 
-    @torch.enable_grad()
+    @torch.no_grad()
     def explain_fold(
-        self, examples: Examples, held: np.ndarray, predictions: Predictions, seed: int
+        self, examples: Examples, held: np.ndarray, seed: int
     ) -> dict[str, tuple[dict[str, float], list[str]]]:
         """By trait: each cluster's rise in the loss when permuted, and each item's drivers.
 
-        The blend has not seen the items at the positions `held`, and made these `predictions`.
+        The blend has not seen the items at the positions `held`.
         Any item may lend its values: within one speaker or site they would vary too little.
         """
-        attributions = self.attributions(examples.table.iloc[held], predictions)
+        attributions = self.attributions(examples.table.iloc[held])
         permuted = self.influence(attributions).nlargest(MAX_PERMUTED).index
         chosen = torch.from_numpy(self.names.get_indexer(permuted))
 
         rng = np.random.default_rng([seed, held[0]])
         share = len(held) / len(examples)
-        scored = examples[rng.permutation(held)[: min(int(share * MAX_ITEMS) + 1, BATCH)]]
-        x, donors = self.prepare(scored.table), self.prepare(_sample(examples.table, rng))
         cost = len(examples) * (len(self.columns) + COLUMNS_PER_KERNEL * len(self.blend.components))
         trials = int(share * np.clip(WORK / cost, MIN_TRIALS, MAX_TRIALS)) + 1
-        items = _evenly(len(x), trials, rng)
-        kept, lent = x[items], donors[_evenly(len(donors), trials, rng)]
+        scored = examples[np.resize(rng.permutation(held), trials)]
+        kept = self.prepare(scored.table)
+        donors = rng.permutation(np.resize(rng.permutation(len(examples)), trials))
+        lent = self.prepare(examples.table.iloc[donors])
         exchanged = [
             self(torch.where(self.position == batch[:, None, None], lent, kept).flatten(0, 1))
             for batch in chosen.split(max(BATCH // trials, 1))
         ]
 
         results = {}
-        for trait, output in self(x.requires_grad_()).items():
+        for trait, output in self(kept).items():
             target = plain_target(scored.traits[trait])
-            loss = _loss(output, target)
             outputs = torch.cat([batch[trait] for batch in exchanged]).unflatten(0, (-1, trials))
-            rises = _loss(outputs, target[items]) - loss[items]
-            # Most of the trials' scatter is in the rise's first-order term, whose mean over all
-            # pairs takes just one gradient. As a control variate it about halves the noise.
-            slope = _gradient(loss, x)
-            linear = self._by_cluster(slope[items] * (lent - kept)).T[chosen]
-            linear_mean = self._by_cluster(slope * (donors.mean(0) - x)).mean(0)[chosen]
-            centred = linear - linear.mean(1, keepdim=True)
-            coefficient = ((rises * centred).sum() / centred.square().sum()).nan_to_num(0)
-            rise = rises.mean(1) - coefficient.clamp(0, 1) * (linear.mean(1) - linear_mean)
-            rated_share = target[:, 0].isfinite().double().mean() or 1
-            by_cluster = dict(zip(permuted, (rise / rated_share).tolist(), strict=True))
+            rises = ((outputs - target).square() - (output - target).square()).sum(-1)
+            rise = rises.nanmean(1).nan_to_num()  # over the rated items
+            by_cluster = dict(zip(permuted, rise.tolist(), strict=True))
             results[trait] = by_cluster, self.drivers(attributions[trait])
         return results
 
@@ -189,14 +184,18 @@ class Explainer:
         by_fold = pd.DataFrame(rises)[sizes > 0].T / (target[rated].var(0).sum() or 1)
         permuted_in = by_fold.count(axis=1)
         by_fold = by_fold.fillna(0.0)
-        columns = [self._columns_of(name, examples.table) for name in by_fold.index]
+        members = examples.table.columns.groupby(examples.table.columns.map(self.clusters))
         table = pd.DataFrame(
             {
                 "importance": by_fold @ sizes[sizes > 0] / max(sizes.sum(), 1),
                 "sd": by_fold.std(axis=1),
                 "folds": permuted_in,
-                "columns": list(map(len, columns)),
-                "with": list(map(_companions, by_fold.index, columns)),
+                "columns": [len(members[name]) for name in by_fold.index],
+                # A layer's or a contour's columns need no listing.
+                "with": [
+                    " ".join(members[name].drop(name)) if name in members[name] else ""
+                    for name in by_fold.index
+                ],
             }
         ).sort_values("importance", ascending=False, kind="stable")
         helpful = table.index[table.importance > 0]
@@ -214,10 +213,7 @@ class Explainer:
 
         This is partial dependence, but a cluster's columns move together as they do in `table`.
         """
-        read = {
-            column for part, _ in self.blend.components_of(trait) for column in part.inputs.columns
-        }
-        scaled = {self.clusters[column] for column in read if not EMBEDDING.match(column)}
+        scaled = [name for name in ranked if name in self.names and not EMBEDDING.match(f"{name}.")]
         sample = _sample(table, seed, BATCH).reset_index(drop=True)
         x = self.prepare(sample)
         # Items spread evenly over the predictions stand for all. Random ones may miss a class.
@@ -226,8 +222,10 @@ class Explainer:
         count = min(CURVE_ITEMS, len(x))
         averaged = x[in_order[(2 * np.arange(count) + 1) * len(x) // (2 * count)]]
         curves = []
-        for name in ranked[ranked.isin(scaled)][:CURVES]:
-            representative = self._columns_of(name, self.clusters)[0]
+        for name in scaled[:CURVES]:
+            representative = next(
+                column for column in self.clusters if self.clusters[column] == name
+            )
             values = sample[representative].dropna()
             bins = values
             if values.nunique() > CURVE_POINTS:
@@ -243,18 +241,11 @@ class Explainer:
             curves.append(pd.DataFrame(means, values.groupby(bins).median()))
         return curves
 
-    def _columns_of(self, name: str, columns: Any) -> list[str]:
-        return [column for column in columns if self.clusters[column] == name]
-
-    def _by_cluster(self, values: Tensor) -> Tensor:
-        """[items, clusters]: the sums of `values` [items, columns]."""
-        return values.new_zeros(len(values), len(self.names)).index_add_(1, self.position, values)
-
 
 def find_clusters(blend: Blend, table: pd.DataFrame, seed: int) -> Clusters:
     """Of every column, the most influential first. Each gathers the free ones like it."""
     explainer, sample = Explainer(blend), _sample(table, seed)
-    influence = explainer.influence(explainer.attributions(sample, blend.forecast(sample)))
+    influence = explainer.influence(explainer.attributions(sample))
     ranked = influence.reindex(table.columns, fill_value=0).sort_values(
         ascending=False, kind="stable"
     )
@@ -264,25 +255,18 @@ def find_clusters(blend: Blend, table: pd.DataFrame, seed: int) -> Clusters:
     sample = _sample(table, seed, CORRELATED_ITEMS)[loose]
     if len(sample) <= 3:
         return clusters
-    z = Scaler.fit(sample).transform(sample).T.astype(np.float32)
-    z -= z.mean(1, keepdims=True)
-    z /= np.linalg.norm(z, axis=1, keepdims=True).clip(1e-12)
+    z = Scaler.fit(sample).transform(sample, limit=np.inf).T.astype(np.float32)
     threshold = max(MIN_CORRELATION, np.tanh(BEYOND_CHANCE / np.sqrt(len(sample) - 3)))
     is_free = np.ones(len(z), dtype=bool)
     for _ in range(MAX_REPRESENTATIVES):
         if not is_free.any():
             break
         first = is_free.argmax()
-        gathered = is_free & (np.abs(z @ z[first]) >= threshold)
+        gathered = is_free & (np.abs(z @ z[first]) >= threshold * len(sample))
         gathered[first] = True  # even if it is constant
         clusters |= dict.fromkeys(sample.columns[gathered], loose[first])
         is_free &= ~gathered
     return clusters
-
-
-def clusters_to_store(clusters: Clusters, columns: list[str]) -> Clusters:
-    """Just enough for an `Explainer` to name the drivers among these columns."""
-    return {name: clusters[name] for name in columns if clusters[name] != (_family(name) or name)}
 
 
 @cache
@@ -291,33 +275,10 @@ def _family(column: str) -> str | None:
     return match[0] if match else None
 
 
-def _companions(name: str, columns: list[str]) -> str:
-    """The columns beside the representative. A layer's or a contour's need no listing."""
-    return " ".join(column for column in columns if column != name) if name in columns else ""
-
-
-def _gradient(values: Tensor, x: Tensor) -> Tensor:
-    """[items, columns], of each item's value. Unlike `grad_outputs`, a sum imports no SymPy."""
-    (gradient,) = torch.autograd.grad(values.sum(), x, retain_graph=True)
-    return gradient.nan_to_num(0, 0, 0)
-
-
-def _log_odds(probabilities: Tensor, labels: np.ndarray) -> Tensor:
+def _log_odds(probabilities: Tensor, label: Tensor) -> Tensor:
     """[items]. The other classes are summed, since 1 - p has no digits left for a sure answer."""
-    index = torch.from_numpy(labels)[:, None]
-    predicted = probabilities.gather(1, index)[:, 0]
-    others = probabilities.scatter(1, index, 0).sum(1)
-    return predicted.clamp_min(TINY).log() - others.clamp_min(TINY).log()
-
-
-def _loss(outputs: Tensor, target: Tensor) -> Tensor:
-    """[..., items]: the squared error of `outputs` [..., items, outputs]; 0 if unrated."""
-    return (outputs - target).where(target.isfinite(), 0).square().sum(-1)
-
-
-def _evenly(count: int, draws: int, rng: np.random.Generator) -> np.ndarray:
-    """Positions below `count` in random order, each as often as any other."""
-    return np.concatenate([rng.permutation(count) for _ in range(draws // count + 1)])[:draws]
+    others = probabilities.scatter(1, label, 0).sum(1)
+    return probabilities.gather(1, label)[:, 0].clamp_min(TINY).log() - others.clamp_min(TINY).log()
 
 
 def _sample(table: pd.DataFrame, seed: Any, size: int = SAMPLE) -> pd.DataFrame:

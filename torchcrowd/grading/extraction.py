@@ -5,8 +5,8 @@ The extractors are imported where they are used: a model of a table needs no tor
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
-from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -26,7 +26,7 @@ from torchcrowd.features.options import (
     is_birdnet,
 )
 from torchcrowd.grading.options import ModelOptions
-from torchcrowd.models.preprocess import PART, Combination, Examples, normalise_groups
+from torchcrowd.models.preprocess import Combination, Examples, normalise_groups
 from torchcrowd.options import subset
 from torchcrowd.parallel import Runtime
 
@@ -34,7 +34,6 @@ if TYPE_CHECKING:
     from torchcrowd.features.formulas.formula_set import FormulaSet
 
 FORMULAS, TABLE = "formulas", "table"
-LAYER_RANGES = 3
 ENCODER_GAIN = "is usually more accurate: on acted emotions it makes a third fewer errors"
 
 # When no set is named, a named model takes the first, and `auto` compares them all.
@@ -115,15 +114,13 @@ class Extraction:
             for name in self.sets
         }
         sets |= {FORMULAS: self.formulas.names if self.formulas else [], TABLE: self.given}
-        if self.settings and "encoder" in sets and isinstance(self.settings.layer, list):
-            sets |= _layer_ranges(sets["encoder"], self.settings.layer)
         return {name: columns for name, columns in sets.items() if columns}
 
     def examples(self, dataset: Dataset, runtime: Runtime) -> Examples:
         table = self.measure(dataset, runtime)
         return Examples(table, self.columns_by_set(table), dataset.traits, dataset.groups)
 
-    def only(self, columns: list[str]) -> Self:
+    def only(self, columns: Iterable[str]) -> Self:
         """Without the sets and the table's columns that a model does not use."""
         used = set(columns)
         prefixes = {column.partition(".")[0] for column in used - set(self.given)}
@@ -243,32 +240,11 @@ def plan_features(
         if features.sets is None:
             remarks += encoder_advice(ENCODER_GAIN, settings, clips, infos)
 
-    required = []
-    if formulas is not None:
-        required.append(FORMULAS)
-    if given:
-        required.append(TABLE)
+    required = [name for name, source in ((FORMULAS, formulas), (TABLE, given)) if source]
     candidates = [(*combination, *required) for combination in combinations]
     if len(combinations) > 1 and (TIMING,) in combinations:  # it joins one that has the required
         candidates[combinations.index((TIMING,))] = (TIMING,)
     return Extraction(settings, formulas, given, remarks=tuple(remarks)), candidates
-
-
-def _layer_ranges(columns: list[str], layers: list[int]) -> dict[str, list[str]]:
-    """The columns of the lower, middle and upper layers, as parts of the encoder set.
-
-    Neighbours share a layer.
-    """
-    ends = np.linspace(0, len(layers) - 1, LAYER_RANGES + 1).round().astype(int)
-    parts = {}
-    for first, last in pairwise(ends):
-        within = layers[first : last + 1]
-        prefixes = tuple(f"encoder.layer{layer}." for layer in within)
-        if len(within) < len(layers):
-            name = f"layer {within[0]}" if first == last else f"layers {within[0]} to {within[-1]}"
-            kept = [column for column in columns if column.startswith(prefixes)]
-            parts[f"encoder{PART}{name}"] = kept
-    return parts
 
 
 def _measured_combinations(

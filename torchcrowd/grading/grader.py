@@ -32,13 +32,13 @@ from torchcrowd.evaluation.prediction import stack_traits
 from torchcrowd.events.detector import Detections, event_table, load_detector
 from torchcrowd.grading.blend import Blend, Predictions
 from torchcrowd.grading.detection import Segmentation, SoundFinder, detect
-from torchcrowd.grading.explain import Clusters, Explainer, clusters_to_store
+from torchcrowd.grading.explain import Clusters, Explainer
 from torchcrowd.grading.extraction import Extraction
 from torchcrowd.models.ood import ClassRegions, TrainingRange
 from torchcrowd.models.preprocess import as_float64
 from torchcrowd.parallel import PLAIN_RUNTIME, Runtime
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 DESCRIPTION, WEIGHTS = "model.json", "weights.safetensors"
 
 
@@ -48,6 +48,7 @@ class Grader(nn.Module):
 
     `classes` and `scales` are by trait; a continuous trait's classes are None. `median` is as in
     `Prediction`. `detector` is None for a model that reads a table, and for one of format 1.
+    `intervals` has the table of `fit_intervals` for each ordered trait, since format 3.
     """
 
     blend: Blend
@@ -58,6 +59,7 @@ class Grader(nn.Module):
     device: str
     detector: SoundFinder | None
     clusters: Clusters
+    intervals: dict[str, np.ndarray]
     median: bool = True
 
     def __post_init__(self) -> None:
@@ -69,6 +71,7 @@ class Grader(nn.Module):
         cls,
         blend: Blend,
         clusters: Clusters,
+        intervals: dict[str, np.ndarray],
         extraction: Extraction,
         table: pd.DataFrame,
         dataset: Dataset,
@@ -85,8 +88,10 @@ class Grader(nn.Module):
         for trait, ratings in dataset.traits.items():
             classes[trait] = None if ratings.classes is None else ratings.classes.tolist()
             scales[trait] = ratings.scale
-        clusters = clusters_to_store(clusters, blend.columns)
-        return cls(blend, extraction, familiarity, classes, scales, device, detector, clusters)
+        clusters = {column: clusters[column] for column in blend.columns}
+        return cls(
+            blend, extraction, familiarity, classes, scales, device, detector, clusters, intervals
+        )
 
     @property
     def columns(self) -> list[str]:
@@ -107,7 +112,7 @@ class Grader(nn.Module):
             )
         x = x.to(next(chain(self.parameters(), self.buffers())).device, torch.float64)
         inputs = [
-            part.inputs.transform(x[:, columns.get_indexer(part.inputs.columns)])
+            part.prepare(x[:, columns.get_indexer(part.inputs.columns)])
             for part in self.blend.components
         ]
         outputs = self.blend.differentiable(inputs)
@@ -209,7 +214,10 @@ class Grader(nn.Module):
 
     def forecast(self, table: pd.DataFrame) -> Predictions:
         predictions = self.blend.forecast(table)
-        return {trait: replace(each, median=self.median) for trait, each in predictions.items()}
+        return {
+            trait: replace(each, median=self.median).bounded(self.intervals.get(trait))
+            for trait, each in predictions.items()
+        }
 
     def grade_table(
         self,
@@ -221,7 +229,7 @@ class Grader(nn.Module):
     ) -> pd.DataFrame:
         """`table` holds the features of `dataset`. `explain` adds the column `drivers`."""
         seconds, levels = self.extraction.extent(dataset, device=self.device)
-        reasons = self.familiarity.reasons(table, seconds, levels)
+        reasons = self.familiarity.reasons(table, seconds, levels, self.blend.is_noisy(table))
         odd = dataset.items[reasons != ""]
         if len(odd):
             warn(
@@ -230,14 +238,13 @@ class Grader(nn.Module):
                 "`unfamiliar` says in what. Record and cut them as the training data was."
             )
         frames = {}
-        predictions = self.forecast(table)
-        for trait, prediction in predictions.items():
+        for trait, prediction in self.forecast(table).items():
             classes = None if self.classes[trait] is None else pd.Index(self.classes[trait])
             frames[trait] = prediction.to_frame(dataset.items, classes)
             frames[trait]["unfamiliar"] = reasons
         if explain:
             explainer = Explainer(self.blend, self.clusters)
-            for trait, attributions in explainer.attributions(table, predictions).items():
+            for trait, attributions in explainer.attributions(table).items():
                 frames[trait]["drivers"] = explainer.drivers(attributions)
         return stack_traits(frames)
 
@@ -253,6 +260,7 @@ class Grader(nn.Module):
             "familiarity": asdict(self.familiarity),
             "blend": self.blend.export_state(),
             "measures": self.clusters,
+            "intervals": self.intervals,
             "detector": self.detector and asdict(self.detector),
         }
         tensors: dict[str, Tensor] = {}
@@ -315,6 +323,7 @@ def load(path: str | Path, device: Device = "auto") -> Any:
             median=state.get("median", False),  # format 1 labelled grades by the likeliest
             detector=detector,
             clusters=state.get("measures", {}),  # format 1 kept no correlations
+            intervals=state.get("intervals", {}),
         )
     except (InputError, torch.OutOfMemoryError):
         raise

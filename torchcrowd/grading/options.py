@@ -33,7 +33,9 @@ class ModelOptions(EvolutionOptions):
     select: Literal["pca", "genetic"] | None = option(
         None, "Reduce the features, inside each fold."
     )
-    pca_variance: float = option(0.95, "Share of the variance that --select pca keeps.")
+    pca_variance: float = option(
+        0.95, "Share of the variance that --select pca keeps.", within=(1e-6, 1)
+    )
     class_weight: Literal["balanced"] | None = option(None, "Favour rare classes when predicting.")
     penalty: list[float] | None = option(
         None, "Ridge penalty of softmax, klr or majority, or a list to choose from."
@@ -68,17 +70,14 @@ class ModelOptions(EvolutionOptions):
     search_points: int | None = option(
         None, "Learn gp's kernel on at most this many items. Default: all; --model auto uses 400."
     )
+    denoise: bool | None = option(
+        None,
+        "Discount a room's noise, echo and rumble in new recordings. Default: with --model auto, "
+        "unless that lowers the held-out score.",
+    )
     multitask: bool = option(
         True, "With several traits, fit one gp that shares strength across them."
     )
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if not 0 < self.pca_variance <= 1:
-            raise InputError(
-                f"--pca_variance {self.pca_variance} is out of range. Pass a share above 0, up to "
-                "1."
-            )
 
     def unmet_needs(self) -> Needs:
         yield from super().unmet_needs()
@@ -145,10 +144,16 @@ class TrainOptions(DatasetOptions, FeatureOptions, ModelOptions):
 
     def unmet_needs(self) -> Needs:
         yield from super().unmet_needs()
+        if not self.can_denoise:
+            yield "denoise", "--audio, without --select or --normalise_groups"
         if self.folds == 0:
             yield "by", "--folds other than 0"
         if self.scale == "nominal" and self.higher_is_better:  # stored configs spell out false
             yield "higher_is_better", "an ordered --scale"
+
+    @property
+    def can_denoise(self) -> bool:
+        return bool(self.audio) and not (self.select or self.normalise_groups)
 
     @property
     def parts(self) -> dict[str, str]:

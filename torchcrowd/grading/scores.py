@@ -16,13 +16,14 @@ from sklearn.linear_model import Ridge
 
 from torchcrowd.data.dataset import Dataset
 from torchcrowd.data.ratings import Ratings
-from torchcrowd.evaluation.folds import NEVER_HELD_OUT, fold_rows, inner_folds, pool_folds
+from torchcrowd.evaluation.folds import NEVER_HELD_OUT, fold_rows, inner_folds
 from torchcrowd.evaluation.metrics import (
     Jackknife,
     Reference,
     Scores,
     beside_one_rater,
     jackknife_prediction,
+    take,
 )
 from torchcrowd.evaluation.prediction import Prediction
 from torchcrowd.grading.auto import INNER_FOLDS, MAX_SCREENED_ITEMS, Learner, is_worth_tuning
@@ -30,13 +31,13 @@ from torchcrowd.grading.blend import Predictions
 from torchcrowd.models.logistic.estimators import MajorityLogistic
 from torchcrowd.models.predictors import best_ridge
 from torchcrowd.models.preprocess import Combination, Examples, Inputs
-from torchcrowd.parallel import Progress, counter, no_progress
 from torchcrowd.raters.gaussian import Normal, grade_probabilities, summed_log_likelihood
 
 # Their keys in metrics.json and prefixes in held_out.csv.
 MODEL, CONTROL, METADATA, CONSTANT = "model", "control", "circumstances", "constant"
 CLUSTERS = "the clusters' names"
 MAX_REFITTED_FOLDS = 30  # with more, the baselines pool folds, and leave-one-out reuses its fit
+POOLED_FOLDS = 10
 SUSPICIOUS_SHARE = 0.5  # of the model's gain over a constant, for the metadata to give
 DURATION_BINS = 8
 MAX_FOLDERS = 200
@@ -76,7 +77,7 @@ class Evaluation:
             reference = Reference.of_gold(gold[trait][rows], ratings)
         elif dataset.from_clusters:
             reference = replace(reference, name=CLUSTERS)
-        groups = None if dataset.groups is None else dataset.groups[rows]
+        groups = take(dataset.groups, rows)
         parts = {flag: values[rows] for flag, values in dataset.parts.items()}
         return cls(prediction, baselines, ratings, reference, groups, parts)
 
@@ -118,7 +119,7 @@ class Evaluation:
             prediction[rows],
             self.reference[rows],
             rating_counts=self.ratings.totals().numpy()[rows],
-            groups=None if self.groups is None else self.groups[rows],
+            groups=take(self.groups, rows),
             # A constant cannot rank items; whatever it scored would be an artefact of the folds.
             skip=["auc", "correlation"] if name == CONSTANT else [],
         )
@@ -178,7 +179,6 @@ def fit_baselines(
     fold: np.ndarray,
     leave_one_out: bool,
     sets: Combination,
-    progress: Progress,
 ) -> dict[str, dict[str, Prediction]]:
     """By trait and baseline, for the items that `fold` holds out. The control reads `sets`."""
     scored = fold != NEVER_HELD_OUT
@@ -186,14 +186,18 @@ def fit_baselines(
         return {}
     pooled = fold.copy()
     if leave_one_out or fold.max() >= MAX_REFITTED_FOLDS:
-        pooled[scored] = pool_folds(examples.leading[scored], fold[scored], learner.seed)
+        # Leaving out one item, or one patient, makes its class the rarer in training. A model that
+        # has little but the classes' shares to go by is then wrong every time.
+        pooled[scored] = inner_folds(
+            examples.leading[scored], POOLED_FOLDS, fold[scored], learner.seed
+        )
     fitted = {}
     if learner.options.model != "majority":
-        fitted[CONTROL] = _control(learner, examples, sets, pooled, progress)
+        fitted[CONTROL] = _control(learner, examples, sets, pooled)
     if dataset.clips is not None:
         metadata = _metadata(dataset)
         without_sound = replace(examples, table=metadata, sets={METADATA: list(metadata)})
-        fitted[METADATA] = _control(learner, without_sound, (METADATA,), pooled, no_progress)
+        fitted[METADATA] = _control(learner, without_sound, (METADATA,), pooled)
     baselines = {}
     for trait, ratings in examples.traits.items():
         baselines[trait] = {name: predictions[trait] for name, predictions in fitted.items()}
@@ -235,14 +239,13 @@ def _metadata(dataset: Dataset) -> pd.DataFrame:
 
 
 def _control(
-    learner: Learner, examples: Examples, sets: Combination, fold: np.ndarray, progress: Progress
+    learner: Learner, examples: Examples, sets: Combination, fold: np.ndarray
 ) -> Predictions:
     """The plain vote, then logistic regression; or the plain mean, then ridge regression.
 
     The first fold's training items choose the penalty for all folds, which can only flatter it.
     """
     rows = fold_rows(fold)
-    advance = counter(progress, "Scoring baselines", len(rows))
     parts: dict[str, list[Prediction]] = {trait: [] for trait in examples.traits}
     tuned: dict[str, Any] = {}
     for number, held in enumerate(rows):
@@ -264,7 +267,6 @@ def _control(
                 model = MajorityLogistic(penalty, device=learner.device, random_state=learner.seed)
                 tuned[trait] = model.fit(x, ratings, groups=training.groups).penalty_
                 parts[trait].append(model.forecast(test_x, test.traits[trait]))
-        advance()
     return {trait: Prediction.merge(predictions, rows) for trait, predictions in parts.items()}
 
 
@@ -275,7 +277,7 @@ def _tune_ridge(
     rated = np.flatnonzero(ratings.totals())
     rows = np.random.default_rng(seed).permutation(rated)[:MAX_SCREENED_ITEMS]
     ratings = ratings[rows]
-    fold = inner_folds(ratings, INNER_FOLDS, None if groups is None else groups[rows], seed)
+    fold = inner_folds(ratings, INNER_FOLDS, take(groups, rows), seed)
     centred = torch.from_numpy(x[rows] - x[rows].mean(0))
     target = (ratings.mean() - ratings.mean().mean())[:, None]
     penalties = RIDGE_PENALTIES * x.shape[1]

@@ -1,11 +1,10 @@
 """Training a grader, and scoring it on items that nothing in its fit has seen."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 from dataclasses import asdict, dataclass, replace
 from functools import partial
-from itertools import chain
 from operator import call
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -29,11 +28,12 @@ from torchcrowd.evaluation.folds import (
     own_folds,
 )
 from torchcrowd.evaluation.metrics import Reference, Scores, score_prediction
-from torchcrowd.evaluation.prediction import Prediction
+from torchcrowd.evaluation.prediction import Prediction, fit_intervals
 from torchcrowd.events.marks import with_matched_marks
 from torchcrowd.features.options import FeatureOptions
-from torchcrowd.grading.auto import Learner
+from torchcrowd.grading.auto import Learner, usable_folds
 from torchcrowd.grading.blend import Blend, Predictions
+from torchcrowd.grading.denoising import measure_copies
 from torchcrowd.grading.explain import Clusters, Explainer, Explanation, find_clusters
 from torchcrowd.grading.extraction import Extraction, plan_features
 from torchcrowd.grading.grader import Grader
@@ -51,7 +51,14 @@ from torchcrowd.models.inputs import anchor_tensor
 from torchcrowd.models.preferences import with_scores
 from torchcrowd.models.preprocess import Examples, normalise_groups
 from torchcrowd.options import refuse_unused, subset
-from torchcrowd.parallel import Progress, Runtime, counter, map_tasks, no_progress, side_by_side
+from torchcrowd.parallel import (
+    PLAIN_RUNTIME,
+    Progress,
+    Runtime,
+    map_tasks,
+    no_progress,
+    side_by_side,
+)
 from torchcrowd.raters.audit import Audit, audit_raters
 from torchcrowd.raters.dependence import find_retests
 from torchcrowd.raters.priority import label_posterior
@@ -88,10 +95,6 @@ class Training:
     trained_on: TrainedOn
 
 
-def _quiet(note: str) -> None:
-    pass
-
-
 def train(
     options: TrainOptions,
     *,
@@ -101,7 +104,7 @@ def train(
     executor: Executor | None = None,
     checkpoints: Path | None = None,
     progress: Progress = no_progress,
-    say: Say = _quiet,
+    say: Say = PLAIN_RUNTIME.say,
     warn: Say = warnings.warn,
 ) -> Training:
     """Do the work of the `train` command, and write nothing but `checkpoints`, if given.
@@ -128,7 +131,8 @@ def train(
     # Formulas know a group by its name, which it may lose when it is joined to its copies.
     seen = evolved_on(dataset, options, extraction.formulas) if options.folds else None
     split = partial(_split, dataset, seen, options, seed)
-    split(dataset.groups, _quiet, _quiet)  # folds that cannot work need not wait for the features
+    # Folds that cannot work need not wait for the features.
+    split(dataset.groups, PLAIN_RUNTIME.say, PLAIN_RUNTIME.say)
 
     # Copies in two groups are alike only until each group is normalised.
     sounds = fingerprints(dataset)
@@ -154,15 +158,22 @@ def train(
     # A genetic search makes too many choices to be reused without flattering the score.
     reuses_fit = options.folds == "loo" and len(rows) > MAX_REFITTED_FOLDS and not options.evolves
     learner = Learner(subset(options, ModelOptions), combinations, device, seed)
+    if options.can_denoise and (
+        options.model == "auto" if options.denoise is None else options.denoise
+    ):
+        learner = replace(learner, copies=measure_copies(extraction, dataset, table, runtime, seed))
     refitted = [] if reuses_fit else rows
-    baselines_on = partial(fit_baselines, learner, examples, dataset, fold, options.folds == "loo")
-    blend, clusters, baselines, results = _fit_all(
-        learner, examples, refitted, baselines_on, checkpoints, executor, progress
+    blend = learner.fit(examples, checkpoints, progress)
+    clusters = find_clusters(blend, table, seed)
+    fit_the_baselines = partial(
+        fit_baselines, learner, examples, dataset, fold, options.folds == "loo", blend.sets
+    )
+    baselines, *results = _test_folds(
+        fit_the_baselines, learner, examples, clusters, refitted, checkpoints, runtime
     )
     for fitted in [*blend.selectors.values(), *(part.estimator for part in blend.components)]:
         for note in fitted.notes_:
             say(note)
-    grader = Grader.of(blend, clusters, extraction, table, dataset, device)
 
     held_out: Predictions = {}
     explanations = {}
@@ -176,6 +187,9 @@ def train(
             held_out[trait] = Prediction.merge(parts, rows)
             explained = [result["explained"][trait] for result in results]
             explanations[trait] = explainer.join_folds(explained, rows, examples, trait, seed)
+
+    intervals = _add_intervals(held_out, blend, examples, fold, seed)
+    grader = Grader.of(blend, clusters, intervals, extraction, table, dataset, device)
 
     grouped = replace(dataset, groups=groups, parts={"folds": fold} | dataset.parts)
     evaluations = {
@@ -268,98 +282,89 @@ def _check_folds(dataset: Dataset, fold: np.ndarray, warn: Say) -> None:
             )
 
 
-@dataclass(frozen=True)
-class _Fold:
-    """The items at the positions `held`, and a model of the others."""
-
-    learner: Learner
-    examples: Examples
-    held: np.ndarray
-    folder: Path | None
-    progress: Progress
-
-    @property
-    def checkpoint(self) -> Checkpoint:
-        return Checkpoint(self.folder and self.folder / "held-out.safetensors", self.held.tolist())
-
-    def fit(self) -> Blend | None:
-        """None if an earlier run finished this fold."""
-        if self.checkpoint.load():
-            return None
-        others = np.delete(range(len(self.examples)), self.held)
-        examples = self.examples[others]
-        traits = {trait: ratings.alone() for trait, ratings in examples.traits.items()}
-        return self.learner.fit(replace(examples, traits=traits), self.folder, self.progress)
-
-    def test(self, blend: Blend | None, clusters: Clusters) -> dict[str, Any]:
-        """Predict the held-out items and explain the predictions, as plain data."""
-        if blend is None:
-            return self.checkpoint.load()
-        test = self.examples[self.held]
-        predictions = blend.forecast(test.table, test.traits)
-        explainer = Explainer(blend, clusters)
-        result = {
-            "predictions": {trait: asdict(predictions[trait]) for trait in predictions},
-            "selections": {trait: each.get_support() for trait, each in blend.selectors.items()},
-            "explained": explainer.explain_fold(
-                self.examples, self.held, predictions, self.learner.seed
-            ),
-        }
-        self.checkpoint.save(result)
-        return result
-
-    def run(self, clusters: Clusters) -> dict[str, Any]:
-        return self.test(self.fit(), clusters)
-
-
-def _fit_all(
+def _test_fold(
     learner: Learner,
     examples: Examples,
-    rows: list[np.ndarray],
-    baselines_on: Callable,
-    checkpoints: Path | None,
-    executor: Executor | None,
+    clusters: Clusters,
+    held: np.ndarray,
+    folder: Path | None,
     progress: Progress,
-) -> tuple[Blend, Clusters, Any, list[Any]]:
-    """The blend of all the items, its feature clusters, the baselines, and each fold's test.
+) -> dict[str, Any]:
+    """Predict and explain the items at `held` by a model of the others, as plain data."""
+    checkpoint = Checkpoint(folder and folder / "held-out.safetensors", held.tolist())
+    if result := checkpoint.load():
+        return result
+    others, test = examples[np.delete(range(len(examples)), held)], examples[held]
+    traits = {trait: ratings.alone() for trait, ratings in others.traits.items()}
+    blend = learner.fit(replace(others, traits=traits), folder, progress)
+    predictions = blend.forecast(test.table, test.traits)
+    result = {
+        "predictions": {trait: asdict(predictions[trait]) for trait in predictions},
+        "selections": {trait: each.get_support() for trait, each in blend.selectors.items()},
+        "explained": Explainer(blend, clusters).explain_fold(examples, held, learner.seed),
+    }
+    checkpoint.save(result)
+    return result
 
-    The clusters and the feature sets of the baselines come from that blend, so on a CPU one set of
-    threads fits the blends, while another tests each as it is done.
-    """
+
+def _test_folds(
+    baselines: Callable,
+    learner: Learner,
+    examples: Examples,
+    clusters: Clusters,
+    rows: list[np.ndarray],
+    checkpoints: Path | None,
+    runtime: Runtime,
+) -> Iterator[Any]:
+    """The `baselines`, and then the test of each of the `rows`. On a CPU, they run side by side."""
     # An evolutionary search is long, shows its own progress, and keeps every core busy by itself.
-    in_turn = executor is None and learner.options.evolves
+    in_turn = runtime.executor is None and learner.options.evolves
     # Fits on a GPU take turns too, since its precision is one setting of the whole process.
-    shares_cores = not (executor or in_turn or learner.uses_gpu(examples))
+    shares_cores = not (runtime.executor or in_turn or learner.uses_gpu(examples))
     if shares_cores:
         learner = replace(learner, device="cpu")
-    fold_progress = progress if in_turn else no_progress
-    folds = [
-        _Fold(learner, examples, held, checkpoints and checkpoints / f"fold-{k}", fold_progress)
-        for k, held in enumerate(rows)
-    ]
-    tasks: list[Any] = [partial(learner.fit, examples, checkpoints, progress)]
-    if shares_cores:
-        tasks += [fold.fit for fold in folds]
-    blends = side_by_side(call, tasks, CPU)
-    blend = next(blends)
-    clusters = find_clusters(blend, examples.table, learner.seed)
+    test = partial(
+        _test_fold,
+        learner,
+        examples,
+        clusters,
+        progress=runtime.progress if in_turn else no_progress,
+    )
+    tasks = [baselines]
+    for k, held in enumerate(rows):
+        tasks.append(partial(test, held, checkpoints and checkpoints / f"fold-{k}"))
+    results = (
+        side_by_side(call, tasks, CPU) if shares_cores else map_tasks(call, tasks, runtime.executor)
+    )
+    for done, result in enumerate(results):
+        if rows:
+            runtime.progress("Cross-validating", done, len(rows))
+        yield result
 
-    fit_the_baselines = partial(baselines_on, blend.sets, progress)
-    if shares_cores:
-        # Running `blends` to its end would reset torch's thread count under the tests.
-        pairs = zip(folds, blends, strict=False)
-        tests = (partial(fold.test, fitted, clusters) for fold, fitted in pairs)
-        finished: Any = side_by_side(call, chain([fit_the_baselines], tests), CPU)
-        baselines = next(finished)
-    else:
-        finished = map_tasks(partial(_Fold.run, clusters=clusters), folds, executor)
-        baselines = fit_the_baselines()
-    results = []
-    advance = counter(progress if folds else no_progress, "Cross-validating", len(folds))
-    for result in finished:
-        results.append(result)
-        advance()
-    return blend, clusters, baselines, results
+
+def _add_intervals(
+    held_out: Predictions, blend: Blend, examples: Examples, fold: np.ndarray, seed: int
+) -> dict[str, np.ndarray]:
+    """Bound the `held_out` predictions, each by other groups' errors. Gives the final intervals."""
+    ordered = [trait for trait, ratings in examples.traits.items() if ratings.scale != "nominal"]
+    scored = examples[fold != NEVER_HELD_OUT] if held_out else examples
+    if group_count(scored.leading, scored.groups) == 1:  # such as one test site
+        scored = replace(scored, groups=None)
+    if not ordered or (blocks := usable_folds(scored, seed)) is None:
+        return {}
+    held_out = held_out or blend.out_of_fold(examples, blocks)
+    intervals, rows = {}, fold_rows(blocks)
+    for trait in ordered:
+        prediction, ratings = held_out[trait], scored.traits[trait]
+        expected = np.asarray(prediction.expected)
+        intervals[trait] = fit_intervals(expected, ratings)
+        others = [blocks != number for number in range(len(rows))]
+        parts = [
+            prediction[~kept].bounded(fit_intervals(expected[kept], ratings[kept]))
+            for kept in others
+        ]
+        held_out[trait] = Prediction.merge(parts, rows)
+    return intervals
 
 
 def _consensus(
@@ -402,5 +407,5 @@ def _consensus(
     against_gold = None
     if trait in gold:
         reference = Reference.of_gold(gold[trait], ratings, anchors)
-        against_gold = score_prediction(belief, reference, groups=examples.groups, seed=seed)
+        against_gold = score_prediction(belief, reference, groups=examples.groups)
     return AuditedConsensus(belief, replace(audit, posterior=posterior), against_gold)

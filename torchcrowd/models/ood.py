@@ -60,10 +60,14 @@ class TrainingRange(Scaled):
         return cls(list(table), scaler, max_distance, max_gaps, durations, least_treble)
 
     def reasons(
-        self, table: pd.DataFrame, seconds: np.ndarray | None, levels: np.ndarray | None = None
+        self,
+        table: pd.DataFrame,
+        seconds: np.ndarray | None,
+        levels: np.ndarray | None = None,
+        is_noisy: np.ndarray | None = None,
     ) -> np.ndarray:
-        """[items]: those of `band`, `duration` and `features` that are out of range, or blank."""
-        outside = {}
+        """[items]: which of `noise`, `band`, `duration` and `features` are out of range, if any."""
+        outside: dict = {} if is_noisy is None else {"noise": is_noisy}
         if levels is not None and self.least_treble:
             outside["band"] = (_treble(levels) < self.least_treble).any(1)
         if seconds is not None and self.seconds:

@@ -15,7 +15,6 @@ from torchcrowd.data.ratings import Ratings
 from torchcrowd.errors import InputError, listing
 
 Combination = tuple[str, ...]  # the names of some feature sets
-PART = " "  # "encoder layers 0 to 2" names a part of the set "encoder"
 RANKS = "ranks of "
 
 MAX_Z = 4.0  # or one wild value of a long-tailed feature would dominate every distance to its item
@@ -27,7 +26,7 @@ NORMAL_SCORES = np.linspace(-2.5, 2.5, 21)
 class Examples:
     """`table` is items x features, with NaN for gaps. `traits` and `anchors` have the same rows.
 
-    `sets` names the columns by feature set, and by part of a set.
+    `sets` names the columns by feature set.
     """
 
     table: pd.DataFrame
@@ -50,15 +49,6 @@ class Examples:
 
     def columns_of(self, sets: Combination) -> list[str]:
         return [column for name in sets for column in self.sets[name]]
-
-    def narrowed(self, sets: Combination) -> list[Combination]:
-        """`sets` with each part of one of them in that set's place."""
-        return [
-            (*sets[:k], part, *sets[k + 1 :])
-            for k, name in enumerate(sets)
-            for part in self.sets
-            if part.startswith(name + PART)
-        ]
 
     @property
     def leading(self) -> Ratings:

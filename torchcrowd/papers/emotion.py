@@ -63,7 +63,7 @@ def run(config: EmotionTablesConfig, context: Context) -> Outcome:
 
     def accuracy(by_fold: pd.DataFrame) -> pd.Series:
         held_out = Prediction(probabilities=np.vstack(by_fold["probabilities"])[position])
-        scores = score_prediction(held_out, reference, groups=dataset.groups, seed=config.seed)
+        scores = score_prediction(held_out, reference, groups=dataset.groups)
         return pd.Series(scores["accuracy"]).rename({"value": "accuracy"})
 
     by_method = results.groupby(["set", "table", "method"], sort=False)

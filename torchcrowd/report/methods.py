@@ -130,7 +130,6 @@ def describe_run(command: str, config: Any, metrics: Metrics) -> list[str]:
     if "traits" in metrics and "method" in metrics:
         sentences.append(metrics["method"])
     sentences += _by_trait(metrics, _scores)
-    sentences += _by_trait(metrics, _comparisons)
     if command in ("train", "predict") and config.by:
         sentences.append(f"Results are also given for each {config.by}.")
     sentences += _software(command, config, metrics)
@@ -197,6 +196,12 @@ def _train(config: TrainOptions, metrics: Metrics) -> Sentences:
                 "screens better by two standard errors."
             )
     yield _models(metrics)
+    if any(trait.get("denoises") for trait in _traits(metrics).values()):
+        yield (
+            "Before a recording is graded, the change that a room made to its features is "
+            "estimated and subtracted, by kernel ridge regression on copies of training clips with "
+            "added noise, reverberation or rumble."
+        )
     if points := metrics["search_points"]:
         yield f"A Gaussian process learns its kernel on at most {points:,} random training items."
     if metrics["winsorised"]:
@@ -529,14 +534,15 @@ def _analysis(metrics: Metrics) -> Sentences:
 
 
 def _scores(trait: Metrics) -> Sentences:
-    """What the command itself recorded of its scores and intervals."""
-    if trait.get("method"):
+    if trait.get("method"):  # what the command itself recorded of its scores and intervals
         yield trait["method"]
-
-
-def _comparisons(trait: Metrics) -> Sentences:
     if baselines := [BASELINES.get(name, name) for name in trait.get("differences", {})]:
         yield f"Paired differences on the same items compare the model with {_and(baselines)}."
+    if "differences" in trait and "coverage" in trait["scores"]["model"]:
+        yield (
+            "The 90% prediction intervals are conformal, and their coverage is measured on items "
+            "that did not set their width."
+        )
     if "ceiling" in trait:
         against = "the known answers" if trait["scored_against"] == "gold" else "the other raters"
         yield f"For a human reference, each rater and the model are scored against {against}."

@@ -40,6 +40,7 @@ METRIC_NAMES = {
     "weighted_kappa": "weighted kappa",
     "rmse": "RMSE",
     "correlation": "correlation",
+    "coverage": "within low to high (aim 0.9)",
     "log_likelihood": "log likelihood per rating",
 }
 CLUSTER_CAVEAT = (

@@ -1,0 +1,77 @@
+"""Prediction intervals."""
+
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import stats
+
+import torchcrowd
+from torchcrowd.data.ratings import Ratings
+from torchcrowd.evaluation.prediction import Prediction, fit_intervals
+
+
+def metrics(run):
+    return json.loads((run / "metrics.json").read_text())
+
+
+def saved(folder, name, frame):
+    frame.to_csv(folder / f"{name}.csv", index=False)
+    return folder / f"{name}.csv"
+
+
+def voices(count, seed):
+    """Severe voices are the harder to grade. Six systems differ in their mean."""
+    rng, row = np.random.default_rng(seed), np.arange(count)
+    f = rng.uniform(0, 2, count) + row % 6 / 5
+    columns = {"item": [f"i{seed}_{k}" for k in row], "f": f, "g": rng.normal(size=count)}
+    return pd.DataFrame(columns).assign(label=f + rng.normal(0, 0.1 + 0.15 * f))
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("clinic")
+    flags = {"scale": "continuous", "model": "gp", "folds": 3, "keep_features": ["f"]}
+    features = saved(folder, "train", voices(240, 0))
+    return torchcrowd.run("train", features=features, **flags, out=folder / "run")
+
+
+def test_intervals_cover_nine_in_ten_at_each_end_of_the_scale():
+    rng, covered = np.random.default_rng(0), []
+    for _ in range(100):
+        expected = rng.uniform(0, 3, 300)
+        truth = expected + rng.standard_t(5, 300) * (0.1 + 0.2 * expected)
+        intervals = fit_intervals(expected[:80], Ratings.coerce(truth[:80], scale="continuous"))
+        new = Prediction(expected=expected[80:]).bounded(intervals)
+        is_covered = (new.low <= truth[80:]) & (truth[80:] <= new.high)
+        covered.append([is_covered[new.expected < 1].mean(), is_covered[new.expected > 2].mean()])
+    np.testing.assert_allclose(np.mean(covered, 0), 0.9, atol=0.04)
+
+
+def test_eight_items_give_no_interval():
+    ratings = Ratings.coerce(np.arange(8) + 0.5, scale="continuous")
+    assert np.isnan(
+        Prediction(expected=np.ones(2)).bounded(fit_intervals(np.ones(8), ratings)).low
+    ).all()
+
+
+def test_the_coverage_is_reported_and_holds_for_new_items(trained, command, tmp_path):
+    held = pd.read_csv(trained / "held_out.csv")
+    reported = metrics(trained)["scores"]["model"]["coverage"]
+    covered = held.reference.between(held.low - 1e-6, held.high + 1e-6).mean()
+    assert reported["value"] == pytest.approx(covered) and reported["low"] < 0.9 < reported["high"]
+    assert stats.spearmanr(held.high - held.low, (held.expected - held.reference).abs())[0] > 0.2
+
+    test = saved(tmp_path, "test", voices(600, 1))
+    run = command("predict", trained, features=test, labels=test)
+    assert metrics(run)["scores"]["model"]["coverage"]["value"] == pytest.approx(0.9, abs=0.05)
+    assert pd.read_csv(run / "predictions.csv").eval("low <= expected <= high").all()
+
+
+def test_a_model_without_a_score_has_intervals_too(command, tmp_path):
+    flags = {"scale": "continuous", "model": "gp", "folds": 0, "keep_features": "f"}
+    run = command("train", features=saved(tmp_path, "x", voices(100, 0)), **flags)
+    new = voices(400, 1)
+    found = torchcrowd.load(run).predict(features=new.set_index("item")[["f", "g"]])
+    assert new.label.between(found.low, found.high).mean() == pytest.approx(0.9, abs=0.07)

@@ -1,0 +1,125 @@
+"""Taking a room's noise, echo and rumble out of the features of new recordings.
+
+Some training clips are measured again as a room would change them. Kernel ridge regression learns,
+without labels, the change that such a copy shows, and no change for the clips themselves. The model
+learns from the clips alone, so its fit is no slower, and no rating is counted twice.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from torchcrowd.data.audio import read_clips
+from torchcrowd.data.dataset import Dataset, load_dataset
+from torchcrowd.data.in_memory import audio_path
+from torchcrowd.data.options import DatasetOptions
+from torchcrowd.evaluation.folds import fold_rows
+from torchcrowd.features.options import AUDIO_SETS
+from torchcrowd.grading.extraction import Extraction
+from torchcrowd.models.ood import QUANTILE
+from torchcrowd.models.predictors import held_out_errors, squared_distances
+from torchcrowd.parallel import Runtime
+
+GAMMA = 0.25  # the kernel is exp(-GAMMA x the mean squared difference of two items' z-scores)
+PENALTY = 0.1
+GAIN = 1.25  # a regression takes out too little, since noise and a hoarse voice look alike
+
+# There are as many copies as hold `SAMPLES` in all, which is ten minutes at 16 kHz, within limits.
+SAMPLES = 10**7
+MIN_COPIES, MAX_COPIES, MAX_PER_CLIP = 60, 600, 4
+MAX_CLIP_SAMPLES = 2**21  # the copies of longer clips would fill the memory
+# Ranges of the dB by which a sound lies below the clip, and by which it falls in an octave.
+NOISE, RUMBLE = ((10, 32), (0, 7.5)), ((0, 20), (6, 15))
+RIPPLE_DB, RIPPLES, LOWEST_HERTZ = 5, 10, 20
+ECHO_DB, DECAY_SECONDS = (0, 15), (0.2, 0.8)  # the time in which an echo falls by 60 dB
+
+
+@dataclass(frozen=True)
+class Denoiser:
+    """`points` are the inputs of clips and copies, and `weights` their share in a room's change.
+
+    Both are [points, columns]. A column's differences are multiplied by its `scale`. A larger
+    change than `limit` is rare in a training clip. Unless it `is_active`, it only marks such clips.
+    """
+
+    points: np.ndarray
+    scale: np.ndarray
+    weights: np.ndarray
+    limit: float
+    is_active: bool = True
+
+    @classmethod
+    def fit(
+        cls, clips: np.ndarray, copies: np.ndarray, original: np.ndarray, fold: np.ndarray
+    ) -> tuple[Self, np.ndarray]:
+        """Also gives the `clips` as denoised without their `fold`, which their copies share.
+
+        `original` [copies] holds positions among the `clips`.
+        """
+        points = torch.from_numpy(np.r_[clips, copies]).float()
+        original = np.r_[: len(clips), original]
+        changes = GAIN * (points - points[original])
+        scale = (GAMMA / points.shape[1] / points.var(0).clamp_min(1e-6)).sqrt()
+        covariance = _kernel(points, points, scale) + PENALTY * torch.eye(len(points))
+        folds = map(torch.from_numpy, fold_rows(fold[original]))
+        errors = held_out_errors(covariance, changes, folds)[0][: len(clips)]
+        limit = errors.norm(dim=1).quantile(QUANTILE).item()
+        weights = torch.linalg.solve(covariance, changes)
+        return cls(points.numpy(), scale.numpy(), weights.numpy(), limit), clips + errors.numpy()
+
+    def change(self, x: Tensor) -> Tensor:
+        """[items, columns]: what a room seems to have added to the inputs `x`."""
+        points, scale, weights = map(x.new_tensor, (self.points, self.scale, self.weights))
+        return _kernel(x, points, scale) @ weights
+
+
+def measure_copies(
+    extraction: Extraction, dataset: Dataset, table: pd.DataFrame, runtime: Runtime, seed: int
+) -> pd.DataFrame:
+    """Random rows of the `table` as a room would change them, under their items' ids."""
+    sound = extraction.only(AUDIO_SETS)  # with any formulas, all that a room can change
+    rate = max(getattr(source, "rate", 0) for source in (sound.settings, sound.formulas))
+    samples = rate * np.asarray(dataset.seconds)
+    usable = np.flatnonzero((samples > 0) & (samples <= MAX_CLIP_SAMPLES))  # a video may be mute
+    if not len(usable):
+        return table[:0]
+    count = np.clip(int(SAMPLES / samples[usable].mean()), MIN_COPIES, MAX_COPIES)
+    rng = np.random.default_rng(seed)
+    rows = np.tile(rng.permutation(usable), MAX_PER_CLIP)[:count]
+    clips = dataset.clips or []
+    waves = dict(read_clips([clips[row] for row in rows], rate))
+    degraded = [in_a_room(waves.pop(copy), rate, rng) for copy in range(len(rows))]
+    # Waveforms in memory cannot be sent to workers, and the clips have raised any warning.
+    quietly = replace(runtime, executor=None, warn=lambda _: None)
+    with audio_path(degraded, rate) as path:
+        copies = load_dataset(DatasetOptions(audio=path, min_samples=1), labelled=False)
+        measured = sound.measure(copies, quietly).set_axis(table.index[rows])
+    return pd.concat([measured, table.iloc[rows].drop(columns=measured.columns)], axis=1)
+
+
+def in_a_room(wave: np.ndarray, rate: int, rng: np.random.Generator) -> np.ndarray:
+    """With an echo or a rumble, each a quarter of the time, or else with noise of any colour."""
+    kind = rng.integers(4)
+    size = 2 ** len(wave).bit_length()  # quick for an FFT
+    if kind == 0:
+        decay = 10 ** (-3 * np.arange(len(wave)) / rate / rng.uniform(*DECAY_SECONDS))
+        response = np.fft.rfft(rng.normal(size=len(wave)) * decay, 2 * size)
+        added = np.fft.irfft(np.fft.rfft(wave, 2 * size) * response)
+        levels = ECHO_DB
+    else:
+        levels, slopes = RUMBLE if kind == 1 else NOISE
+        octaves = np.log2(np.fft.rfftfreq(size, 1 / rate).clip(LOWEST_HERTZ))
+        knots = np.linspace(octaves[0], octaves[-1], RIPPLES)
+        decibels = np.interp(octaves, knots, rng.normal(-rng.uniform(*slopes) * knots, RIPPLE_DB))
+        added = np.fft.irfft(np.fft.rfft(rng.normal(size=size)) * 10 ** (decibels / 20))
+    added = added[: len(wave)]
+    gain = wave.std() / added.std() * 10 ** (-rng.uniform(*levels) / 20)
+    return (wave + np.nan_to_num(gain) * added).astype(np.float32)
+
+
+def _kernel(x: Tensor, points: Tensor, scale: Tensor) -> Tensor:
+    return (-squared_distances(x * scale, points * scale)).exp()
