@@ -310,8 +310,15 @@ class _Clusters:
         if not len(sought):
             return sought, self.spans[:0], np.zeros(0)
         columns = self.repeats.columns.to(device)
+        anywhere = np.ones((len(sought), 1, 1), bool)
         ends, means = cheapest_ends(
-            self.rows, self.templates[sought], columns, 0 * sought, self.rules, HITS_PER_TERM
+            self.rows,
+            self.templates[sought],
+            columns,
+            0 * sought,
+            anywhere,
+            self.rules,
+            HITS_PER_TERM,
         )
         close = np.count_nonzero(means <= MERGE_SHARE * self.extend)
         best = np.unravel_index(means.argsort(None, "stable")[:close], means.shape)

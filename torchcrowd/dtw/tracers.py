@@ -134,7 +134,8 @@ def find_seeds(
     """The best later matches in `across`, under T2, of windows that start in `down[:height]`.
 
     `across` starts `shift` frames after `down`. Windows are spread evenly over each segment. A
-    seed's box assumes that both sides run at one speed.
+    seed's box assumes that both sides run at one speed. Matches with other speakers are ranked
+    apart, since they are seldom the best.
     """
     size, rules = criteria.window, criteria.rules
     tops = [
@@ -150,23 +151,36 @@ def find_seeds(
     rows, columns = down.rows(rules.distance), across.columns(rules.distance)
     # A match starts after its window ends, which also keeps every frame from matching itself.
     earliest = windows[:, 1] + size - shift
-    ends, means = cheapest_ends(rows, windows, columns, earliest, rules, criteria.candidates)
+    same_speaker = down.speakers[tops, None] == across.speakers[BLOCK // 2 :: BLOCK]
+    rankings = np.stack([same_speaker, ~same_speaker], 1)
+    ends, means = cheapest_ends(
+        rows, windows, columns, earliest, rankings, rules, criteria.candidates
+    )
     close = means <= criteria.extend
     boxes = np.c_[windows[close.nonzero()[0]], ends[close] - size, ends[close]]
     return as_matches(boxes, means[close])
 
 
 def cheapest_ends(
-    rows: Tensor, spans: np.ndarray, columns: Tensor, earliest: np.ndarray, rules: Rules, count: int
+    rows: Tensor,
+    spans: np.ndarray,
+    columns: Tensor,
+    earliest: np.ndarray,
+    rankings: np.ndarray,
+    rules: Rules,
+    count: int,
 ) -> list[np.ndarray]:
-    """The ends and mean distances [spans, count] of each span of rows' best matches in the columns.
+    """The ends and mean distances [spans, rankings x count] of each span of rows' best matches.
 
-    No two end in one block, and none before the span's `earliest` end. Those must be sorted.
+    Each of the `rankings` [spans, rankings, blocks] marks the blocks of columns that compete in it.
+    No two matches end in one block, nor any before the span's `earliest` end, which must be sorted.
     """
     device, lengths = columns.device, np.diff(spans)
     padded = spans[:, :1] + np.arange(lengths.max())
     queries = rows[padded.clip(max=len(rows) - 1)].to(device)
-    heights, firsts = (torch.as_tensor(each, device=device) for each in (lengths, earliest - 1))
+    heights, firsts, competing = (
+        torch.as_tensor(each, device=device) for each in (lengths, earliest - 1, rankings)
+    )
 
     def best_ends(batch: slice) -> tuple[Tensor, Tensor]:
         # Columns that are too early for the whole batch are skipped, but `count` blocks must stay.
@@ -178,9 +192,12 @@ def cheapest_ends(
         positions = skipped + torch.arange(near.shape[1], device=device)
         near.masked_fill_(positions < firsts[batch, None], INFINITE)
 
-        lowest = dispatch.block_minima(costs)
-        blocks = lowest.topk(min(count, lowest.shape[1]), largest=False).indices
-        best, offset = costs.unflatten(1, (-1, BLOCK)).take_along_dim(blocks[:, :, None], 1).min(2)
+        minima = dispatch.block_minima(costs)[:, None]
+        minima = minima.where(competing[batch, :, skipped // BLOCK :], INFINITE)
+        best, blocks = (
+            each.flatten(1) for each in minima.topk(min(count, minima.shape[2]), largest=False)
+        )
+        offset = costs.unflatten(1, (-1, BLOCK)).take_along_dim(blocks[:, :, None], 1).argmin(2)
         return skipped + blocks * BLOCK + offset + 1, best / heights[batch]
 
     batches = dispatch.query_batches(len(spans), columns)
