@@ -58,9 +58,10 @@ def truth():
 
 
 def saved(name):
+    if name == "voices":  # in the latest format, which also discounts a room's noise
+        model = torchcrowd.load(STORED / "v3/models/voices", "cpu")
+        return model, (model.measure(STORED / "v3/audio").repeat(3, 1),)
     model = torchcrowd.load(STORED / "v1/models" / name, "cpu")
-    if name == "voices":
-        return model, (model.measure(STORED / "v1/audio").repeat(3, 1),)
     table = pd.read_csv(STORED / "v1/features.csv")
     return model, (torch.tensor(table[model.columns].to_numpy()[:6]),)
 
