@@ -93,9 +93,6 @@ def train_networks(
     # Each is [networks, 1, 1].
     _, decay, iterations, rate, noise_sd, fan_in = x.new_tensor(members).T[..., None, None]
     is_read = torch.arange(inputs, device=x.device) < fan_in
-    steps = max(member.iterations for member in members)
-    is_training = torch.arange(steps, device=x.device)[:, None, None, None] < iterations
-    rates = rate * is_training
     is_noisy = any(member.input_noise for member in members)
     wanted = targets.mT[:, None].contiguous()
     is_item = wanted.sum(2, keepdim=True)
@@ -104,7 +101,7 @@ def train_networks(
     layers = [{"params": [hidden], "lr": HIDDEN_RATE}, {"params": others, "lr": OUTPUT_RATE}]
     optimizer = torch.optim.Adam(layers, betas=MOMENTUM, fused=True)
     previous = [weight.detach().clone() for weight in weights]
-    for step in range(steps):
+    for step in range(max(member.iterations for member in members)):
         optimizer.zero_grad()
         with torch.enable_grad(), reduced_precision(x.device):
             if is_noisy:
@@ -121,6 +118,7 @@ def train_networks(
             networks.output.grad.addcmul_(networks.output, decay)
             optimizer.step()
             # Adam has one rate for all: rescale its step.
+            step_rate = rate * (step < iterations)
             for weight, before in zip(weights, previous, strict=True):
-                weight.copy_(before.lerp_(weight, rates[step]))
+                weight.copy_(before.lerp_(weight, step_rate))
         yield step + 1
