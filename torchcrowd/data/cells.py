@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -91,7 +92,7 @@ class Table:
 
     def with_text(self, column: str, cells: pd.Series | np.ndarray | Column) -> "Table":
         """The column is replaced, or else added."""
-        text = pa.array(cells, pa.string())
+        text = pa.array(cells, "string")
         if column not in self.columns:
             return replace(self, cells=self.cells.append_column(column, text))
         return replace(self, cells=self.cells.set_column(self.columns.index(column), column, text))
@@ -145,9 +146,8 @@ class Table:
     def find_item_column(self) -> str | None:
         if self.options.item_heading is not None:
             return self.find([self.options.item_heading, "item"])
-        column = self.find(names.ITEM)
-        # R and pandas write row names under an empty heading.
-        return self.columns[0] if not column and self.columns[0] in names.INDEX else column
+        first = self.columns[0]  # R and pandas write row names under an empty heading
+        return self.find(names.ITEM) or (first if first in names.INDEX else None)
 
     def item_column(self) -> str:
         column = self.find_item_column()
@@ -165,8 +165,7 @@ class Table:
     def ids(self) -> pd.Series:
         return self.text(self.item_column())
 
-    def refuse_summary_row(self, column: str | None = None) -> None:
-        ids = self.ids if column is None else self.text(column)
+    def refuse_summary_row(self, ids: pd.Series) -> None:
         last = ids.iloc[-1]
         if _SUMMARY.fullmatch(last) and (ids == last).sum() == 1:
             raise InputError(
@@ -174,15 +173,19 @@ class Table:
                 "item, move it up."
             )
 
-    def data_columns(self, besides: Collection[str | None]) -> list[str]:
+    def refuse_unnamed(self) -> None:
+        """Only the first column, which may hold row names, can do without a heading."""
+        for previous, column in pairwise(self.columns):
+            if not column:
+                raise InputError(
+                    f"{self}: the column after {previous or 'the first'} has no heading. Name it."
+                )
+
+    def data_columns(self, besides: str | None) -> list[str]:
         """The columns other than `besides` and a leading index. Each must have a name."""
+        self.refuse_unnamed()
         columns = self.columns[1:] if self.columns[0] in names.INDEX else self.columns
-        if "" in columns:
-            raise InputError(
-                f"{self}: the column after {columns[columns.index('') - 1]} has no heading. "
-                "Name it."
-            )
-        return [column for column in columns if column not in besides]
+        return [column for column in columns if column != besides]
 
     def text(self, column: str) -> pd.Series:
         """The cleaned cells, indexed by position."""
@@ -237,13 +240,23 @@ class Table:
                         break
                     cells = pc.if_else(pc.is_in(cells, blanks), None, cells)
                 values[position] = cells.cast("float64", safe=False)
-        if np.isinf(values).any():
-            values = self._parsed(columns, blanks).reshape(values.shape)
-        return values.T
+        if not np.isinf(values).any():
+            return values.T
+
+        text = self.stacked(columns)
+        parsed = parse_numbers(text, self.options.decimal, self)
+        for cell, typo in text[np.isnan(parsed) & ~text.isin(blanks.tolist())].items():
+            column, position = divmod(cell, len(self))
+            raise InputError(
+                f"{self.place(position, columns[column])}: '{typo}' is not a finite number. "
+                "Correct it, leave the cell blank, or remove the column (in training, with "
+                "--ignore_columns)."
+            )
+        return parsed.reshape(values.shape).T
 
     def numbers_or_nan(self, column: str | None) -> np.ndarray:
         """[rows] float64, for a column that `find` may not have found."""
-        return self.numbers([column])[:, 0] if column else np.full(len(self), np.nan)
+        return self.numbers([column]).ravel() if column else np.full(len(self), np.nan)
 
     def _raw(self, column: str) -> Column:
         positions = self.cells.schema.get_all_field_indices(column)
@@ -254,25 +267,12 @@ class Table:
             )
         return self.cells[positions[0]]
 
-    def _parsed(self, columns: Sequence[str], blanks: pa.Array) -> np.ndarray:
-        cells = self.stacked(columns)
-        values = parse_numbers(cells, self.options.decimal, self)
-        typos = cells[np.isnan(values) & ~cells.isin(blanks.to_pylist())]
-        if len(typos):
-            column, position = divmod(typos.index[0], len(self))
-            raise InputError(
-                f"{self.place(position, columns[column])}: '{typos.iloc[0]}' is not a finite "
-                "number. Correct it, leave the cell blank, or remove the column (in training, "
-                "with --ignore_columns)."
-            )
-        return values
-
 
 def clean(cells: Column) -> Column:
     """Cells as trimmed, NFC-composed, unescaped text; an empty cell is ''."""
     if pa.types.is_floating(cells.type):
         cells = pc.if_else(pc.is_nan(cells), None, cells)
-    cells = pc.utf8_trim_whitespace(cells.cast(pa.string()).fill_null(""))
+    cells = pc.utf8_trim_whitespace(cells.cast("string").fill_null(""))
     if pc.any(pc.starts_with(cells, "'")).as_py():
         cells = pc.replace_substring_regex(cells, f"^'({_FORMULA})", r"\1", max_replacements=1)
     if pc.all(pc.string_is_ascii(cells), min_count=0).as_py():
@@ -289,8 +289,6 @@ def escape(cells: Column) -> Column:
     lone sign are left alone.
     """
     risky = pc.match_substring_regex(cells, f"^{_FORMULA}")
-    if not pc.any(risky).as_py():
-        return cells
     harmless = pc.match_substring_regex(cells, f"^(?:{_NUMBER}|[+-])$")
     return pc.if_else(pc.and_not(risky, harmless), pc.utf8_replace_slice(cells, 0, 0, "'"), cells)
 

@@ -4,7 +4,6 @@ import csv
 import io
 import re
 import statistics
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import islice, zip_longest
@@ -65,9 +64,9 @@ def read_delimited(path: Path, options: TableOptions, header: Row | None) -> Tab
         columns = as_columns([*lines[skipped:], [""] * len(header)])
     rows = np.arange(len(columns[0]), dtype=np.int32) + skipped + 1
     for column in columns[len(header) :]:
-        if len(filled := _filled_rows(column)):
+        for row in rows[_is_filled(column)]:
             raise InputError(
-                f"{path}, row {rows[filled[0]]}: there are more cells than the header has. "
+                f"{path}, row {row}: there are more cells than the header has. "
                 "Put double quotes around any value that contains the separator, "
                 "such as a decimal comma."
             )
@@ -77,7 +76,7 @@ def read_delimited(path: Path, options: TableOptions, header: Row | None) -> Tab
 def find_header(rows: list[Row], options: TableOptions, given: Row | None) -> tuple[Row, int]:
     """The column names, and how many rows precede the data. At least one of `rows` is not blank."""
     if given is not None:
-        return list(given), 0
+        return given, 0
     rows = [[cell.strip() for cell in row] for row in rows[:_SAMPLE_ROWS]]
     filled = [sum(map(bool, row)) for row in rows]
     usual = [len(usual_headings(row, options)) for row in rows]
@@ -106,7 +105,7 @@ def build_table(
     padded = [*header, *[""] * len(columns)]
     headings, kept = [], []
     for heading, cells in zip(clean(pa.array(padded)).to_pylist(), columns, strict=False):
-        if heading or len(_filled_rows(cells)):
+        if heading or _is_filled(cells).any():
             headings.append(heading)
             kept.append(cells)
     table = Table(path, pa.table(kept, headings), rows, options)
@@ -134,7 +133,7 @@ def build_table(
 
 
 def as_columns(rows: Sequence[Row]) -> list[Column]:
-    return [pa.chunked_array([cells], pa.string()) for cells in zip_longest(*rows, fillvalue="")]
+    return [pa.chunked_array([cells], "string") for cells in zip_longest(*rows, fillvalue="")]
 
 
 def reach(row: Row) -> int:
@@ -142,8 +141,8 @@ def reach(row: Row) -> int:
     return max((number for number, cell in enumerate(row, 1) if cell.strip()), default=0)
 
 
-def _filled_rows(cells: Column) -> np.ndarray:
-    return np.flatnonzero(pc.not_equal(clean(cells), ""))
+def _is_filled(cells: Column) -> np.ndarray:
+    return np.array(pc.not_equal(clean(cells), ""))
 
 
 def _has_ids(row: Row, options: TableOptions) -> bool:
@@ -164,8 +163,8 @@ def _find_delimiter(
 
     def merit(delimiter: str) -> tuple[bool, tuple[int, int]]:
         split = [row for row in samples[delimiter] if len(row) > 1]
-        widths = Counter(map(len, split))
-        commonest = max(((count, width) for width, count in widths.items()), default=(0, 1))
+        widths = list(map(len, split))
+        commonest = max(((widths.count(width), width) for width in widths), default=(0, 1))
         return any(_has_ids(row, options) for row in split[:10]), commonest
 
     delimiter = max(samples, key=merit)
@@ -203,7 +202,7 @@ def _even_columns(text: str, delimiter: str, skipped: int, width: int) -> list[C
                 use_threads=False,
             ),
             ParseOptions(delimiter=delimiter, newlines_in_values=True, ignore_empty_lines=False),
-            ConvertOptions(column_types=dict.fromkeys(headings, pa.string())),
+            ConvertOptions(column_types=dict.fromkeys(headings, "string")),
         )
     except pa.ArrowInvalid:
         return None

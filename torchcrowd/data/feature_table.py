@@ -77,7 +77,7 @@ def feature_columns(
             f"{folds} holds the folds, so it cannot be a feature. Drop it from --keep_features."
         )
     item = table.item_column()
-    columns = table.data_columns([item])
+    columns = table.data_columns(item)
     wanted = table.choose(options.feature_columns or ["*"], "--feature_columns")
     chosen = {*kept, *names.without(wanted, excluded)}
     features = [column for column in columns if column in chosen]
@@ -117,10 +117,24 @@ def read_features(
             f"({listing(absent)}). Add them, in any order."
         )
     ids = table.unique_ids()
-    table.refuse_summary_row()
-    words = [marker for marker in keys_of(missing_markers(options)) if isinstance(marker, str)]
+    table.refuse_summary_row(table.ids)
+    markers = missing_markers(options)
+    words = [marker for marker in keys_of(markers) if isinstance(marker, str)]
     values = table.numbers(columns, words)
-    if options.missing != [] and (coded := _blank_codes(values, table, columns, options)):
+
+    # Blank the codes that --missing names, and refuse any other.
+    named = parse_numbers(markers)
+    suspects = [] if options.missing == [] else [*FEATURE_CODES, *named]
+    coded = []
+    for position in np.flatnonzero(np.isin(values, suspects).any(0)):
+        column, heading = values[:, position], columns[position]
+        codes = codes_in_feature(column, named)
+        if unnamed := [code for code in codes if code not in named]:
+            refuse_codes(unnamed, table.place((column == unnamed[0]).argmax(), heading), markers)
+        if codes:
+            column[np.isin(column, codes)] = np.nan
+            coded.append(heading)
+    if coded:
         notes.append(f"{table}: --missing marks values of {listing(coded)} as missing.")
     return pd.DataFrame(values, ids, columns, copy=False)
 
@@ -165,33 +179,12 @@ def copies_of(features: pd.DataFrame, target: np.ndarray, *, ordered: bool) -> l
         features = features.loc[:, is_copy]
     if not ordered:  # in a class of one item, any column has one value
         known = known[pd.Index(target[known]).duplicated(keep=False)]
-    uses = {str(name): column.value_counts() for name, column in features.iloc[known].items()}
     return [
         name
-        for name, counts in uses.items()
-        if counts.sum() >= MIN_ROWS and counts.sum() - counts.max() >= MIN_UNUSUAL_ROWS
+        for name, column in features.iloc[known].items()
+        if column.count() >= MIN_ROWS
+        and column.count() - column.value_counts().max() >= MIN_UNUSUAL_ROWS
     ]
-
-
-def _blank_codes(
-    values: np.ndarray, table: Table, headings: list[str], options: LabelOptions
-) -> list[str]:
-    """Blank the codes that --missing names, in place, and refuse any other.
-
-    Gives the columns that had some.
-    """
-    markers = missing_markers(options)
-    named = parse_numbers(markers)
-    coded = []
-    for position in np.flatnonzero(np.isin(values, [*FEATURE_CODES, *named]).any(0)):
-        column, heading = values[:, position], headings[position]
-        codes = codes_in_feature(column, named)
-        if unnamed := [code for code in codes if code not in named]:
-            refuse_codes(unnamed, table.place((column == unnamed[0]).argmax(), heading), markers)
-        if codes:
-            column[np.isin(column, codes)] = np.nan
-            coded.append(heading)
-    return coded
 
 
 def _row_numbers(features: pd.DataFrame) -> Iterator[str]:
@@ -209,12 +202,12 @@ def _row_numbers(features: pd.DataFrame) -> Iterator[str]:
         steps = np.diff(np.sort(column))
         in_ids = column.index.str.extract(r"([0-9]+)[^0-9]*$", expand=False).astype(float)
         if (
-            names.name_key(str(name)) in names.ROW_NUMBER
+            names.name_key(name) in names.ROW_NUMBER
             or column.is_monotonic_increasing
             or np.median(steps) == steps.min()
             or np.array_equal(in_ids, column)
         ):
-            yield str(name)
+            yield name
 
 
 def _summaries(ratings: Ratings) -> Iterator[tuple[str, np.ndarray, bool]]:

@@ -33,10 +33,10 @@ def match_ids(
             f"The ids {repeated} are repeated, so they cannot be looked up. Give each item once."
         )
     positions = offered.get_indexer(wanted)
-    if options.id_pattern is not None or options.ignore_case:
+    if options.id_pattern or options.ignore_case:
         positions[:] = -1
     unmatched = positions < 0
-    if not unmatched.any() or wanted.nlevels > 1 or offered.nlevels > 1:
+    if offered.empty or not unmatched.any() or wanted.nlevels > 1 or offered.nlevels > 1:
         return positions
 
     by_value = any(pd.Index(ids.tolist()).inferred_type != "string" for ids in (wanted, offered))
@@ -77,7 +77,7 @@ def near_matches(missing: pd.Index, unused: pd.Index) -> str:
     )
 
 
-def compile_pattern(pattern: str, flag: str, *, ignore_case: bool = False) -> re.Pattern[str]:
+def compile_pattern(pattern: str, flag: str, ignore_case: bool = False) -> re.Pattern[str]:
     try:
         return re.compile(pattern, re.IGNORECASE if ignore_case else 0)
     except re.error as error:
@@ -88,16 +88,14 @@ def matched_part(pattern: re.Pattern[str], text: str) -> str | None:
     """The pattern's first named group, or else its first group, or else its whole match."""
     match = pattern.search(text)
     group = min(pattern.groupindex.values(), default=min(1, pattern.groups))
-    return match.group(group) if match else None
+    return match[group] if match else None
 
 
 def _keys(ids: pd.Index, options: TableOptions, by_value: bool) -> pd.Index:
     """The ids as text without a media suffix, then through --id_pattern and --ignore_case."""
     keys = ids.astype("str").str.replace("\\", "/").str.replace(_SUFFIX, "", regex=True)
-    if options.id_pattern is not None:
-        pattern = compile_pattern(
-            options.id_pattern, "--id_pattern", ignore_case=options.ignore_case
-        )
+    if options.id_pattern:
+        pattern = compile_pattern(options.id_pattern, "--id_pattern", options.ignore_case)
         keys = keys.map(lambda key: matched_part(pattern, key) or key)
     if by_value:  # without leading zeros, or zeros that end a fraction
         keys = keys.str.replace(r"^0*(\d+)(?:\.0*|(\.\d*[1-9])0*)?$", r"\1\2", regex=True)
@@ -105,8 +103,7 @@ def _keys(ids: pd.Index, options: TableOptions, by_value: bool) -> pd.Index:
 
 
 def _refuse_collisions(ids: pd.Index, keys: pd.Index, source: object) -> None:
-    if keys.has_duplicates:
-        key = keys[keys.duplicated()][0]
+    for key in keys[keys.duplicated()]:
         raise InputError(
             f"{source}: the ids {listing(ids[keys == key])} all match {key}, and cannot be told "
             "apart. Spell them in full, as text, on both sides, or change any --id_pattern or "

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from functools import lru_cache
 
 Names = Iterable[str | None]  # None is a flag that was not given, or a column that was not found
@@ -91,24 +91,23 @@ def name_key(name: str) -> str:
     return re.sub(r"[\s_.\-]+|\(s\)$", "", unicodedata.normalize("NFC", name)).casefold()
 
 
-def find(columns: list[str], usual: Names) -> str | None:
+def find(columns: Collection[str], usual: Names) -> str | None:
     """The column that has the earliest of the `usual` names. An exact spelling comes first."""
-    by_key = {name_key(column): column for column in reversed(columns)}
     for name in usual:
-        if name is not None and name_key(name) in by_key:
-            return name if name in columns else by_key[name_key(name)]
+        if found := among(columns, [name]):
+            return name if name in found else found[0]
     return None
 
 
-def among(columns: Iterable[str], usual: Iterable[str]) -> list[str]:
+def among(columns: Iterable[str], usual: Names) -> list[str]:
     """The columns that have one of the `usual` names."""
-    keys = set(map(name_key, usual))
+    keys = {name_key(name) for name in usual if name is not None}
     return [column for column in columns if name_key(column) in keys]
 
 
-def without(columns: Iterable[str], usual: Names) -> list[str]:
-    keys = {name_key(name) for name in usual if name is not None}
-    return [column for column in columns if name_key(column) not in keys]
+def without(columns: Collection[str], usual: Names) -> list[str]:
+    unwanted = set(among(columns, usual))
+    return [column for column in columns if column not in unwanted]
 
 
 def is_vague(name: str) -> bool:

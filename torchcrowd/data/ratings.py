@@ -8,7 +8,6 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import compress
 from typing import Any, get_args
 
 import numpy as np
@@ -328,7 +327,7 @@ def may_be_row_numbers(ids: pd.Index) -> bool:
 def as_frame(y: Any) -> pd.DataFrame:
     """A long frame, with a `label` column; or a wide one, with a column per rater and its ids."""
     has_levels = isinstance(y, pd.Series | pd.DataFrame) and y.index.nlevels > 1
-    if has_levels and _column(y.index.names, names.ANNOTATOR):
+    if has_levels and names.among(map(str, y.index.names), names.ANNOTATOR):
         y = y.reset_index(name="label") if isinstance(y, pd.Series) else y.reset_index()
     if isinstance(y, pd.DataFrame):
         return _long_or_wide(y)
@@ -360,7 +359,7 @@ def as_frame(y: Any) -> pd.DataFrame:
 
 def _long_or_wide(frame: pd.DataFrame) -> pd.DataFrame:
     roles = names.ITEM, names.ANNOTATOR, names.LABEL
-    item, annotator, label = (_column(frame.columns, usual) for usual in roles)
+    item, annotator, label = (names.find(list(map(str, frame)), usual) for usual in roles)
     if annotator is None and label is None:
         return _checked_wide(frame if item is None else frame.set_index(item))
     ids = frame.index if item is None else pd.Index(frame[item])
@@ -380,10 +379,6 @@ def _long_or_wide(frame: pd.DataFrame) -> pd.DataFrame:
     sources = {"label": label, "annotator": annotator, "count": "count"}
     columns = {role: frame[name].array for role, name in sources.items() if name in frame}
     return pd.DataFrame({"item": ids.array, **columns}, copy=False)
-
-
-def _column(columns: Any, usual: Sequence[str]) -> str | None:
-    return names.find([name for name in columns if isinstance(name, str)], usual)
 
 
 def _checked_wide(frame: pd.DataFrame) -> pd.DataFrame:
@@ -434,15 +429,14 @@ def _number_ids(ids: pd.Series, known: pd.Index | None) -> tuple[np.ndarray, pd.
 
 def _number_labels(labels: pd.Series) -> tuple[np.ndarray, pd.Index]:
     """Each label's position among the distinct ones (-1 for None, NaN or a blank), and those."""
-    codes, distinct = _factorize(labels, sort=False)
+    codes, distinct = _factorize(labels)
     observed = distinct.tolist()
-    filled = np.array([not isinstance(label, str) or bool(label.strip()) for label in observed])
-    if not filled.all():
-        codes = np.append(np.where(filled, filled.cumsum() - 1, -1), -1)[codes]
-    return codes, pd.Index(list(compress(observed, filled)))
+    if blanks := [label for label in observed if isinstance(label, str) and not label.strip()]:
+        return _number_labels(labels.mask(labels.isin(blanks)))
+    return codes, pd.Index(observed)
 
 
-def _factorize(values: pd.Series, *, sort: bool) -> tuple[np.ndarray, pd.Index]:
+def _factorize(values: pd.Series, sort: bool = False) -> tuple[np.ndarray, pd.Index]:
     """Small whole numbers are counted, not hashed, which saves a tenth of a large fit."""
     if values.dtype != np.int64 or not 0 <= values.min() <= values.max() <= len(values):
         return values.factorize(sort=sort)

@@ -12,8 +12,8 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.csv
 import python_calamine as calamine
+from pyarrow.csv import WriteOptions, write_csv
 
 from torchcrowd.data import names, paths
 from torchcrowd.data.annotations import label_studio
@@ -57,21 +57,19 @@ def write_table(frame: pd.DataFrame, path: Path) -> None:
 
     NaN is a blank; text cannot run as a formula.
     """
-    if any(name is not None for name in frame.index.names):
+    if set(frame.index.names) != {None}:
         frame = frame.reset_index()
     columns = [_writable(cells) for _, cells in frame.items()]
-    texts = [cells for cells in columns if cells.type == pa.large_string()]
+    texts = [cells for cells in columns if cells.type == "large_string"]
     # Arrow quotes either all text or none.
     quoted = any(pc.any(pc.match_substring_regex(cells, '[,"\r\n]')).as_py() for cells in texts)
-    style = pyarrow.csv.WriteOptions(
-        include_header=False, quoting_style="needed" if quoted else "none"
-    )
-    headings = escape(pa.array(map(str, frame.columns), pa.string())).to_pylist()
+    style = WriteOptions(include_header=False, quoting_style="needed" if quoted else "none")
+    headings = escape(pa.array(map(str, frame), "string")).to_pylist()
     with path.open("w", encoding="utf-8", newline="") as file:
         csv.writer(file, lineterminator="\n").writerow(headings)
         file.flush()
         # Arrow writes stray bytes for a first chunk that is empty, as `pd.concat` may leave one.
-        pyarrow.csv.write_csv(pa.table(columns, headings).combine_chunks(), file.buffer, style)
+        write_csv(pa.table(columns, headings).combine_chunks(), file.buffer, style)
 
 
 def read_spaced(path: Path, columns: Row, options: TableOptions) -> Table:
@@ -124,20 +122,19 @@ def sheets_with_items(tables: list[Table]) -> list[Table]:
     One that begins with the same ids under another heading is no note.
     """
     with_items = [table for table in tables if table.find_item_column() is not None]
-    if len(tables) == 1 or len(with_items) != 1:
+    if len(with_items) != 1:
         return tables
-    ids = with_items[0].ids
     return [
         table
         for table in tables
-        if table in with_items or table.text(table.columns[0]).isin(ids).mean() > 0.5
+        if table in with_items or table.text(table.columns[0]).isin(with_items[0].ids).mean() > 0.5
     ]
 
 
 def _writable(cells: pd.Series) -> Column:
     if pd.api.types.is_any_real_numeric_dtype(cells):
-        return pa.array(cells, from_pandas=True)
-    return escape(pa.array(cells.astype("str"), pa.large_string(), from_pandas=True))
+        return pa.array(cells)
+    return escape(pa.array(cells.astype("str"), "large_string"))
 
 
 def _without_question_rows(table: Table) -> Table:
@@ -278,8 +275,8 @@ def _records(document: Any, path: Path, options: TableOptions, ask_layout: bool)
     """From records, one record, `{id: label}`, or the other forms of pandas' `to_json`."""
     if isinstance(document, list):
         document = [record for record in document if record is not None]
-    if document == [] or _are_records(document):
-        return document
+        if not document or _are_records(document):
+            return document
     if not isinstance(document, dict) or not document:
         raise InputError(
             f'{path}: the JSON is not a table. Give records, as in [{{"item": "a", "label": "x"}}].'

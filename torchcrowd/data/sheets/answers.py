@@ -102,11 +102,9 @@ def stated_scale(columns: Sequence[RatingColumn], options: LabelOptions) -> Scal
         page.text("scale").str.startswith('{"range"').all() for page in pages
     )
     is_mushra = any(names.name_key(rated.column) == names.MUSHRA_SCORE for rated in columns)
-    return (
-        "continuous"
-        if (from_sliders or is_mushra) and not (options.classes or options.merge)
-        else None
-    )
+    if (from_sliders or is_mushra) and not (options.classes or options.merge):
+        return "continuous"
+    return None
 
 
 def what_pages_say(options: LabelOptions) -> tuple[list, dict[str, dict], str]:
@@ -138,7 +136,7 @@ def _open_pages(files: Sequence[Path], options: LabelOptions) -> tuple[list[Tabl
     """
     pages = [_open_page(file, options) for file in files]
     if getattr(options, "audio", None):
-        pages = _under_present_ids(pages, options)
+        _move_to_present_ids(pages, options)
     columns = COLUMNS + LATER_COLUMNS
     frames = [page.frame(names.among(page.columns, columns)) for page in pages]
     answers = pd.concat(frames, keys=range(len(pages))).reindex(columns=columns)
@@ -154,7 +152,7 @@ def _open_pages(files: Sequence[Path], options: LabelOptions) -> tuple[list[Tabl
     return pages, latest
 
 
-def _under_present_ids(pages: list[Table], options: Any) -> list[Table]:
+def _move_to_present_ids(pages: list[Table], options: Any) -> None:
     # 0.05 s of imports, which `aggregate` is spared.
     from torchcrowd.data.locating import span_digest
     from torchcrowd.data.manifest import read_manifest
@@ -169,16 +167,14 @@ def _under_present_ids(pages: list[Table], options: Any) -> list[Table]:
         astray = (digests != "") & (digests != [row >= 0 and digest_at(row) for row in rows])
         if astray.any():
             id_of = {digest_at(row): item for row, item in enumerate(manifest.items)}
-            renamed = digests[astray].map(id_of)
             if len(changed := items[astray & (rows >= 0) & ~digests.isin(id_of)].unique()):
                 raise InputError(
                     f"{page}: {len(changed):,} items in {options.audio} are not the sounds that "
                     f"were rated ({listing(changed, 5)}). Pass the rated recordings as --audio. If "
                     "these are the same, only converted or trimmed, delete the column digest."
                 )
-            items.update(renamed)
+            items.update(digests[astray].map(id_of))
             pages[number] = page.with_text("item", items)
-    return pages
 
 
 def _open_page(file: Path, options: LabelOptions) -> Table:

@@ -75,10 +75,9 @@ def read_answers(
         values = np.array(list(map(positions.get, spellings.merged_keys(typed, values, options))))
     answers = np.where(missing, np.nan, values.astype(float))[codes]
     is_unknown = np.isnan(answers) & ~missing[codes]
-    unknown = rows[(rows >= 0) & is_unknown[rows]]
-    if len(unknown):
+    for row in rows[(rows >= 0) & is_unknown[rows]]:
         raise InputError(
-            f"{table.place(unknown[0], column)}: '{typed[codes[unknown[0]]]}' is not {expected}. "
+            f"{table.place(row, column)}: '{typed[codes[row]]}' is not {expected}. "
             "Correct it, or list all classes in --classes. Name it in --missing only if it means "
             "no answer."
         )

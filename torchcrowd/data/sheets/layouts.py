@@ -64,10 +64,16 @@ def find_rating_columns(
     """Every column of ratings. Among several plain tables, each is one rater's."""
     chosen = set(chosen_raters(options))
     several = len(tables) > 1
-    offered = sorted({_table_rater(table, source) for table in tables})
+    rater_of = {
+        table: compose(table.sheet or source.stem)
+        if table.path == source
+        else rater_of_file(table.path, source)
+        for table in tables
+    }
+    offered = sorted(set(rater_of.values()))
     if (several or source.is_dir()) and chosen and chosen.issubset(offered):
         several = True
-        tables = [table for table in tables if _table_rater(table, source) in chosen]
+        tables = [table for table in tables if rater_of[table] in chosen]
     columns = []
     for table in tables:
         columns += _columns_of_table(table, options, reserved, several)
@@ -87,8 +93,7 @@ def find_rating_columns(
             "List the raters in --raters, or move the others away."
         )
     return [
-        replace(rated, rater=_table_rater(rated.table, source), layout="table per rater")
-        for rated in columns
+        replace(rated, rater=rater_of[rated.table], layout="table per rater") for rated in columns
     ]
 
 
@@ -111,12 +116,6 @@ def rater_of_file(path: Path, folder: Path) -> str:
     return item_of(unpacked_name(path), folder)
 
 
-def _table_rater(table: Table, source: Path) -> str:
-    if table.path == source:
-        return compose(table.sheet or source.stem)
-    return rater_of_file(table.path, source)
-
-
 def _columns_of_table(
     table: Table, options: LabelOptions, reserved: Reserved, several: bool
 ) -> list[RatingColumn]:
@@ -126,9 +125,9 @@ def _columns_of_table(
         rated = RatingColumn(table, "label", rater_column="annotator", layout="by_rater")
         return _by_trait([rated], table.find(["trait"]), options)
     item = table.item_column()
-    table.refuse_summary_row()
+    table.refuse_summary_row(table.ids)
     rater_column = _rater_column(table, options)
-    spare = [column for column in table.columns if column not in (item, rater_column)]
+    spare = [column for column in table.columns if column not in (item, rater_column, *names.INDEX)]
     spare = names.without(spare, as_texts(options.ignore_columns) + options.item_columns)
     candidates = names.without(spare, reserved)
     if options.layout != "counts":
@@ -242,12 +241,13 @@ def _columns_of_labels(
             f"{listing(candidates, 3)} are items, or --layout wide if they are raters; or name "
             "the labels with --label_column or --traits."
         )
-    if rater_column or options.layout in ("long", "plain") or not _named(table, candidates):
+    table.refuse_unnamed()
+    if rater_column or options.layout in ("long", "plain") or not candidates:
         raise InputError(
             f"{table}: no column is called {listing(options.traits or ['label'])}. "
             f"Choose --label_column or --traits from: {listing(table.columns, 30)}."
         )
-    return _wide_columns(table, options, _named(table, candidates))
+    return _wide_columns(table, options, candidates)
 
 
 def _label_columns(table: Table, options: LabelOptions, candidates: list[str]) -> dict[str, str]:
@@ -260,7 +260,6 @@ def _label_columns(table: Table, options: LabelOptions, candidates: list[str]) -
         return {ONLY_TRAIT: table.require(options.label_column, "--label_column")}
     if column := table.find(names.CHOICE if options.scale == "pairs" else ["label"]):
         return {ONLY_TRAIT: column}
-    candidates = [column for column in candidates if column not in names.INDEX]
     # An annotation tool's export, which also holds the task's own fields.
     if "annotation_id" in table:
         candidates = names.without(candidates, ["id", "agreement", *names.PATH])
@@ -278,19 +277,12 @@ def _refuse_doubtful_ids(table: Table, unused: list[str]) -> None:
     item = table.item_column()
     if table.options.item_column is not None or names.name_key(item) == "item":
         return
-    rivals = [column for column in unused if column not in names.INDEX]
     are_row_numbers = names.is_vague(item) and table.ids.str.isdigit().all() and table.ids.is_unique
-    if not are_row_numbers:
-        rivals = names.among(rivals, names.CLEAR_ITEM)
-    if rivals:
+    if rivals := unused if are_row_numbers else names.among(unused, names.CLEAR_ITEM):
         raise InputError(
             f"{table}: the items could be named by {item or 'the unnamed first column'} or by "
             f"{listing(rivals)}. Choose with --item_column."
         )
-
-
-def _named(table: Table, columns: list[str]) -> list[str]:
-    return table.data_columns(besides=set(table.columns).difference(columns))
 
 
 def _wide_columns(table: Table, options: LabelOptions, columns: list[str]) -> list[RatingColumn]:
@@ -347,8 +339,9 @@ def _count_columns(table: Table, options: LabelOptions, candidates: list[str]) -
     is_doubtful = options.item_column is None and item not in (table.columns[0], "item")
     if is_doubtful and table.ids.str.isdigit().all():
         raise InputError(f"{table}: {item} may be a class. Name the ids' column in --item_column.")
+    table.refuse_unnamed()
     markers = spellings.missing_markers(options)
-    candidates = [column for column in _named(table, candidates) if column not in markers]
+    candidates = [column for column in candidates if column not in markers]
     sample = wide.ColumnSample(table, candidates or [item], options)
     whole = sample.whole_columns() if candidates else []
     if options.classes is not None:
@@ -398,7 +391,7 @@ def _check_rows(
     labels = dict.fromkeys(rated.column for rated in columns)
     ids = [table.item_column(), *filter(None, [first.rater_column, first.trait_column])]
     spare = names.without(spare, [*ids, *labels])
-    spare = [name for name in table.distinct_columns if name in spare and name not in names.INDEX]
+    spare = [name for name in table.distinct_columns if name in spare]
     if not spare and (first.layout == "long" or table.ids.is_unique):
         return
     answered = np.zeros(len(table), bool)

@@ -6,12 +6,12 @@ reads their cells as labels.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from torchcrowd.data import names, paths
 from torchcrowd.data.cells import Table
@@ -84,12 +84,21 @@ def read_long_table(
     if not sources or len(set(map(Path.resolve, sources))) < len(sources):
         raise InputError("--labels names no file, or one file twice. Name each once.")
     saved = [file for path in sources for file in answers.answer_files(path)]
-    if len(sources) == 1 and not saved:
-        tables, options = _with_pairs(_rating_tables(sources[0], options), options)
-        columns = find_rating_columns(tables, sources[0], options, reserved)
-    else:
-        columns, options = _merged_columns(sources, options, reserved)
-        columns += answers.answer_columns(saved, options, columns)
+    merging = len(sources) > 1 or saved
+    stems = [path.stem for path in sources]
+    columns = []
+    for path in sources:
+        if tables := _rating_tables(path, options):
+            tables, options = _with_pairs(tables, options)
+            applied = _options_among_others(tables[0], options) if merging else options
+            for rated in find_rating_columns(tables, path, applied, reserved):
+                if merging and rated.layout == "plain":  # then the table is one rater's
+                    rater = path.stem if stems.count(path.stem) == 1 else str(path)
+                    rated = replace(rated, rater=rater)
+                columns.append(rated)
+    if merging:
+        _refuse_unrelated_counts(columns)
+    columns += answers.answer_columns(saved, options, columns)
     if not other_inputs:
         refuse_unknown_columns(tables_of(columns), options)
     return to_long_table(columns, listing(sources), options)
@@ -129,7 +138,8 @@ def to_long_table(columns: list[RatingColumn], source: object, options: LabelOpt
     constant = [trait for trait, (rows, _) in traits.items() if rows.label.nunique() < 2]
     if 0 < len(constant) < len(traits) and not options.traits:
         notes.append(f"Left out, since every answer is the same: {listing(constant)}.")
-        traits = {trait: traits[trait] for trait in traits if trait not in constant}
+        for trait in constant:
+            del traits[trait]
 
     is_rated = np.zeros(len(items), bool)
     for rows, _ in traits.values():
@@ -226,26 +236,6 @@ def _with_pairs(tables: list[Table], options: LabelOptions) -> tuple[list[Table]
     return tables, options
 
 
-def _merged_columns(
-    sources: list[Path], options: LabelOptions, reserved: Reserved
-) -> tuple[list[RatingColumn], LabelOptions]:
-    """Of several inputs, and the options as `_with_pairs` leaves them.
-
-    A plain table is one rater's.
-    """
-    stems = [path.stem for path in sources]
-    columns = []
-    for path in sources:
-        if tables := _rating_tables(path, options):
-            tables, options = _with_pairs(tables, options)
-            rater = path.stem if stems.count(path.stem) == 1 else str(path)
-            applied = _options_among_others(tables[0], options)
-            for rated in find_rating_columns(tables, path, applied, reserved):
-                columns.append(replace(rated, rater=rater) if rated.layout == "plain" else rated)
-    _refuse_unrelated_counts(columns)
-    return columns, options
-
-
 def _options_among_others(table: Table, options: LabelOptions) -> LabelOptions:
     """A table whose names say what it is does not need the flags that are meant for the others."""
     raters = [name for name in options.raters or [] if str(name) in table]
@@ -259,10 +249,8 @@ def _options_among_others(table: Table, options: LabelOptions) -> LabelOptions:
 
 
 def _by_table(columns: list[RatingColumn]) -> dict[Table, list[RatingColumn]]:
-    by_table: dict[Table, list[RatingColumn]] = {}
-    for rated in columns:
-        by_table.setdefault(rated.table, []).append(rated)
-    return by_table
+    """A table's columns always come together."""
+    return {table: list(own) for table, own in groupby(columns, lambda rated: rated.table)}
 
 
 def _refuse_unrelated_counts(columns: list[RatingColumn]) -> None:
@@ -312,8 +300,8 @@ def _number_items(
     items = pd.Index([], dtype="str")
     numbered = {}
     for table in tables:
-        codes, ids = table.ids.mask(table.ids == "").factorize()
-        positions = match_ids(ids, items, options, table) if len(items) else np.full(len(ids), -1)
+        codes, ids = table.ids.replace("", None).factorize()
+        positions = match_ids(ids, items, options, table)
         new = positions < 0
         positions[new] = len(items) + np.arange(new.sum())
         numbered[table] = np.append(positions, -1)[codes]
@@ -385,10 +373,9 @@ def _vote_counts(table: Table, column: str) -> np.ndarray:
         count = np.nan_to_num(table.numbers_or_nan(column))
     except InputError as error:
         raise InputError(f"{error} {choice}") from error
-    wrong = np.flatnonzero((count < 0) | (count % 1 != 0) | (count > MAX_VOTES))
-    if len(wrong):
+    for row in np.flatnonzero((count < 0) | (count % 1 != 0) | (count > MAX_VOTES)).tolist():
         raise InputError(
-            f"{table.place(wrong[0], column)}: {count[wrong[0]]:g} is not a number of votes. "
+            f"{table.place(row, column)}: {count[row]:g} is not a number of votes. "
             f"Counts are whole numbers from 0 to {MAX_VOTES:,}. {choice}"
         )
     return count
@@ -425,7 +412,7 @@ def _read_cells(
         return next(
             rated.table.place(row, rated.column)
             for rated, part in stacked.items()
-            for row in part.filter(pc.equal(part["label"], spelling))["row"].to_numpy()
+            for row in part["row"].to_numpy()[part["label"].to_numpy() == spelling]
         )
 
     codes, typed = rows.label.factorize()
@@ -448,7 +435,7 @@ def _read_cells(
     if may_be_multi_label and first.names_raters and options.scale in (None, "nominal"):
         _refuse_row_per_tag(rows[is_answer & (rows["item"] < _SAMPLE_ITEMS)], source)
     rows["label"] = pd.Categorical.from_codes(*labels.factorize())[codes]
-    return {first.trait: (rows if is_answer.all() else rows[is_answer], classes)}
+    return {first.trait: (rows[is_answer], classes)}
 
 
 def _read_tags(

@@ -144,7 +144,7 @@ def likely_codes(values: np.ndarray, count: int, usual: Sequence[float]) -> list
     codes, others = distinct[is_usual], distinct[~is_usual]
     if count < MIN_VALUES or len(others) < 2:
         codes = codes[_is_unmistakable(codes)]
-    if not len(others) or not len(codes):
+    if not len(others):
         return list(codes)
     low, high = others[0], others[-1]
     far = (codes < 2 * low - high) | (codes > 2 * high - low)
@@ -274,8 +274,7 @@ def _are_whole(numbers: np.ndarray) -> bool:
 
 
 def _keys(texts: Iterable[str], numbers: np.ndarray) -> list[Key]:
-    pairs = zip(texts, numbers.tolist(), strict=True)
-    return [text if np.isnan(number) else number for text, number in pairs]
+    return np.where(np.isnan(numbers), np.array(texts, object), numbers).tolist()
 
 
 def _renames(options: LabelOptions) -> dict[Key, Key]:

@@ -4,7 +4,6 @@ The checks of their values and headings may stop a run, and never change how a s
 """
 
 import re
-from collections.abc import Iterable
 from dataclasses import replace
 from itertools import compress
 
@@ -144,20 +143,19 @@ def looks_like_survey(table: Table) -> bool:
     return bool(has_people or names.among([ids], _PEOPLE))
 
 
-def melt_survey(table: Table, options: LabelOptions, reserved: Iterable[str | None]) -> Table:
+def melt_survey(table: Table, options: LabelOptions, reserved: names.Names) -> Table:
     """The columns `item`, `annotator`, `label` and, if the headings name several, `trait`."""
     first = table.columns[0]
+    rater = table.find(_RATER_IDS) or (first if first in names.INDEX else None)
     if options.annotator_column is not None:
-        rater: str | None = table.require(options.annotator_column, "--annotator_column")
-    else:
-        rater = table.find(_RATER_IDS) or (first if first in names.INDEX else None)
-    columns = _item_columns(table, names.without(table.data_columns([rater]), reserved), options)
+        rater = table.require(options.annotator_column, "--annotator_column")
+    columns = _item_columns(table, names.without(table.data_columns(rater), reserved), options)
     if misnamed := [name for name in options.raters or [] if name in columns]:
         raise InputError(
             f"{table}: each row is a rater, and {listing(misnamed, 3)} are items. Drop --raters."
         )
     for column in {first, rater or first}.difference(columns):
-        table.refuse_summary_row(column)
+        table.refuse_summary_row(table.text(column))
     headings = _split_headings(table, columns, options)
     items, traits = zip(*headings.values(), strict=True)
     for trait in dict.fromkeys(traits):
