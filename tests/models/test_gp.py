@@ -161,8 +161,7 @@ def test_several_traits_equal_the_dense_gaussian(device):
     for column, name in enumerate(sheets):
         dense.check(loaded.forecast(x + 0.3)[name], x + 0.3, column)
         dense.check(model.belief_[name], x, column, trained=True)
-    signal = pd.DataFrame(model.prior_.signal().detach().cpu(), model.traits_, model.traits_)
-    assert -0.9 * np.sqrt(signal.G.G * signal.B.B) > signal.G.B
+    assert model.correlation_.loc["G", "B"] < -0.9
 
 
 @pytest.mark.parametrize(

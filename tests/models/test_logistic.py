@@ -145,6 +145,9 @@ def test_sensitivity_and_specificity_are_recovered():
     ).transpose(2, 0, 1)
     model = CrowdSoftmax(1.0).fit(x, simulate_ratings(y, confusion=confusion, per_item=3))
     np.testing.assert_allclose(model.confusion_, confusion, atol=0.05)
+    np.testing.assert_allclose(
+        [model.sensitivity_, model.specificity_], [sensitivity, specificity], atol=0.05
+    )
 
 
 @pytest.mark.parametrize(
@@ -208,8 +211,7 @@ def test_a_grid_scores_as_its_fits_do_alone_on_whole_groups(budget, monkeypatch)
             total += np.log(probabilities[np.arange(90), y])[fold == left].sum()
         assert score == pytest.approx(total / 90, abs=2e-3)
     best = results["params"][results["mean_test_score"].argmax()]
-    gamma = model.predictor_.kernel.gamma.item()
-    assert model.best_params_ == best == {"gamma": gamma, "penalty": model.penalty_}
+    assert model.best_params_ == best == {"gamma": model.gamma_, "penalty": model.penalty_}
 
 
 def test_the_default_penalty_follows_the_signal_and_the_units():
@@ -234,7 +236,7 @@ def test_the_default_kernel_learns_rings_from_noisy_raters(items, max_centres):
         x, simulate_ratings(y, accuracy=[0.85, 0.7, 0.5])
     )
     assert model.score(*new) > 0.95
-    np.testing.assert_allclose(model.confusion_[:, 1, 1], [0.85, 0.7, 0.5], atol=0.1)
+    np.testing.assert_allclose(model.sensitivity_, [0.85, 0.7, 0.5], atol=0.1)
     assert any("Nyström" in note for note in model.notes_) == (items > max_centres)
 
 

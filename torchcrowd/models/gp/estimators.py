@@ -384,7 +384,7 @@ class MultiTaskGP(GaussianEstimator):
     It has `CrowdGP`'s parameters, methods and attributes, but whatever belongs to one trait (`y`,
     `anchors`, ratings, predictions, `belief_`, `classes_` and so on) is a dict by trait. Each trait
     has its own raters and scale, and may leave items unrated. `max_points` counts items times
-    traits. `prior_.signal()` is the covariance of what the features explain of the traits.
+    traits.
     """
 
     def fit(self, X: Any, y: Mapping[str, Any], groups: Any = None, anchors: Any = None) -> Self:
@@ -402,6 +402,14 @@ class MultiTaskGP(GaussianEstimator):
             name: belief.to_frame(self.items_, self.declared_classes_[name])
             for name, belief in self.belief_.items()
         }
+
+    @property
+    def correlation_(self) -> pd.DataFrame:
+        """Traits x traits: the correlation of the parts of the truths that the features explain."""
+        check_is_fitted(self, "prior_")
+        covariance = self.prior_.signal().detach().cpu().numpy()
+        sd = np.sqrt(covariance.diagonal())
+        return pd.DataFrame(covariance / np.outer(sd, sd), self.traits_, self.traits_)
 
     def export_state(self) -> dict[str, Any]:
         return super().export_state() | {"traits": self.traits_}

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 import torch
+from scipy.stats import rankdata
 from torch import Tensor
 
 from torchcrowd.data.ratings import Ratings
@@ -226,7 +227,7 @@ def _log_probs(batch: SoftmaxBatch) -> Tensor:
 def cross_validate(
     problem: SoftmaxProblem, x: Tensor, bases: Basis, fold: Tensor, penalties: list[float] | range
 ) -> tuple[dict[str, Any], np.ndarray]:
-    """`params` and `mean_test_score`, as in scikit-learn, and each width's position in `bases`.
+    """scikit-learn's `cv_results_`, and the position in `bases` of each candidate's width.
 
     The score is the held-out log probability per rating. A range of `penalties` is the grid steps
     from which `climb_penalties` starts.
@@ -237,19 +238,29 @@ def cross_validate(
     for widths in batch_slices(len(bases), 8 * len(x) * bases.axes.shape[2], x.device):
         design = bases[widths].design(x, torch.float32)  # twice as fast, and ample for ranking
         if isinstance(penalties, range):
-            penalty, score = climb_penalties(problem, design, fold, penalties)
+            penalty, by_fold = climb_penalties(problem, design, fold, penalties)
         else:
             penalty = x.new_tensor(penalties).expand(len(design), -1)
-            score = _score_grid(problem, design, penalty, fold)
+            by_fold = _score_grid(problem, design, penalty, fold)
         tried += penalty.tolist()
-        scores += score
+        scores += by_fold
 
     params = pd.Series(tried).explode().astype(float).to_frame("penalty")
     width = params.index.to_numpy()
     if bases.kernel is not None:
         params["gamma"] = bases.kernel.gamma.cpu().numpy()[width]
-    mean_scores = torch.cat(scores).cpu().numpy()
-    return {"params": params.to_dict("records"), "mean_test_score": mean_scores}, width
+    sums = torch.cat(scores).cpu().numpy()
+    fold_sizes = fold.bincount(problem.ratings.totals()).clamp_min(1).cpu().numpy()
+    means = sums / fold_sizes
+    overall = sums.sum(1) / fold_sizes.sum()
+    return {
+        **{f"param_{name}": params[name].to_numpy() for name in params},
+        **{f"split{number}_test_score": split for number, split in enumerate(means.T)},
+        "mean_test_score": overall,
+        "std_test_score": means.std(1),
+        "rank_test_score": rankdata(-overall, "min"),
+        "params": params.to_dict("records"),
+    }, width
 
 
 def climb_penalties(
@@ -270,15 +281,15 @@ def climb_penalties(
         new_scores = _score_grid(problem, design, penalties(steps), fold)
         by_step.update(zip(steps, new_scores.unbind(1), strict=True))
         tried = sorted(by_step)
-        by_width = torch.stack([by_step[step] for step in tried], 1)
-        scores = by_width.amax(0).tolist()
+        by_fold = torch.stack([by_step[step] for step in tried], 1)
+        scores = (by_fold.sum(-1).amax(0) / problem.ratings.count.sum()).tolist()
         first, last = tried[0], tried[-1]
         if scores[0] == max(scores) > scores[1] + MIN_GAIN and first > LOWEST_STEP:
             steps = range(first - STEPS_ADDED, first)
         elif scores[-1] == max(scores) > scores[-2] + MIN_GAIN and last < HIGHEST_STEP:
             steps = range(last + 1, last + 1 + STEPS_ADDED)
         else:
-            return penalties(tried), by_width
+            return penalties(tried), by_fold
 
 
 def hold_out(
@@ -300,13 +311,13 @@ def hold_out(
 
 
 def _score_grid(problem: SoftmaxProblem, design: Tensor, penalty: Tensor, fold: Tensor) -> Tensor:
-    """[widths, penalties]: the held-out log probability per rating.
+    """[widths, penalties, folds]: the summed held-out log probability of the ratings.
 
     `design` is [widths, items, rank], `penalty` [widths, penalties] and `fold` [items].
     """
     refits = _refits(problem, design, penalty, fold, problem.ratings)
     sums = [(scores * held).sum(-1) for held, _, scores in refits]
-    return torch.cat(sums, 1).view(*penalty.shape, -1).sum(-1) / problem.ratings.count.sum()
+    return torch.cat(sums, 1).view(*penalty.shape, -1)
 
 
 @torch.no_grad()

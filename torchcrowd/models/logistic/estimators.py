@@ -90,6 +90,26 @@ class LogisticEstimator(CrowdClassifier):
         check_is_fitted(self, "raters_")
         return self.raters_.confusion()[0].detach().cpu().numpy()
 
+    @property
+    def sensitivity_(self) -> np.ndarray:
+        """[annotators, classes]: how often a true class is named.
+
+        Of two classes, the second declared.
+        """
+        return self._per_class(self.confusion_.diagonal(axis1=1, axis2=2))
+
+    @property
+    def specificity_(self) -> np.ndarray:
+        """[annotators, classes]: how often a false class is not named.
+
+        Of two classes, the second declared.
+        """
+        confusion = self.confusion_
+        share = np.asarray(self.belief_.probabilities).mean(0) + 1e-12
+        negatives = share[:, None] * (1 - np.eye(len(share)))
+        false_positive_rate = (confusion * negatives).sum(1) / negatives.sum(0)
+        return self._per_class(1 - false_positive_rate)
+
     def _logits(self, x: Tensor) -> Tensor:
         batches = batch_slices(len(x), 32 * max(self.predictor_.slope.shape), x.device)
         return torch.cat([self.predictor_.unweighted(x[rows]) for rows in batches])
@@ -173,6 +193,9 @@ class LogisticEstimator(CrowdClassifier):
         width = widths[best]
         return bases[width : width + 1], self.best_params_["penalty"]
 
+    def _per_class(self, rates: np.ndarray) -> np.ndarray:
+        return rates[:, 1] if len(self.classes_) == 2 else rates
+
 
 @estimator
 class CrowdSoftmax(LogisticEstimator):
@@ -186,8 +209,8 @@ class CrowdSoftmax(LogisticEstimator):
     of `y`. EM stops when a round gains under `tol` of the loss.
 
     After `fit`: `predictor_`, the torch module, with its `coef_` and `intercept_`; `penalty_`, and
-    `cv_results_` and `best_params_` if there was a choice; `raters_` with its `confusion_`; and
-    `objective_`, EM's objective by round.
+    `cv_results_` and `best_params_` if there was a choice; `raters_` with its `confusion_`,
+    `sensitivity_` and `specificity_`; and `objective_`, EM's objective by round.
     """
 
     penalty: Grid = field(default=None, kw_only=False)
@@ -224,7 +247,7 @@ class KernelLogistic(LogisticEstimator):
     Like `penalty`, `gamma` is a number, a list to choose from, or None for values that suit the
     data. `multiclass` is `multinomial`, or `pairwise` for a binary model per pair of classes,
     coupled. Above `max_centres` items, that many random ones serve as Nyström centres. The other
-    parameters and the fitted attributes are `CrowdSoftmax`'s, but for `coef_`.
+    parameters and the fitted attributes are `CrowdSoftmax`'s, with `gamma_` for `coef_`.
     """
 
     kernel: str = field(default="rbf", kw_only=False)
@@ -234,6 +257,14 @@ class KernelLogistic(LogisticEstimator):
     max_centres: int = 1500
 
     first_grid_steps = range(1, 4)
+
+    @property
+    def gamma_(self) -> float | None:
+        """The width in use; None for the linear kernel."""
+        check_is_fitted(self, "classes_")
+        if isinstance(self.predictor_, KernelSoftmax):
+            return float(self.predictor_.kernel.gamma)
+        return None
 
     def _core_seconds(self, items: int, features: int) -> float:
         centres = features if self.kernel == "linear" else min(items, self.max_centres)
