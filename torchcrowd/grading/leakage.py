@@ -170,7 +170,8 @@ class TrainedOn:
         seen = same_rows(pd.DataFrame(np.r_[self.values, values]))[count:] < count
         # `same_rows` passes over coarse features, which can be equal by chance. An equal id cannot.
         namesake = pd.Index(self.items).get_indexer(table.index)
-        is_equal = np.isclose(values, self.values[namesake], rtol=1e-4, atol=0, equal_nan=True)
+        rounding = 0.01 * pd.DataFrame(self.values).std().fillna(0).to_numpy()  # another CPU's
+        is_equal = np.isclose(values, self.values[namesake], 1e-4, rounding, equal_nan=True)
         seen |= (namesake >= 0) & is_equal.all(1)
         if self.sounds:
             seen[alike_sounds(fingerprints(dataset), Fingerprints(*self.sounds))[:, 0]] = True
