@@ -68,11 +68,12 @@ class Runtime:
 PLAIN_RUNTIME = Runtime()
 
 
-def counter(progress: Progress, stage: str, total: int) -> Callable[[], None]:
-    """Start a stage. Each call of the result reports one more of its `total` steps."""
-    done = iter(range(1, total + 1))
+def counted(steps: Iterable[Task], progress: Progress, stage: str, total: int) -> Iterator[Task]:
+    """The `total` steps of a stage. Each is reported as done when the next is asked for."""
     progress(stage, 0, total)
-    return lambda: progress(stage, next(done), total)
+    for done, step in enumerate(steps, 1):
+        yield step
+        progress(stage, done, total)
 
 
 def map_tasks(

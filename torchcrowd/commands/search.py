@@ -46,13 +46,7 @@ def run(config: SearchConfig, context: Context) -> Outcome:
             "--gold scores events, which need labelled examples. Give each of --queries a label."
         )
     gold = config.gold and Gold(
-        config.gold,
-        corpus.clips,
-        corpus.infos,
-        config,
-        background=config.background,
-        say=context.say,
-        warn=context.warn,
+        config.gold, corpus.clips, corpus.infos, config, config.background, context
     )
     by_label = bool(gold and gold.seek(examples["query"]))
 

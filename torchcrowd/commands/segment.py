@@ -152,15 +152,5 @@ def _read(
     for note in dataset.notes:
         context.say(note)
     clips, infos = dataset.clips or [], dataset.infos or []
-    gold = None
-    if config.gold:
-        gold = Gold(
-            config.gold,
-            clips,
-            infos,
-            config,
-            background=config.background,
-            say=context.say,
-            warn=context.warn,
-        )
+    gold = config.gold and Gold(config.gold, clips, infos, config, config.background, context)
     return dataset, gold, Exporter(config, clips, context.warn)

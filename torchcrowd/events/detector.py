@@ -26,7 +26,7 @@ from torchcrowd.events import segmenter
 from torchcrowd.events.network import CallDetector, propose, stream_levels, windows
 from torchcrowd.features import birdnet
 from torchcrowd.features.options import BIRDNET_RATE
-from torchcrowd.parallel import PLAIN_RUNTIME, Runtime, counter, map_tasks, side_by_side
+from torchcrowd.parallel import PLAIN_RUNTIME, Runtime, counted, map_tasks, side_by_side
 
 LEADING = ["item", "start", "end", "trait", "label", "confidence"]
 TRAILING = ["event", "path", "channel"]
@@ -206,11 +206,8 @@ class Detector:
             device = resolve_device(self.device, frames * FRAME_SECONDS)
             self.network.to(device)
             results = side_by_side(work, clips, device)
-        advance, tables, presence = counter(runtime.progress, "Finding calls", len(clips)), [], []
-        for table, chances in results:
-            tables.append(table)
-            presence.append(chances)
-            advance()
+        results = counted(results, runtime.progress, "Finding calls", len(clips))
+        tables, presence = zip(*results, strict=True)
 
         sources = span_table(clips).drop(columns=["start", "end"])
         sources = sources.assign(

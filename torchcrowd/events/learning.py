@@ -31,7 +31,7 @@ from torchcrowd.events.marks import with_matched_marks
 from torchcrowd.events.network import CallDetector
 from torchcrowd.events.scoring import BACKGROUND, match_events, middles
 from torchcrowd.features.frontend import Spectrogram
-from torchcrowd.parallel import Progress, counter, no_progress
+from torchcrowd.parallel import Progress, counted, no_progress
 
 FIELD_IOU = 0.3  # as in DCASE's bioacoustic task, since marks in field audio are loose
 PAUSE_CALLS, PAUSE_SECONDS, MARKS_OF_A_RUN = 64, 10.0, 5
@@ -161,14 +161,13 @@ def train_detector(
         checkpoints.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(dir=checkpoints) as scratch:
         frames = Frames(Path(scratch, "levels"))
-        advance = counter(progress, "Reading recordings", known["item"].nunique())
-        for item, stretches in known.groupby("item"):
+        recordings = known.groupby("item")
+        for item, stretches in counted(recordings, progress, "Reading recordings", len(recordings)):
             last = stretches.end.max() + PAUSE_SECONDS
             clip = replace(span_clips(stretches)[0], start=None, end=last)
             frames.add(network, clip, marks[marks["item"] == item], stretches)
             if encoder:
                 embeddings[item] = embed(encoder, clip)
-            advance()
         frames.finish(chosen)
 
         fits = [Fit(deepcopy(network), frames, fold, steps) for fold in counts.index]

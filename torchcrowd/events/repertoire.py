@@ -1,7 +1,6 @@
 """`segment`: the sounds of whole recordings, in Ward's clusters of their cepstra and durations."""
 
 from collections.abc import Sequence
-from concurrent.futures import Executor
 from functools import partial
 
 import numpy as np
@@ -15,7 +14,7 @@ from torchcrowd.data.dataset import Dataset
 from torchcrowd.data.spans import BOX_COLUMNS, as_manifest, overlaps
 from torchcrowd.events import segmenter
 from torchcrowd.features.options import SegmentOptions
-from torchcrowd.parallel import Progress, no_progress
+from torchcrowd.parallel import PLAIN_RUNTIME, Runtime
 
 MANIFEST_COLUMNS = ["item", "path", "start", "end", "label", "group", "channel", "cluster"]
 LONE_GROUP_PARTS = 5  # as many as `train` has folds
@@ -33,20 +32,15 @@ SILHOUETTE_SLACK = 0.1  # as a share of the best
 
 
 def find_segments(
-    dataset: Dataset,
-    options: SegmentOptions,
-    seed: int = 0,
-    executor: Executor | None = None,
-    progress: Progress = no_progress,
+    dataset: Dataset, options: SegmentOptions, seed: int = 0, runtime: Runtime = PLAIN_RUNTIME
 ) -> tuple[pd.DataFrame, float]:
     """The sounds' span table, and the time scale: as given, or how long a typical sound lasts.
 
     `label` is a sound's cluster, `distance` that from its centre, and `group` what `train` should
     hold out together.
     """
-    clips = segmenter.audible_clips(dataset)
     find = partial(segmenter.find_by_band, time_scale=options.time_scale, band=options.band)
-    recordings = segmenter.scan(clips, find, executor, progress)
+    recordings = segmenter.scan(segmenter.audible_clips(dataset), find, runtime)
     sounds = segmenter.as_span_table(recordings, dataset)
     clusters = distances = np.zeros(0)
     typical = segmenter.FIRST_GUESS

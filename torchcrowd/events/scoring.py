@@ -4,8 +4,7 @@ An event is right if its intersection over union with a mark is a half or more. 
 one event right.
 """
 
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,6 +18,7 @@ from torchcrowd.data.options import AudioOptions
 from torchcrowd.data.spans import overlaps, span_table
 from torchcrowd.errors import InputError, listing
 from torchcrowd.options import subset
+from torchcrowd.parallel import PLAIN_RUNTIME, Runtime
 
 MIN_IOU = 0.5
 # BirdNET's classes that are no event, and the names that Praat and aligners give to pauses.
@@ -40,12 +40,10 @@ class Gold:
         clips: Sequence[Clip],
         infos: Sequence[AudioInfo],
         options: AudioOptions | None = None,
-        *,
         background: Sequence[str] | None = None,
-        say: Callable[[str], None] = lambda _: None,
-        warn: Callable[[str], None] = warnings.warn,
+        runtime: Runtime = PLAIN_RUNTIME,
     ) -> None:
-        self.say, self.warn = say, warn
+        self.say, self.warn = runtime.say, runtime.warn
         names = BACKGROUND if background is None else background
         self.background = [name.casefold() for name in names]
         options = subset(options, AudioOptions)
@@ -54,7 +52,7 @@ class Gold:
             options = replace(options, audio=clips[0].path.parent)
         marks, notes = read_marks(Path(path), options)
         for note in notes:
-            say(note)
+            self.say(note)
         files = Recordings(clip.path for clip in clips).match(map(Path, marks.path.unique()))
         marks["path"] = marks.path.map({str(listed): str(file) for listed, file in files.items()})
         scanned = span_table(replace(clip, path=clip.path.resolve()) for clip in clips)
@@ -85,9 +83,9 @@ class Gold:
         # Raven lists a selection once for each channel.
         self.marks = marks.drop_duplicates(["item", "annotator", "start", "end", "label"])
         if len(annotators := rows.annotator.unique()) > 1:
-            say(f"Scores pool the counts against each annotator ({listing(annotators)}).")
+            self.say(f"Scores pool the counts against each annotator ({listing(annotators)}).")
         if unchecked := sorted(set(scanned["item"]) - set(rows["item"])):
-            say(
+            self.say(
                 f"{len(unchecked):,} recordings are not in --gold, and are not scored "
                 f"({listing(unchecked, 5)}). If they hold no sound, give each a row of blank times."
             )

@@ -8,7 +8,6 @@ relative to the floor or to nearby peaks, so gain changes nothing.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Executor
 from dataclasses import dataclass
 
 import numpy as np
@@ -22,7 +21,7 @@ from torchcrowd.data.options import AudioOptions
 from torchcrowd.data.spans import BOX_COLUMNS, span_table
 from torchcrowd.devices import keep_freed_memory
 from torchcrowd.errors import InputError, listing
-from torchcrowd.parallel import Progress, counter, map_tasks, read_ahead
+from torchcrowd.parallel import Runtime, counted, map_tasks, read_ahead
 
 Band = tuple[float, float]
 
@@ -153,18 +152,9 @@ def audible_clips(dataset: Dataset) -> list[Clip]:
     return dataset.clips or []
 
 
-def scan(
-    clips: Sequence[Clip],
-    find: Callable[[Clip], Sounds],
-    executor: Executor | None,
-    progress: Progress,
-) -> list[Sounds]:
-    advance = counter(progress, "Finding sounds", len(clips))
-    recordings = []
-    for sounds in map_tasks(find, clips, executor):
-        recordings.append(sounds)
-        advance()
-    return recordings
+def scan(clips: Sequence[Clip], find: Callable[[Clip], Sounds], runtime: Runtime) -> list[Sounds]:
+    found = map_tasks(find, clips, runtime.executor)
+    return list(counted(found, runtime.progress, "Finding sounds", len(clips)))
 
 
 def as_span_table(recordings: Sequence[Sounds], dataset: Dataset) -> pd.DataFrame:

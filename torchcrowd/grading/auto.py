@@ -45,7 +45,7 @@ from torchcrowd.models.preprocess import (
     plain_target,
     principal_axes,
 )
-from torchcrowd.parallel import Progress, counter, no_progress
+from torchcrowd.parallel import Progress, counted, no_progress
 
 Candidate = tuple[str, tuple[str, ...]]  # a model and its traits
 
@@ -203,9 +203,8 @@ class _Fitting:
                 yield trait, rivals[k], rivals[k].model, rivals[k].features, scores[k], shares[k]
 
     def _fit_all(self, candidates: list[Candidate], choice: Choice) -> list[Component]:
-        advance = counter(self.progress, "Fitting models", len(candidates))
         components = []
-        for model, traits in candidates:
+        for model, traits in counted(candidates, self.progress, "Fitting models", len(candidates)):
             estimator = self.learner.make_estimator(model)
             options = {}
             if model == "ensemble":
@@ -214,7 +213,6 @@ class _Fitting:
             inputs, denoiser = self._prepare(choice, traits[0])
             part = Component(model, choice.sets, traits, inputs, estimator, denoiser)
             components.append(part.fit(self.examples, **options))
-            advance()
         return components
 
     def _candidates(self, choice: Choice, compares: bool) -> list[Candidate]:

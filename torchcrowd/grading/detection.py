@@ -146,7 +146,7 @@ def detect(
     clips, infos = segmenter.audible_clips(dataset), dataset.infos or []
     scale, shortest = segmentation.time_scale, segmentation.shortest
     find = partial(segmenter.find_sounds, time_scale=scale, band=band, shortest=shortest)
-    scanned = segmenter.scan(clips, find, runtime.executor, runtime.progress)
+    scanned = segmenter.scan(clips, find, runtime)
     recordings = [
         segmentation.as_marked(sounds, clip.start or 0.0, clip.seconds(info))
         for sounds, clip, info in zip(scanned, clips, infos, strict=True)

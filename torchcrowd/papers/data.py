@@ -18,7 +18,7 @@ from torchcrowd.grading.leakage import REMEDY, evolved_on
 from torchcrowd.grading.options import ModelOptions
 from torchcrowd.models.preprocess import Examples
 from torchcrowd.options import subset
-from torchcrowd.parallel import counter, map_tasks
+from torchcrowd.parallel import counted, map_tasks
 from torchcrowd.runs.context import Context
 
 
@@ -64,9 +64,5 @@ def measure_examples(
 
 def run_all(tasks: Sequence[Callable], stage: str, context: Context) -> pd.DataFrame:
     """One table of the rows that each task gives."""
-    rows = []
-    advance = counter(context.progress, stage, len(tasks))
-    for result in map_tasks(call, tasks, context.executor):
-        rows += result
-        advance()
-    return pd.DataFrame(rows)
+    results = counted(map_tasks(call, tasks, context.executor), context.progress, stage, len(tasks))
+    return pd.DataFrame(row for rows in results for row in rows)

@@ -26,7 +26,7 @@ from torchcrowd.data.audio import Clip, probe, seek_blocks
 from torchcrowd.data.sheets.layouts import ONLY_TRAIT
 from torchcrowd.devices import CPU
 from torchcrowd.errors import InputError
-from torchcrowd.parallel import Progress, counter, side_by_side
+from torchcrowd.parallel import Progress, counted, side_by_side
 from torchcrowd.report.excerpts import (
     HIGHEST_AUDIBLE_RATE,
     PLAYBACK_RATE,
@@ -96,12 +96,9 @@ def prepare_sounds(
 
     # Headers refuse most oversized pages at once. Only samples show which sounds are stretched.
     for stage, name in (_outline, "Finding sounds"), (_measure, "Measuring sounds"):
-        sounds, done = {}, counter(progress, name, len(excerpts))
         results = side_by_side(partial(attempt, stage), excerpts, CPU)
-        for excerpt, sound in zip(excerpts, results, strict=True):
-            if sound:
-                sounds[excerpt] = sound
-            done()
+        pairs = counted(zip(excerpts, results, strict=True), progress, name, len(excerpts))
+        sounds = {excerpt: sound for excerpt, sound in pairs if sound}
         _check_size(sounds)
     return sounds, [faults[excerpt] for excerpt in excerpts if excerpt in faults]
 
@@ -157,11 +154,10 @@ def _check_size(sounds: dict[Excerpt, Sound]) -> None:
 
 def sound_data(sounds: dict[Excerpt, Sound], progress: Progress) -> Iterator[dict]:
     """What player.js reads of each, encoded as it is asked for."""
-    done = counter(progress, "Writing the page", len(sounds))
     encoded = side_by_side(lambda excerpt: _encode(sounds[excerpt], excerpt.width), sounds, CPU)
-    for data, slowdown in zip(encoded, slowdowns(sounds.values()), strict=True):
+    pairs = zip(encoded, slowdowns(sounds.values()), strict=True)
+    for data, slowdown in counted(pairs, progress, "Writing the page", len(sounds)):
         yield data | {"slowdown": slowdown}
-        done()
 
 
 def _encode(sound: Sound, width: int) -> dict:

@@ -54,7 +54,5 @@ def segment_dataset(
 ) -> tuple[pd.DataFrame, float]:
     """As `find_segments`, with `config.names` carried over. members.csv goes into `folder`."""
     known = recall_clusters("segment", config, dataset.clips or [])
-    sounds, time_scale = find_segments(
-        dataset, config, config.seed, runtime.executor, runtime.progress
-    )
+    sounds, time_scale = find_segments(dataset, config, config.seed, runtime)
     return carry_over(sounds, known, "segment", folder, runtime), time_scale

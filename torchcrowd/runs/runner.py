@@ -31,7 +31,7 @@ from torchcrowd.dtw.options import DiscoveryOptions, PreprocessOptions
 from torchcrowd.errors import DeviceWarning, InputError, Say, listing
 from torchcrowd.features.options import FrameOptions, SegmentOptions
 from torchcrowd.options import changed_flags, refuse_unused, subset, unused_flags, values_of
-from torchcrowd.parallel import ALL_GPUS, Progress, Runtime, counter, map_tasks, open_executor
+from torchcrowd.parallel import ALL_GPUS, Progress, Runtime, counted, map_tasks, open_executor
 from torchcrowd.report.methods import describe_run
 from torchcrowd.report.page import Section, Tabular, render_page
 from torchcrowd.runs.config import Flags, Request, config_text, read_request, settings_of
@@ -279,9 +279,8 @@ def _sweep(request: Request, config: RunOptions, context: Context) -> Outcome:
     skipped = len(set(keys)) - len(waiting)
     resumed = f"; {skipped} finished earlier and are skipped" if skipped else ""
     context.say(f"A sweep of {len(keys)} runs{resumed}.")
-    advance = counter(context.progress, "Sweep", len(waiting))
-    for _ in map_tasks(_run_one, waiting.values(), context.executor):
-        advance()
+    runs = map_tasks(_run_one, waiting.values(), context.executor)
+    list(counted(runs, context.progress, "Sweep", len(waiting)))
 
     rows = []
     for number, (key, swept) in enumerate(zip(keys, combinations, strict=True), 1):
