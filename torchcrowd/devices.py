@@ -85,8 +85,12 @@ def gpu_allocations() -> int:
     return torch.cuda.memory_stats().get("allocation.all.allocated", 0)
 
 
+def thread_count() -> int:
+    return min(torch.get_num_threads(), MAX_THREADS)
+
+
 def _faster_device(core_seconds: float, float64: bool) -> torch.device:
-    cpu_seconds = core_seconds / min(torch.get_num_threads(), MAX_THREADS)
+    cpu_seconds = core_seconds / thread_count()
     overhead = GPU_LAUNCH_SECONDS if torch.cuda.is_initialized() else GPU_START_SECONDS
     if cpu_seconds < overhead or not torch.cuda.device_count():
         return CPU

@@ -20,17 +20,17 @@ from typing import Any, TypeVar
 import torch
 
 from torchcrowd.devices import (
-    MAX_THREADS,
     Device,
+    Result,
     budget_divided,
     keep_freed_memory,
     own_device,
+    thread_count,
     within_memory,
 )
 from torchcrowd.errors import InputError, Say
 
 Task = TypeVar("Task")
-Result = TypeVar("Result")
 
 Progress = Callable[[str, int, int], None]
 """Called with the name of a stage, the steps done and the steps in all."""
@@ -101,10 +101,6 @@ def map_tasks(
     finally:
         for future in pending:
             future.cancel()
-
-
-def thread_count() -> int:
-    return min(torch.get_num_threads(), MAX_THREADS)
 
 
 def read_ahead(sources: Sequence[Iterator[Result]]) -> Iterator[Result]:

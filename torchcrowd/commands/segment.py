@@ -57,7 +57,7 @@ def run(config: SegmentConfig, context: Context) -> Outcome:
 
 
 def run_detection(model: "Grader | Detector", config: PredictConfig, context: Context) -> Outcome:
-    dataset, gold, exporter = _read(config, context, {"by": config.by} if config.by else {})
+    dataset, gold, exporter = _read(config, context, config.by)
     metrics: dict[str, Any] = {"recordings": len(dataset.items)}
     flags: dict[str, Any] = {"threshold": config.threshold}
     if isinstance(model, Detector):
@@ -124,33 +124,36 @@ def _scanned(dataset: Dataset, by: str | None, is_folder: bool) -> pd.DataFrame:
 def _survey(
     sounds: pd.DataFrame, scanned: pd.DataFrame, by: str | None, context: Context
 ) -> list[Section]:
-    """Write the counts by site and by hour, where these are known. The finer are plotted."""
+    """Write the counts by site and by hour, where these are known. The last table is plotted."""
     keys = [by] if by else []
-    tables = {f"{by}.csv": pages.activity_table(sounds, scanned, keys)} if by else {}
+    files = {f"{by}.csv": keys} if by else {}
     if "recorded_at" in sounds:
-        tables["hourly.csv"] = pages.activity_table(sounds, scanned, [*keys, "hour"])
+        files["hourly.csv"] = [*keys, "hour"]
         if len(untimed := scanned.index[scanned.recorded_at.isna()]):
             context.warn(
                 f"{len(untimed):,} recordings have no time stamp in their names, so hourly.csv "
                 f"leaves them out ({listing(untimed, 5)})."
             )
-    for name, table in tables.items():
+    for name, columns in files.items():
+        table = pages.activity_table(sounds, scanned, columns)
         write_table(table, context.folder / name)
-    if not tables or sounds.empty:
+    if not files or sounds.empty:
         return []
-    *_, finest = tables.values()
-    return [Section("Activity", [*pages.activity_pictures(finest, by)])]
+    return [Section("Activity", pages.activity_pictures(table, by))]
 
 
 def _read(
-    config: EventOptions, context: Context, parts: dict[str, str] | None = None
+    config: EventOptions, context: Context, by: str | None = None
 ) -> tuple[Dataset, Gold | None, Exporter]:
     """Every input is checked before the work starts."""
     if config.audio is None:
         raise InputError("There are no recordings. Pass --audio: a file, a folder or a manifest.")
+    parts = {"by": by} if by else {}
     dataset = load_dataset(subset(config, DatasetOptions), labelled=False, parts=parts)
     for note in dataset.notes:
         context.say(note)
     clips, infos = dataset.clips or [], dataset.infos or []
-    gold = config.gold and Gold(config.gold, clips, infos, config, config.background, context)
+    gold = None
+    if config.gold:
+        gold = Gold(config.gold, clips, infos, config, config.background, context)
     return dataset, gold, Exporter(config, clips, context.warn)

@@ -139,9 +139,9 @@ class Searcher:
         self.origin = origin_for(examples[0], self.rules.distance) if examples else None
         self.fixed_window = options.method == "window"
 
-        cells = sum(map(len, examples)) * int(self.sizes.sum())
-        if self.fixed_window:  # each cell lies in as many windows as its query has frames
-            cells = sum(len(frames) ** 2 for frames in examples) * int(self.sizes.sum())
+        # Each cell lies in as many fixed windows as its query has frames.
+        power = 2 if self.fixed_window else 1
+        cells = sum(len(frames) ** power for frames in examples) * int(self.sizes.sum())
         self.device = resolve_device(device, dispatch.sweep_seconds(cells, width))
         self.executor, self.progress = executor, progress
 

@@ -17,7 +17,7 @@ from torchcrowd.data.dataset import Dataset, load_dataset
 from torchcrowd.data.in_memory import audio_path
 from torchcrowd.data.options import DatasetOptions
 from torchcrowd.data.sheets.layouts import ONLY_TRAIT
-from torchcrowd.data.spans import BOX_COLUMNS, as_manifest, overlaps, span_table, with_times
+from torchcrowd.data.spans import BOX_COLUMNS, as_manifest, overlaps, with_times
 from torchcrowd.data.storage import load_bundle, save_bundle
 from torchcrowd.devices import CPU, Device, resolve_device
 from torchcrowd.errors import InputError, listing
@@ -136,21 +136,13 @@ class Probe:
             optimiser.zero_grad()
             logits = (inputs - centre) @ slopes + bias
             total = nn.BCEWithLogitsLoss(reduction="sum")(logits, targets)
-            total = total + PROBE_PENALTY * slopes.square().sum()
+            total += PROBE_PENALTY * slopes.square().sum()
             total.backward()
             return total
 
         optimiser.step(loss)
         weights = torch.vstack([slopes, bias - centre @ slopes]).detach()
         return cls(str(Path(model).resolve()), file_digest(Path(model)), weights)
-
-    def check(self) -> None:
-        file = Path(self.model)
-        if not file.is_file() or file_digest(file) != self.digest:
-            raise InputError(
-                f"The detector was trained with BirdNET, and {file} is missing or has changed. "
-                "Copy the original, under that name, into the run's folder model/."
-            )
 
     def __call__(self, embeddings: Tensor) -> Tensor:
         return (embeddings @ self.weights[:-1] + self.weights[-1]).sigmoid()
@@ -197,7 +189,12 @@ class Detector:
                 f"reach ({listing(dull, 5)}). Train on such recordings too, or with a lower --band."
             )
         if self.probe:
-            self.probe.check()
+            file = Path(self.probe.model)
+            if not file.is_file() or file_digest(file) != self.probe.digest:
+                raise InputError(
+                    f"The detector was trained with BirdNET, and {file} is missing or has changed. "
+                    "Copy the original, under that name, into the run's folder model/."
+                )
 
         frames = sum(map(Clip.seconds, clips, infos)) * self.network.rate / self.network.hop
         work = partial(self._scan_clip, frames * FRAME_SECONDS, NEAR_MISS * threshold)
@@ -209,14 +206,9 @@ class Detector:
         results = counted(results, runtime.progress, "Finding calls", len(clips))
         tables, presence = zip(*results, strict=True)
 
-        sources = span_table(clips).drop(columns=["start", "end"])
-        sources = sources.assign(
-            seconds=[info.seconds for info in infos], low_hz=np.nan, high_hz=np.nan
-        )
-        found = pd.concat(tables, keys=range(len(clips)), names=["recording"]).reset_index(0)
-        found = join_candidates(found.join(sources, on="recording"), self.overlap)
-        numbers = found.groupby("recording").cumcount() + 1
-        found["event"] = found["item"] + "_" + numbers.astype(str).str.zfill(4)
+        found = pd.concat(tables, keys=dataset.items, names=["item"]).reset_index(0)
+        found[BOX_COLUMNS] = np.nan
+        found = segmenter.with_sources(join_candidates(found, self.overlap), dataset)
         is_kept = found.confidence >= threshold
         return Detections(
             found[is_kept].reset_index(drop=True),
@@ -228,10 +220,16 @@ class Detector:
         )
 
     def save(self, folder: Path) -> None:
-        state = {name: vars(self)[name] for name in ("labels", "threshold", "overlap")}
-        state["probe"] = self.probe and vars(self.probe)
-        state |= {"settings": self.network.settings, "weights": self.network.state_dict()}
-        save_bundle({"format": DETECTOR_FORMAT} | state, folder / DETECTOR_FILE)
+        state = {
+            "format": DETECTOR_FORMAT,
+            "labels": self.labels,
+            "threshold": self.threshold,
+            "overlap": self.overlap,
+            "probe": self.probe and vars(self.probe),
+            "settings": self.network.settings,
+            "weights": self.network.state_dict(),
+        }
+        save_bundle(state, folder / DETECTOR_FILE)
 
     def _scan_clip(self, work: float, least: float, clip: Clip) -> tuple[pd.DataFrame, np.ndarray]:
         """`work` is the whole scan's, in seconds of a core. Weaker candidates than `least` go."""
@@ -287,15 +285,15 @@ def name_candidates(
         shares = nn.functional.normalize(shares * nearest[:, 1:], 1, eps=1e-300)
         scores = (scores * nearest[:, 1:]).sqrt()
     share, kind = shares.max(1)
+    starts, ends = (first + proposed[:, :2]).numpy().round(6).T
     columns = {
-        "start": (first + proposed[:, 0]).numpy().round(6),
-        "end": (first + proposed[:, 1]).numpy().round(6),
+        "start": starts,
+        "end": ends,
         "label": pd.Index(labels, dtype="str")[kind.numpy()],
         "confidence": confidence.numpy().round(4),
         "label_confidence": share.numpy().round(4),
     }
-    kept = confidence.numpy() >= least
-    table = pd.DataFrame({name: values[kept] for name, values in columns.items()})
+    table = pd.DataFrame(columns)[confidence.numpy() >= least]
     return table, scores.numpy().max(0, initial=0).round(6)
 
 

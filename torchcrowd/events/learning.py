@@ -1,7 +1,6 @@
 """Training a detector from marks, and choosing its threshold on recordings that are held out."""
 
 import warnings
-from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -20,10 +19,10 @@ from torchcrowd.data.groups import Source, find_groups
 from torchcrowd.data.manifest import NO_LABEL, read_listing, read_marks
 from torchcrowd.data.options import AudioOptions, DatasetOptions
 from torchcrowd.data.ratings import Ratings
-from torchcrowd.data.spans import overlaps, span_clips
+from torchcrowd.data.spans import overlaps, span_clips, span_table
 from torchcrowd.data.storage import Checkpoint
 from torchcrowd.devices import CPU, Device, resolve_device
-from torchcrowd.errors import InputError, listing
+from torchcrowd.errors import InputError, Say, listing
 from torchcrowd.evaluation.folds import assign_folds
 from torchcrowd.events.detector import Detector, Probe, embed, join_candidates, name_candidates
 from torchcrowd.events.fitting import UNKNOWN, Fit, Frames, fit_together, seeded
@@ -107,8 +106,8 @@ def train_detector(
     seed: int = 0,
     checkpoints: Path | None = None,
     progress: Progress = no_progress,
-    say: Callable[[str], None] = lambda _: None,
-    warn: Callable[[str], None] = warnings.warn,
+    say: Say = lambda _: None,
+    warn: Say = warnings.warn,
     **flags: Any,
 ) -> DetectorTraining:
     """Do the work of `train --detect true`. `flags` say how to read `audio`, such as `tier`.
@@ -198,8 +197,8 @@ def _read(
     options: AudioOptions,
     group: str | None,
     verdicts: pd.DataFrame | None,
-    say: Callable[[str], None],
-    warn: Callable[[str], None],
+    say: Say,
+    warn: Say,
 ) -> pd.DataFrame:
     """A row for each mark, verdict and empty recording. `item` numbers the recordings."""
     assert options.audio
@@ -216,7 +215,7 @@ def _read(
     source = Source([listed.source], listed.items)
     groups, _ = find_groups(group, listed.items, [source], listed.clips, None)
     if groups is not None:
-        paths = [str(clip.path) for clip in listed.clips]
+        paths = span_table(listed.clips).path
         rows["group"] = rows.path.map(dict(zip(paths, groups, strict=True)))
     rows = pd.concat([rows.assign(verdict=""), verdicts], ignore_index=True)
     rows["label"] = rows.label.mask(rows.label.isin(NO_LABEL), "call")
@@ -225,29 +224,24 @@ def _read(
     first_marks = rows.groupby("path")[["start", "end"]].transform("first")
     clips = span_clips(rows.fillna(first_marks).assign(item=rows.label))
     infos = usable_clips(clips, replace(options, min_samples=1), warn, probe)
-    rows = rows.iloc[list(infos)].assign(
-        seconds=[info.seconds for info in infos.values()],
-        rate=[info.rate for info in infos.values()],
-    )
+    rows = rows.iloc[list(infos)]
+    rows[["seconds", "rate"]] = [(info.seconds, info.rate) for info in infos.values()]
     content = rows.path.map({path: file_digest(Path(path)) for path in set(rows.path)})
     rows["item"] = rows.groupby([content, "channel"], dropna=False, sort=False).ngroup()
     # Copies of a recording, and its channels, are held out together.
     rows["group"] = rows.get("group", content).groupby(content).transform("first").fillna(content)
 
-    drawn, judged = rows[rows.verdict == ""], rows[rows.verdict != ""]
+    drawn, judged = rows[rows.verdict == ""].dropna(subset="start"), rows[rows.verdict != ""]
     if len(judged):
-        yes, no = (sum(judged.verdict == answer) for answer in ("yes", "no"))
+        yes, no = sum(judged.verdict == "yes"), sum(judged.verdict == "no")
         say(f"Listeners' verdicts add {yes:,} calls and {no:,} spans of background.")
-    overruled = match_events(drawn.dropna(subset="start"), judged, ["item", "label"]) >= 0
-    rows["is_background"] = rows.label.str.casefold().isin(BACKGROUND) | (rows.verdict == "no")
-    rows.loc[drawn.dropna(subset="start").index[overruled], "is_background"] = True
-    is_call = rows.start.notna() & ~rows.pop("is_background")
+    overruled = drawn.index[match_events(drawn, judged, ["item", "label"]) >= 0]
+    is_background = rows.label.str.casefold().isin(BACKGROUND) | (rows.verdict == "no")
+    is_call = rows.start.notna() & ~is_background & ~rows.index.isin(overruled)
     return rows.assign(kind=pd.factorize(rows.label.where(is_call), sort=True)[0] + 1)
 
 
-def _known_stretches(
-    rows: pd.DataFrame, typical: float, say: Callable[[str], None]
-) -> pd.DataFrame:
+def _known_stretches(rows: pd.DataFrame, typical: float, say: Say) -> pd.DataFrame:
     """Where all calls are marked: a verdict's own span, and a recording but for long unmarked ends.
 
     An end is long if it outlasts `pause`, and twice every gap between the recording's marks.
@@ -278,7 +272,7 @@ def _known_stretches(
 
 
 def _with_folds(
-    known: pd.DataFrame, calls: pd.DataFrame, folds: int, seed: int, say: Callable[[str], None]
+    known: pd.DataFrame, calls: pd.DataFrame, folds: int, seed: int, say: Say
 ) -> pd.DataFrame:
     """With each stretch's `fold`, and the `half` of the held-out groups that it is in."""
     if calls.group.nunique() < 2:
@@ -293,7 +287,7 @@ def _with_folds(
             )
         ]
         known = pd.DataFrame(parts).assign(group=range(len(parts)))
-    calls = _within(calls, known[["item", "start", "end", "group"]])
+    calls = _within(calls, known)
     if calls.group.nunique() < 2:
         raise InputError("All marks start at one time. Mark some more calls.")
     # The groups with calls are dealt first, so that each fold has some to learn from.
@@ -301,7 +295,7 @@ def _with_folds(
     dealt = assign_folds(ratings, folds, calls.group, seed, at_most=True)
     fold = known.group.map(dict(zip(calls.group, dealt, strict=True)))
     fold = fold.fillna(pd.Series(pd.factorize(known.group)[0] % (dealt.max() + 1))).astype(int)
-    half = known.assign(fold=fold).groupby(["fold", "group"]).ngroup() % 2
+    half = known.groupby([fold, "group"]).ngroup() % 2
     return known.assign(fold=fold, half=half)
 
 
@@ -317,15 +311,15 @@ def _band_of(calls: pd.DataFrame, rate: int) -> tuple[float, float]:
     calls = calls.groupby("label").head(MARKS_HEARD // calls.label.nunique() + 3)
     lengths = calls.end - calls.start
     around = calls.assign(start=(calls.start - 2 * lengths).clip(0), end=calls.end + 2 * lengths)
-    leads, peaks = (calls.start - around.start).to_numpy(), np.zeros(len(calls))
+    leads, peaks = calls.start - around.start, pd.Series(0.0, calls.index)
     for k, samples in read_clips(span_clips(around), rate):
         size = max(round(lengths.iloc[k] * rate / 8), 16)
         power = Spectrogram(size, pad_mode="constant")(torch.tensor(samples)).numpy() + 1e-20
-        inside = power[:, int(leads[k] * rate / (size // 2)) :][:, :16].mean(1)
+        inside = power[:, int(leads.iloc[k] * rate / (size // 2)) :][:, :16].mean(1)
         noise = np.maximum(np.quantile(power, 0.3, axis=1), 1e-4 * power.max())
-        peaks[k] = (inside / noise).argmax() * rate / size
-    low = calls.low_hz.fillna(pd.Series(peaks / BAND_SLACK, calls.index)).groupby(calls.label)
-    high = calls.high_hz.fillna(pd.Series(peaks * BAND_SLACK, calls.index)).groupby(calls.label)
+        peaks.iloc[k] = (inside / noise).argmax() * rate / size
+    low = calls.low_hz.fillna(peaks / BAND_SLACK).groupby(calls.label)
+    high = calls.high_hz.fillna(peaks * BAND_SLACK).groupby(calls.label)
     return 0.8 * float(low.quantile(0.1).min()), 1.25 * float(high.quantile(0.9).max()) or rate / 2
 
 

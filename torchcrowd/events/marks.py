@@ -3,7 +3,6 @@
 Marks are matched into candidate events. EM then learns who misses, invents and mislabels events.
 """
 
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -19,7 +18,7 @@ from torchcrowd.data.ratings import Ratings
 from torchcrowd.data.sheets.spellings import twins_among
 from torchcrowd.data.spans import BOX_COLUMNS, as_manifest, overlaps
 from torchcrowd.data.tables import write_table
-from torchcrowd.errors import InputError, listing
+from torchcrowd.errors import InputError, Say, listing
 from torchcrowd.events.scoring import MIN_IOU, best_pairs, middles, score_events
 from torchcrowd.options import changed_flags
 from torchcrowd.raters.agreement import measure_agreement, ratio_score
@@ -157,7 +156,7 @@ class TimeMarks:
         agreement |= measure_agreement(labels)
         doubts = _doubts(answers[is_kept.to_numpy()[answers.event]], events, annotators)
 
-        stems = self.paths_.map(lambda path: Path(path).stem)[events["item"]].to_numpy()
+        stems = events.path.map(lambda path: Path(path).stem)
         numbers = events.groupby(stems).cumcount() + 1
         events["item"] = stems + "#event" + numbers.astype(str)
         self.marks_ = marks.drop(columns="item").join(events[["item", "path"]], on="event")
@@ -187,9 +186,7 @@ class TimeMarks:
         return rows.assign(item=self.paths_.get_indexer(rows.path))
 
 
-def with_matched_marks(
-    options: Flags, folder: Path, say: Callable[[str], None], *, detect: bool = False
-) -> Flags:
+def with_matched_marks(options: Flags, folder: Path, say: Say, *, detect: bool = False) -> Flags:
     """Where `labels` or `audio` are raw marks, options that read a manifest made in `folder`.
 
     It has a row for each mark of an event, at the consensus edges. With `detect` it has a row for
@@ -198,12 +195,8 @@ def with_matched_marks(
     notes: list[str] = []
     rows = read_annotators(options.labels or [], options, notes)
     in_labels = rows is not None
-    if (
-        rows is None
-        and (detect or not options.labels)
-        and options.audio
-        and options.audio.is_file()
-    ):
+    may_be_audio = not in_labels and (detect or not options.labels)
+    if may_be_audio and options.audio and options.audio.is_file():
         rows = read_annotators(options.audio, options, notes)
     if rows is None:
         return options
@@ -286,11 +279,8 @@ def _match(marks: pd.DataFrame, width: float) -> tuple[pd.DataFrame, pd.DataFram
     events = spans.groupby(event).agg(summary | dict.fromkeys(BOX_COLUMNS, "median"))
     events = events.round(6).sort_values(["item", "start"])
     habits = offsets.add_suffix("_offset").assign(edge_error=error)
-    return (
-        marks.assign(event=events.index.get_indexer(event)),
-        events.reset_index(drop=True),
-        habits,
-    )
+    marks = marks.assign(event=events.index.get_indexer(event))
+    return marks, events.reset_index(drop=True), habits
 
 
 def _link(spans: pd.DataFrame) -> pd.Series:
@@ -302,10 +292,8 @@ def _link(spans: pd.DataFrame) -> pd.Series:
         earlier = ((turn < number) & spans["item"].isin(own["item"])).to_numpy()
         begun = spans[earlier].groupby(event[earlier]).agg(summary)
         pairs = overlaps(own, begun, ["item", "channel"])
-        ours, theirs = (
-            table.iloc[pairs[side]].set_axis(pairs.index)
-            for table, side in ((own, "first"), (begun, "second"))
-        )
+        ours = own.iloc[pairs["first"]].set_axis(pairs.index)
+        theirs = begun.iloc[pairs.second].set_axis(pairs.index)
         pairs["merit"] = pairs.shared / pairs.union + SAME_LABEL_BONUS * (ours.kind == theirs.kind)
         bands_apart = (ours.low_hz > theirs.high_hz) | (theirs.low_hz > ours.high_hz)
         match = best_pairs(pairs[(pairs.merit >= MIN_IOU) & ~bands_apart], "merit", len(own))

@@ -95,10 +95,11 @@ class Gold:
         sought = self.marks.label.isin(labels)
         if sought.any():
             self.marks = self.marks[sought]
-        elif self.marks.label.any():
+            return True
+        if self.marks.label.any():
             others = listing(self.marks.label.unique())
             self.warn(f"No label of --gold ({others}) is a query's: only times are scored.")
-        return bool(sought.any())
+        return False
 
     def score(
         self, events: pd.DataFrame, *, labelled: bool = False, examples: pd.DataFrame | None = None

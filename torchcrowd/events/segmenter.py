@@ -58,7 +58,6 @@ MIN_PEAK = 8.0  # above the floor
 
 PIECE_SECONDS = 120.0
 PARTS = 4  # of a sound, each with a spectrum
-NO_SPANS = np.zeros((0, 2), int)
 
 Found = tuple[np.ndarray, np.ndarray, np.ndarray]
 """A sound's first frame and end, its box's first band and end, and its [PARTS, bands] spectra."""
@@ -119,9 +118,7 @@ class FilterBank:
         """[frames, bands]. Frame k is centred on the k-th hop."""
         lead = (self.size - self.hop) // 2
         rest = None
-        for block in read_ahead([stream_clip(self.clip, self.rate)]):
-            if not len(block):
-                continue
+        for block in filter(len, read_ahead([stream_clip(self.clip, self.rate)])):
             self.samples += len(block)
             if rest is None:
                 rest = np.pad(block, (lead, 0), "reflect")
@@ -158,17 +155,23 @@ def scan(clips: Sequence[Clip], find: Callable[[Clip], Sounds], runtime: Runtime
 
 
 def as_span_table(recordings: Sequence[Sounds], dataset: Dataset) -> pd.DataFrame:
-    """A row per sound, whose own id is `event`.
+    """A row per sound, as `with_sources` gives it."""
+    counts = [len(sounds.spans) for sounds in recordings]
+    spans = pd.DataFrame({"item": dataset.items.repeat(counts)})
+    spans[["start", "end"]] = np.concatenate([sounds.spans for sounds in recordings])
+    spans[BOX_COLUMNS] = np.concatenate([sounds.boxes for sounds in recordings]).round()
+    return with_sources(spans, dataset)
+
+
+def with_sources(spans: pd.DataFrame, dataset: Dataset) -> pd.DataFrame:
+    """With each span's `path` and `channel`, and `event`, an id of its own.
 
     `recording` is the position of its `item` in `dataset`, and `seconds` the length of its file.
     """
-    clips = span_table(dataset.clips or []).rename_axis("recording")
+    clips = span_table(dataset.clips or []).reset_index(names="recording")
     clips["seconds"] = [info.seconds for info in dataset.infos or []]
-    counts = [len(sounds.spans) for sounds in recordings]
-    spans = clips.loc[clips.index.repeat(counts)].reset_index()
-    spans[["start", "end"]] = np.concatenate([sounds.spans for sounds in recordings])
-    spans[BOX_COLUMNS] = np.concatenate([sounds.boxes for sounds in recordings]).round()
-    numbers = spans.groupby("recording").cumcount() + 1
+    spans = spans.merge(clips.drop(columns=["start", "end", *BOX_COLUMNS]))
+    numbers = spans.groupby("item").cumcount() + 1
     return spans.assign(event=spans["item"] + "_" + numbers.astype(str).str.zfill(4))
 
 
@@ -392,7 +395,7 @@ def _above_floor(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The spans that `above(level, floor)` gives, and the [frames] floor."""
     if not audible.any():
-        return NO_SPANS, level
+        return np.zeros((0, 2), int), level
     # Digital silence around a recording is padding, and says nothing of its noise.
     first, end = _extent(audible)
     floor = np.pad(_floor(level[first:end], window, quantile), (first, len(level) - end), "edge")

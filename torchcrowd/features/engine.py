@@ -11,7 +11,7 @@ from torch import Tensor
 
 from torchcrowd.data.audio import Clip, cut_spans, probe, read_clips, stream_clip
 from torchcrowd.data.cache import FeatureCache
-from torchcrowd.devices import Device, own_device, resolve_device
+from torchcrowd.devices import Device, own_device, resolve_device, thread_count
 from torchcrowd.errors import InputError
 from torchcrowd.features.analysis import (
     Analysis,
@@ -23,7 +23,7 @@ from torchcrowd.features.analysis import (
 )
 from torchcrowd.features.frontend import MIN_BATCH_SAMPLES, batch_samples
 from torchcrowd.features.ragged import batches
-from torchcrowd.parallel import Runtime, map_tasks, read_ahead, side_by_side, thread_count
+from torchcrowd.parallel import Runtime, map_tasks, read_ahead, side_by_side
 
 Builder = Callable[[], Analysis]
 """Workers build their own analyses, so that no model is sent to them."""

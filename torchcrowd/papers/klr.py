@@ -181,7 +181,7 @@ def _plot(curve: pd.DataFrame) -> Picture:
     `curve` has model, kernel, size, accuracy and sd.
     """
     kernels = curve.loc[curve["model"] == "klr", "kernel"].unique()
-    figure, _ = new_figure(3.6, 2.4 * len(kernels), rows=len(kernels), sharey=True)
+    figure, _ = new_figure(3.6, 2.4 * len(kernels), rows=len(kernels))
     for panel, kernel in zip(figure.axes, kernels, strict=True):
         shown = curve[(curve["kernel"] == kernel) | (curve["model"] == "logistic")]
         for model, name in NAMES.items():

@@ -9,7 +9,6 @@ import io
 import re
 import unicodedata
 import warnings
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -62,17 +61,13 @@ class Picture:
 
 
 def new_figure(
-    width: float = PHONE_WIDTH,
-    height: float = 3.2,
-    *,
-    rows: int = 1,
-    sharey: bool = False,
+    width: float = PHONE_WIDTH, height: float = 3.2, rows: int = 1
 ) -> tuple[Figure, Any]:
-    """A figure of this size in inches, and its axes: one, or an array of them."""
+    """A figure of this size in inches, and its axes: one, or an array that shares a y axis."""
     from matplotlib.figure import Figure  # 0.3 s, which `features` and `listen` are spared
 
     figure = Figure(figsize=(width, height), layout="tight")
-    axes = figure.subplots(rows, sharey=sharey)
+    axes = figure.subplots(rows, sharey=True)
     for panel in figure.axes:
         panel.spines[["top", "right"]].set_visible(False)
         panel.tick_params(labelsize=8)
@@ -127,30 +122,26 @@ def calibration_picture(reliability: pd.DataFrame, name: str = "") -> Picture:
 
 def text_width(text: object) -> float:
     """About how many ems a line of text takes."""
-    letters = [letter for letter in str(text) if not unicodedata.combining(letter)]
-    wide = sum(
-        letter in "mwMW" or unicodedata.east_asian_width(letter) in "WF" for letter in letters
+    return sum(
+        1 if letter in "mwMW" or unicodedata.east_asian_width(letter) in "WF" else 0.68
+        for letter in str(text)
+        if not unicodedata.combining(letter)
     )
-    return wide + 0.68 * (len(letters) - wide)
 
 
-class FigureFiles:
-    """Saves each figure in `folder`, if there is one, named after its place in the report."""
-
-    def __init__(self, folder: Path | None) -> None:
-        self.folder = folder
-        self.uses: Counter[str] = Counter()
-
-    def save(self, svg: str, titles: Sequence[object]) -> bytes:
-        content = NOT_IN_XML.sub("\ufffd", svg).encode()
-        if self.folder is not None:
-            parts = dict.fromkeys(map(_slug, titles))
-            name = "-".join(filter(None, parts)) or "figure"
-            self.uses[name] += 1
-            number = f".{self.uses[name]}" if self.uses[name] > 1 else ""
-            self.folder.mkdir(exist_ok=True)
-            (self.folder / f"{name}{number}.svg").write_bytes(content)
-        return content
+def save_figure(folder: Path | None, svg: str, titles: Sequence[object]) -> bytes:
+    """The SVG's bytes. A `folder` gets them as a file, named after their place in the report."""
+    content = NOT_IN_XML.sub("\ufffd", svg).encode()
+    if folder:
+        parts = dict.fromkeys(map(_slug, titles))
+        name = "-".join(filter(None, parts)) or "figure"
+        folder.mkdir(exist_ok=True)
+        file, number = folder / f"{name}.svg", 1
+        while file.exists():
+            number += 1
+            file = folder / f"{name}.{number}.svg"
+        file.write_bytes(content)
+    return content
 
 
 def _slug(title: object) -> str:

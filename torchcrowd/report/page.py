@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from torchcrowd.data.sheets.layouts import ONLY_TRAIT
 from torchcrowd.errors import InputError
 from torchcrowd.evaluation.prediction import of_trait
 from torchcrowd.report.excerpts import Spectrogram, draw, encode_excerpt, grey_png
-from torchcrowd.report.figures import FigureFiles, Picture, text_width
+from torchcrowd.report.figures import Picture, save_figure, text_width
 
 MAX_AUDIO_BYTES = 8 * 2**20
 MAX_TABLE_ROWS = 200
@@ -131,7 +132,7 @@ def render_page(
         warnings=warnings,
         cell=format_cell,
         of_trait=of_trait,
-        save=FigureFiles(figures).save,
+        save=partial(save_figure, figures),
         draw=draw if audio else lambda _: [],  # a spectrogram is the recording too
         hue=lambda label: hues.setdefault(label, round(210 + GOLDEN_ANGLE * len(hues)) % 360),
         data_uri=_data_uri,
@@ -155,13 +156,13 @@ def _data_uri(media_type: str, content: bytes) -> str:
     return f"data:{media_type};base64,{base64.b64encode(content).decode()}"
 
 
+@dataclass
 class _Sounds:
     """Encodes clips until the page's allowance is spent: into `folder`, or else into the page."""
 
-    def __init__(self, allowance: int, folder: Path | None) -> None:
-        self.allowance = allowance
-        self.folder = folder
-        self.count = 0
+    allowance: int
+    folder: Path | None
+    count: int = 0
 
     def __call__(self, clip: Clip) -> tuple[str, str]:
         """The address of the clip's sound, if it gets one, and a note to show beside it."""

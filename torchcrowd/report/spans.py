@@ -11,7 +11,7 @@ from torchcrowd.data.audio import Clip
 from torchcrowd.data.spans import span_clips
 from torchcrowd.report.excerpts import MIN_WIDTH, Spectrogram
 from torchcrowd.report.figures import BLUE, MAX_NAMED_ROWS, Picture, new_figure, short_label
-from torchcrowd.report.page import MAX_TABLE_ROWS, Block, Card, Section, Tabular
+from torchcrowd.report.page import MAX_TABLE_ROWS, Card, Section, Tabular
 
 if TYPE_CHECKING:
     from torchcrowd.events.learning import DetectorTraining
@@ -55,8 +55,9 @@ def repertoire_sections(sounds: pd.DataFrame) -> list[Section]:
         "Each cluster's most typical sounds. To name a cluster, replace its label in segments.csv; "
         "give two clusters one name to join them, and delete the rows of those that are noise."
     )
-    blocks: list[Block] = [Tabular(label_table(sounds)), legend, *cards[:MAX_TABLE_ROWS]]
-    return [Section("Repertoire", blocks, finding, advice), event_section(sounds)]
+    table = Tabular(label_table(sounds))
+    clusters = Section("Repertoire", [table, legend, *cards[:MAX_TABLE_ROWS]], finding, advice)
+    return [clusters, event_section(sounds)]
 
 
 def detection_sections(
@@ -83,8 +84,8 @@ def detection_sections(
             f"{len(rejected):,} sounds match no class well enough, and are in rejected.csv. Here "
             "are some."
         )
-        blocks: list[Block] = [count, playable(sample, *PREDICTED), *close_ups(sample)]
-        sections.append(Section("Rejected", blocks))
+        players = playable(sample, *PREDICTED)
+        sections.append(Section("Rejected", [count, players, *close_ups(sample)]))
     return sections
 
 
@@ -97,10 +98,7 @@ def span_card(label: object, spans: pd.DataFrame, count: int, drawn: bool) -> Ca
 def playable(spans: pd.DataFrame, *columns: str) -> Tabular:
     """Each span's place, those of the `columns` that it has, and a player."""
     decimals = 3 if (spans.end - spans.start).min() < 0.1 else 2
-    times = [
-        f"{start:.{decimals}f}–{end:.{decimals}f}"
-        for start, end in zip(spans.start, spans.end, strict=True)
-    ]
+    times = [f"{span.start:.{decimals}f}–{span.end:.{decimals}f}" for span in spans.itertuples()]
     table = spans.filter(["item", *columns]).assign(listen=span_clips(spans))
     table.insert(1, "seconds", times)
     return Tabular(table)
@@ -110,7 +108,7 @@ def event_section(events: pd.DataFrame, count: int = STRETCHES_DRAWN) -> Section
     """The busiest stretches of `count` recordings, or several of each if there are fewer."""
     if events.empty:
         return Section("Spectrograms", [NOTHING])
-    typical = float((events.end - events.start).median())
+    typical = (events.end - events.start).median()
     seconds = max(min(SPANS_PER_STRETCH * typical, MAX_STRETCH), 3 * typical)
     keys = list(events.filter(["path", "channel"]))
     source = events.groupby(keys, sort=False, dropna=False).ngroup()
@@ -133,11 +131,11 @@ def close_ups(spans: pd.DataFrame) -> list[Spectrogram]:
     A span's `kind`, if it has one, begins its caption.
     """
     pictures = []
-    for clip, span in zip(span_clips(spans), spans.to_dict("records"), strict=True):
-        margin = CLOSE_UP_MARGIN * (span["end"] - span["start"])
-        stretch = replace(clip, start=max(span["start"] - margin, 0.0), end=span["end"] + margin)
-        caption = f"{span['kind']}: {_caption(clip)}" if "kind" in span else _caption(clip)
-        mark = replace(clip, item=str(span["label"]))
+    for clip, span in zip(span_clips(spans), spans.itertuples(), strict=True):
+        margin = CLOSE_UP_MARGIN * (span.end - span.start)
+        stretch = replace(clip, start=max(span.start - margin, 0.0), end=span.end + margin)
+        caption = f"{span.kind}: {_caption(clip)}" if "kind" in spans else _caption(clip)
+        mark = replace(clip, item=str(span.label))
         pictures.append(Spectrogram(stretch, [mark], caption, MIN_WIDTH))
     return pictures
 
@@ -219,7 +217,7 @@ def detector_sections(
         return [used]
     candidates, scores, classes = training.candidates, training.scores, training.classes
     pictures = []
-    for k, (label, count) in enumerate(zip(classes.label, classes.marks, strict=True)):
+    for k, label, count in classes[["label", "marks"]].itertuples():
         if k % CURVES_A_PICTURE == 0:
             figure, axes = new_figure()
             axes.set(xlabel="recall", ylabel="precision", xlim=(0, 1.02), ylim=(0, 1.02))
