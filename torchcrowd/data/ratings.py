@@ -239,9 +239,13 @@ class Ratings:
         """[items]: the plain mean of each item's ratings; NaN if it has none."""
         return _sums(self.count * self.numbers, self.item, len(self)) / self.totals()
 
+    def arrays(self) -> list[np.ndarray]:
+        """`item`, `annotator`, `value` and `count`, for NumPy. On the CPU they are no copies."""
+        return [getattr(self, name).cpu().numpy() for name in VECTORS]
+
     def to_frame(self) -> pd.DataFrame:
         """A row per rating: `item`, `annotator` and `label`, or if anonymous `count` too."""
-        item, annotator, value, count = (getattr(self, name).cpu().numpy() for name in VECTORS)
+        item, annotator, value, count = self.arrays()
         label = value if self.classes is None else self.classes[value]
         if self.anonymous:
             columns = {"label": label, "count": count}

@@ -278,9 +278,7 @@ class CrowdClassifier(ClassifierMixin, CrowdEstimator):
 
         Classes that tie share the credit.
         """
-        ratings = align_ratings(X, y, "nominal")
-        if ratings.classes is None:
-            ratings = ratings.with_scale("nominal")
+        ratings = align_ratings(X, y, "nominal").with_scale("nominal")
         predicted = match_ids(pd.Index(self.predict(X)), ratings.classes)
         votes = ratings.votes().cpu().numpy()
         is_top = votes == votes.max(1, keepdims=True)
@@ -345,9 +343,9 @@ def _column_names(X: Any) -> list[str]:
     is_named = (
         isinstance(X, pd.DataFrame)
         and X.columns.is_unique
-        and all(isinstance(name, str) for name in X.columns)
+        and all(isinstance(name, str) for name in X)
     )
-    return [name for name in X.columns if name != "item"] if is_named else []
+    return [name for name in X if name != "item"] if is_named else []
 
 
 def _listed_weights(class_weight: ClassWeight, classes: pd.Index) -> np.ndarray:

@@ -160,7 +160,7 @@ class Consensus:
         raters = pd.RangeIndex(len(self.annotators) + 1)
         if not ratings.annotators.equals(self.annotators):
             # A stranger's -1 becomes the last rater.
-            number = torch.tensor(position % len(raters), device=ratings.device)
+            number = ratings.annotator.new_tensor(position % len(raters))
             ratings = replace(ratings, annotator=number[ratings.annotator])
         return replace(ratings, annotators=raters)
 
@@ -173,8 +173,7 @@ class Consensus:
             )
         if self.classes is None or ratings.classes is None or self.classes.equals(ratings.classes):
             return replace(ratings, classes=self.classes, scale=self.scale)
-        position = torch.tensor(match_ids(ratings.classes, self.classes), device=ratings.device)
-        value = position[ratings.value]
+        value = ratings.value.new_tensor(match_ids(ratings.classes, self.classes))[ratings.value]
         if (value < 0).any():
             unknown = ratings.classes[ratings.value[value < 0].unique().tolist()]
             raise InputError(
@@ -342,7 +341,7 @@ class LatentClass(nn.Module):
             if dependent and done in CORRELATION_ROUNDS:
                 correlation = harmful_correlation(self._correlation(sample, sample_anchors))
                 dependent = bool(correlation)
-                inflation = design_effect(ratings, correlation)[:, None] if dependent else None
+                inflation = design_effect(ratings, correlation) if dependent else None
             del posterior  # so that the next one takes its memory, which is still in the cache
             posterior = pin_anchors_(softmax_(self._log_joint(ratings, inflation)), anchors)
             fitting.progress(STAGE, done, fitting.max_iter)
@@ -360,7 +359,7 @@ class LatentClass(nn.Module):
         if self.raters.fixed:
             posterior = self.raters.infer(ratings, self.log_shares)[0]
         else:
-            inflation = design_effect(ratings, self.shared_error)[:, None]
+            inflation = design_effect(ratings, self.shared_error)
             posterior = softmax_(self._log_joint(ratings).div_(inflation))
             if self.first_round is not None:
                 first = softmax_(self.first_round._log_joint(ratings).div_(inflation))

@@ -6,7 +6,6 @@ from typing import Any, Self
 
 import numpy as np
 import pandas as pd
-import torch
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
@@ -14,9 +13,9 @@ from torchcrowd.data.ratings import Ratings, Scale, class_order
 from torchcrowd.devices import Device
 from torchcrowd.errors import InputError
 from torchcrowd.evaluation.prediction import Prediction
-from torchcrowd.models.base import estimator
+from torchcrowd.models.base import Target, estimator
 from torchcrowd.models.consensus import consensus_device, fit_consensus
-from torchcrowd.models.inputs import answer_codes
+from torchcrowd.models.inputs import anchor_tensor, answer_codes
 from torchcrowd.raters.audit import Audit
 
 
@@ -62,15 +61,15 @@ class DawidSkene(BaseEstimator):
         self.model_, self.belief_ = fit_consensus(
             ratings,
             self.model,
-            anchors=None if anchors is None else torch.tensor(self.anchors_, device=ratings.device),
+            anchors=anchor_tensor(self.anchors_, ratings),
             max_iter=self.max_iter,
             tol=self.tol,
             calibrate=self.calibrate,
         )
         self.ratings_ = self.model_.with_classes(ratings)
-        classes = self.declared_classes_ = ratings.classes
-        self.classes_ = None if classes is None else classes.to_numpy()[class_order(classes)]
-        self.consensus_ = self.belief_.to_frame(ratings.items, classes)
+        self.declared_classes_ = ratings.classes
+        self.classes_ = Target.of(ratings, None).sorted_classes
+        self.consensus_ = self.belief_.to_frame(ratings.items, ratings.classes)
         return self
 
     def fit_predict(self, ratings: Any, y: None = None, **anchors: Any) -> np.ndarray:

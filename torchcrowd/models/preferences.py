@@ -108,9 +108,7 @@ class BradleyTerry(Aggregator):
             pairs, _picker(annotator, len(annotators)), won, group
         )
         typical = np.sqrt(np.mean(keenness.mean**2 + keenness.variance))
-        self.raters_ = PreferenceRaters(len(annotators))
-        self.raters_.keenness.data = torch.tensor(keenness.mean / typical)
-        self.raters_.side.data = torch.tensor(side.mean)
+        signal, error = keenness.mean / typical, keenness.variance**0.5 / typical
 
         if len(items) <= MAX_DENSE_ITEMS:  # exact, where long chains of comparisons add up doubt
             spread = max(1, MIN_SPREAD / typical**2)
@@ -123,7 +121,10 @@ class BradleyTerry(Aggregator):
         table["expected"] = typical * score.mean
         table["sd"] = typical * np.sqrt(score.variance.clip(0))
         if self.anchors_ is not None and _anchor(table, known_answers(self.anchors_, items)) < 0:
-            self.raters_.keenness.data *= -1
+            signal *= -1
+        self.raters_ = PreferenceRaters(len(annotators))
+        self.raters_.keenness.data = torch.tensor(signal)
+        self.raters_.side.data = torch.tensor(side.mean)
         self.groups_ = table.pop("group")
         notes = []
         if self.groups_.nunique() > 1:
@@ -137,7 +138,6 @@ class BradleyTerry(Aggregator):
         self.consensus_ = table
         self.plain_ = pd.Series(np.r_[won, 1 - won]).groupby(sides).mean()
 
-        signal, error = self.raters_.keenness.numpy(force=True), keenness.variance**0.5 / typical
         columns = interval("keenness", signal, Z * error)
         if side.variance.any():  # as it has if there are sides
             columns |= interval("side", side.mean, Z * side.variance**0.5)
@@ -210,13 +210,14 @@ def _solve(
         gap = score.moments()
         centre = np.r_[keenness.mean, 1].mean()
         keenness.step(gap, offset, won, centre, keenness.spread(centre))
-        log_odds = gap[0] * (raters @ keenness.mean)
+        slope = raters @ keenness.mean
+        log_odds = gap[0] * slope
         if has_sides:
             side.step((1, 0), log_odds, won, 0, side.spread(0))
         if abs(score.mean - before).max() < TOLERANCE:
             break
     chance = expit(log_odds + offset)
-    return score, keenness, side, chance * (1 - chance) * (raters @ keenness.mean) ** 2
+    return score, keenness, side, chance * (1 - chance) * slope**2
 
 
 def _centred(values: pd.Series, group: pd.Series) -> pd.Series:

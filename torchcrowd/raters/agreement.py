@@ -22,6 +22,7 @@ MIN_ITEMS = 10  # with five, a 95% bootstrap interval of alpha holds the truth i
 Statistics = dict[str, np.ndarray]
 
 
+@np.errstate(divide="ignore", invalid="ignore")
 def measure_agreement(ratings: Ratings, *, seed: int = 0) -> dict[str, dict[str, Any]]:
     """Krippendorff's alpha, Fleiss' kappa and the intraclass correlations, by name.
 
@@ -33,12 +34,12 @@ def measure_agreement(ratings: Ratings, *, seed: int = 0) -> dict[str, dict[str,
     `icc3` and `icc3k` (consistency of these very raters) are added when the same raters rated every
     item.
     """
-    ratings = ratings.to("cpu")
-    sample = _Bootstrap(ratings, np.random.default_rng(seed))
+    ratings = first_ratings(ratings.to("cpu"))
+    ratings = ratings[ratings.totals() >= 2]
     has_classes, is_ordered = ratings.classes is not None, ratings.scale != "nominal"
-    if (sample.value == sample.value[:1]).all():
+    if (ratings.value == ratings.value[:1]).all():
         reason = "no item has two raters"
-        if len(sample.value):
+        if len(ratings):
             reason = "all ratings of the items with two raters are the same"
         suits = {
             "krippendorff_alpha": True,
@@ -48,16 +49,16 @@ def measure_agreement(ratings: Ratings, *, seed: int = 0) -> dict[str, dict[str,
         }
         return {name: _undefined(reason) for name in suits if suits[name]}
 
-    statistics: Statistics = {}
-    with np.errstate(divide="ignore", invalid="ignore"):
-        if has_classes:
-            statistics |= _of_classes(sample)
-        if is_ordered:
-            numbers = ratings.levels.numpy()[sample.value] if has_classes else sample.value
-            positions = _mid_ranks(sample) if has_classes else numbers
-            statistics["krippendorff_alpha"] = _interval_alpha(sample, positions)
-            statistics |= _intraclass(sample, numbers)
-    return {name: _with_interval(values, len(sample.sizes)) for name, values in statistics.items()}
+    sample = _Bootstrap(ratings, seed)
+    statistics = _of_classes(sample) if has_classes else {}
+    if is_ordered:
+        positions = numbers = ratings.numbers.numpy()
+        if has_classes:  # Krippendorff's ordinal distance is that between the mid-ranks
+            totals = np.bincount(sample.value, sample.count)
+            positions = (totals.cumsum() - totals / 2)[sample.value]
+        statistics["krippendorff_alpha"] = _interval_alpha(sample, positions)
+        statistics |= _intraclass(sample, numbers)
+    return {name: _with_interval(values, len(ratings)) for name, values in statistics.items()}
 
 
 def measure_retests(ratings: Ratings, seed: int) -> tuple[pd.DataFrame, dict[str, Any]]:
@@ -70,7 +71,8 @@ def measure_retests(ratings: Ratings, seed: int) -> tuple[pd.DataFrame, dict[str
     nothing. Ordered scales use the squared distance, as an ICC does. The pooled interval resamples
     the items.
     """
-    annotator, retests = ratings.annotator.numpy(), find_retests(ratings)
+    item, annotator, *_ = ratings.arrays()
+    retests = find_retests(ratings)
     repeated = pd.Series(ratings.numbers.numpy())[retests.times > 1]
     change = repeated.groupby(retests.origin[repeated.index]).diff().dropna()
     observed = change != 0 if ratings.scale == "nominal" else change**2
@@ -85,8 +87,7 @@ def measure_retests(ratings: Ratings, seed: int) -> tuple[pd.DataFrame, dict[str
     if ratings.scale != "nominal":
         table["retest_sd"] = np.sqrt(by_rater(observed) / table.retests / 2)
     table["retest_alpha"] = 1 - by_rater(observed) / by_rater(by_chance)
-    item = ratings.item.numpy()[change.index]
-    return table, ratio_score(by_chance - observed, by_chance, item, seed)
+    return table, ratio_score(by_chance - observed, by_chance, item[change.index], seed)
 
 
 @np.errstate(divide="ignore", invalid="ignore")
@@ -105,29 +106,23 @@ def _draws(blocks: int, rng: np.random.Generator) -> np.ndarray:
 
 
 class _Bootstrap:
-    """The ratings that can be paired, and the bootstrap's weights on their items.
+    """Ratings as arrays, and the bootstrap's weights on their items.
 
     Draw 0 is the sample itself. `sizes` [items] counts the ratings; `ratings` and `items` [draws]
     are the totals.
     """
 
-    def __init__(self, ratings: Ratings, rng: np.random.Generator) -> None:
-        ratings = first_ratings(ratings)
-        item, sizes = ratings.item.numpy(), ratings.totals().numpy()
-        paired = sizes >= 2
-        kept = paired[item]
-        self.item = (np.cumsum(paired) - 1)[item[kept]]
-        self.annotator, self.value = ratings.annotator.numpy()[kept], ratings.value.numpy()[kept]
-        self.count, self.sizes = ratings.count.numpy()[kept], sizes[paired]
-        self.anonymous = ratings.anonymous
-        blocks = max(1, min(len(self.sizes), MAX_BLOCKS))
-        self.block = rng.permutation(len(self.sizes)) % blocks
-        self.weights, self.rng = _draws(blocks, rng), rng
+    def __init__(self, ratings: Ratings, seed: int) -> None:
+        self.item, self.annotator, self.value, self.count = ratings.arrays()
+        self.sizes = ratings.totals().numpy()
+        self.rng = np.random.default_rng(seed)
+        self.block = self.rng.permutation(len(ratings)) % MAX_BLOCKS
+        self.weights = _draws(self.block.max() + 1, self.rng)
         self.ratings, self.items = self.total(self.sizes), self.total(None)
 
     def total(self, per_item: np.ndarray | None) -> np.ndarray:
         """[draws]: the sum over the items of each draw; with None, their number."""
-        return self.weights @ np.bincount(self.block, per_item, self.weights.shape[1])
+        return self.weights @ np.bincount(self.block, per_item)
 
     def totals_by(self, column: np.ndarray, values: np.ndarray) -> np.ndarray:
         """[draws, columns]: the sums of the ratings' `values`, split by `column`."""
@@ -154,12 +149,6 @@ def _of_classes(sample: _Bootstrap) -> Statistics:
     }
 
 
-def _mid_ranks(sample: _Bootstrap) -> np.ndarray:
-    """Krippendorff's ordinal distance is the interval distance between these."""
-    totals = np.bincount(sample.value, sample.count)
-    return (totals.cumsum() - totals / 2)[sample.value]
-
-
 def _interval_alpha(sample: _Bootstrap, numbers: np.ndarray) -> np.ndarray:
     within, overall = sample.squares(numbers)
     observed = sample.total(within * sample.sizes / (sample.sizes - 1))
@@ -177,11 +166,11 @@ def _intraclass(sample: _Bootstrap, numbers: np.ndarray) -> Statistics:
         "icc1k": 1 - noise / between,
     }
 
-    active = np.bincount(sample.annotator) > 0
-    raters = active.sum()
-    if sample.anonymous or (sample.sizes != raters).any():
+    rater, active = pd.factorize(sample.annotator)
+    raters = len(active)  # 1 if they have no names
+    if (sample.sizes != raters).any():
         return statistics
-    means = sample.totals_by((np.cumsum(active) - 1)[sample.annotator], numbers) / items[:, None]
+    means = sample.totals_by(rater, numbers) / items[:, None]
     of_raters = items * raters * means.var(1)
     residual = (within - of_raters) / ((items - 1) * (raters - 1))
     # The raters are a sample too, but too few to resample: their mean square is drawn by its

@@ -178,26 +178,25 @@ def audit_raters(
             ratings.annotators, given, skill, biases, constant, swaps, ratings.classes
         )
         are_several = np.count_nonzero(given) > 1
+        notes = _panel_notes(ratings, panel)
         if has_retests(ratings):
+            notes.insert(0, _describe_retests(ratings))
             retests, agreement["retest_alpha"] = measure_retests(ratings, seed)
             table = table.join(retests if are_several else retests["retest_alpha"])
-    notes = _retest_notes(ratings) + _panel_notes(ratings, panel)
     return Audit(table, posterior, agreement, counts if are_several else None, notes)
 
 
-def _retest_notes(ratings: Ratings) -> list[str]:
-    if not has_retests(ratings):
-        return []
+def _describe_retests(ratings: Ratings) -> str:
     origin, first, _ = find_retests(ratings)
     effect = "The more a rater repeats their own errors, the less these count."
     if ratings.value[origin].equal(ratings.value):
         effect = (
             "Each equals the rating before, as if rows were pasted twice, so they add no evidence."
         )
-    return [
+    return (
         f"{(~first).sum():,} of {len(first):,} ratings are taken as retests (same rater, same "
         f"item). {effect}"
-    ]
+    )
 
 
 def _panel_notes(ratings: Ratings, panel: np.ndarray) -> list[str]:
@@ -283,11 +282,11 @@ def _swap_scores(counts: np.ndarray) -> np.ndarray:
     """
     totals = counts.sum(-1, keepdims=True)
     owner_hits = counts.diagonal(axis1=1, axis2=2)[:, None]
-    owner_totals = totals.transpose(0, 2, 1)
+    owner_totals = totals.swapaxes(1, 2)
     pooled = (counts + owner_hits + 0.5) / (totals + owner_totals + 1)
     error = np.sqrt(pooled * (1 - pooled) * (1 / totals + 1 / owner_totals))
     z = np.nan_to_num((counts / totals - owner_hits / owner_totals) / error)
-    return np.where(counts > totals / 2, z, 0)
+    return z * (counts > totals / 2)
 
 
 def _sorts_but_misnames(counts: np.ndarray, evidence: np.ndarray) -> np.ndarray:
@@ -307,7 +306,7 @@ def _sorts_but_misnames(counts: np.ndarray, evidence: np.ndarray) -> np.ndarray:
 
 def _worst_mistake(score: np.ndarray, classes: pd.Index) -> list[str]:
     """[annotators]: in words, the mistake of highest `score` [annotators, truth, observed]."""
-    mistakes = np.where(np.eye(len(classes), dtype=bool), -np.inf, score)
+    mistakes = np.where(np.eye(len(classes)), -np.inf, score)
     truth, observed = np.divmod(mistakes.reshape(len(score), -1).argmax(1), len(classes))
     pairs = zip(classes[observed], classes[truth], strict=True)
     return [f"says {answer} for {meant}" for answer, meant in pairs]
@@ -391,7 +390,7 @@ def _mushra_rules(ratings: Ratings, anchors: np.ndarray) -> list[tuple[np.ndarra
 
 def _missed(ratings: Ratings, known: np.ndarray) -> np.ndarray:
     """[ratings]: whether each is too far from its `known` answer, if it has one."""
-    value = ratings.value.numpy()
+    _, annotator, value, _ = ratings.arrays()
     error = value - known
     if ratings.classes is not None:
         top = ratings.class_count - 1
@@ -399,7 +398,7 @@ def _missed(ratings: Ratings, known: np.ndarray) -> np.ndarray:
         return np.abs(error) > allowed
     at_end = (known <= value.min()) | (known >= value.max())
     # Inside the scale, a steady offset is the model's to correct.
-    inside = pd.Series(error).mask(at_end).groupby(ratings.annotator.numpy())
+    inside = pd.Series(error).mask(at_end).groupby(annotator)
     error -= np.where(at_end, 0, inside.transform("median"))
     span = np.ptp(np.r_[0, value, known[np.isfinite(known)]])
     return np.abs(error) > TOLERANCE * span

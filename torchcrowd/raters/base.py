@@ -8,6 +8,7 @@ from functools import wraps
 from typing import Any, ClassVar, Literal, TypeVar
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 from scipy import sparse
 from torch import Tensor, nn
@@ -105,6 +106,16 @@ def softmax_(log_joint: Tensor) -> Tensor:
 def row_sums(values: Tensor) -> Tensor:
     """`values.sum(-1)`, which takes 3 to 25 times as long on two to four columns."""
     return values @ values.new_ones(values.shape[-1])
+
+
+def sum_by_fit(values: Tensor) -> Tensor:
+    """From [fits, ...] to [fits]."""
+    return values.flatten(1).sum(1)
+
+
+def even_confusion(accuracy: float, classes: int) -> np.ndarray:
+    """[truth, observed], of a rater whose errors fall evenly on the other classes."""
+    return np.where(np.eye(classes), accuracy, (1 - accuracy) / max(classes - 1, 1))
 
 
 def to_shares_(weights: Tensor) -> Tensor:

@@ -7,8 +7,8 @@ of classes.
 import math
 from abc import abstractmethod
 
-import numpy as np
 import torch
+from numpy.polynomial.hermite_e import hermegauss
 from torch import Tensor, nn
 from torch.nn.functional import logsigmoid, one_hot
 
@@ -23,6 +23,7 @@ from torchcrowd.raters.base import (
     finite_log,
     softmax_,
     sparse_sum,
+    sum_by_fit,
     vote_shares,
 )
 from torchcrowd.raters.confusion import (
@@ -136,7 +137,7 @@ class Mace(HitOrMiss):
         self.habits.copy_((answers - known + 1).log())
 
     def log_prior(self) -> Tensor:
-        return _logit_prior(self.knows) + self.habits.log_softmax(2).sum((1, 2, 3))
+        return _logit_prior(self.knows) + sum_by_fit(self.habits.log_softmax(2))
 
 
 class Glad(HitOrMiss):
@@ -149,10 +150,9 @@ class Glad(HitOrMiss):
     name = "glad"
 
     def _start(self) -> None:
-        nodes, weights = np.polynomial.hermite_e.hermegauss(EASE_LEVELS)
-        self.ease = nn.Buffer(torch.tensor(nodes).exp().repeat(self.fits, 1, 1, 1))
-        log_weights = torch.tensor(weights / weights.sum()).log()
-        self.log_level_weights = nn.Buffer(log_weights.repeat(self.fits, 1))
+        nodes, weights = map(torch.tensor, hermegauss(EASE_LEVELS))
+        self.ease = nn.Buffer(nodes.exp().repeat(self.fits, 1, 1, 1))
+        self.log_level_weights = nn.Buffer((weights / weights.sum()).log().repeat(self.fits, 1))
         self.usual_ability = PRIOR_LOGIT + math.log(self.classes - 1)
         self.ability = self._per_rater(self.usual_ability, 1)
 
@@ -188,12 +188,12 @@ def _even_errors(logit: Tensor, classes: int) -> tuple[Tensor, Tensor]:
 
 
 def _best_logit(hits: Tensor, answers: Tensor) -> Tensor:
-    hits, answers = hits.sum(2, keepdim=True), answers.sum(2, keepdim=True)
-    return ((hits + PRIOR_HITS) / (answers - hits + PRIOR_MISSES)).log()
+    accuracy = (hits.sum(2) + PRIOR_HITS) / (answers.sum(2) + PRIOR_STRENGTH)
+    return accuracy.logit()[..., None]
 
 
 def _logit_prior(logit: Tensor) -> Tensor:
-    return (PRIOR_HITS * logsigmoid(logit) + PRIOR_MISSES * logsigmoid(-logit)).sum((1, 2, 3))
+    return sum_by_fit(PRIOR_HITS * logsigmoid(logit) + PRIOR_MISSES * logsigmoid(-logit))
 
 
 class ExactLabels(RaterModel):
@@ -215,8 +215,8 @@ class ExactLabels(RaterModel):
 
     def infer(self, ratings: Ratings, log_prob: Tensor) -> tuple[Tensor, Tensor]:
         shares = vote_shares(ratings)
-        posterior = torch.where(shares.any(-1, keepdim=True), shares, log_prob.exp())
-        return posterior, torch.where(shares > 0, shares * log_prob, 0.0).sum(-1)
+        posterior = shares.where(shares.any(-1, keepdim=True), log_prob.exp())
+        return posterior, (shares * log_prob).where(shares > 0, 0.0).sum(-1)
 
     def update(self, ratings: Ratings, posterior: Tensor, adapt: bool = False) -> None:
         """There is nothing to learn."""

@@ -15,10 +15,12 @@ from torchcrowd.raters.base import (
     PRIOR_STRENGTH,
     RaterModel,
     confusion_counts,
+    even_confusion,
     filled,
     finite_log,
     row_sums,
     sparse_sum,
+    sum_by_fit,
 )
 from torchcrowd.raters.panels import Panels, unlike_panels
 
@@ -86,7 +88,7 @@ class ShrunkConfusion(MatrixRaters):
 
     def log_prior(self) -> Tensor:
         """A Dirichlet whose mode is the prior's pattern."""
-        return (self.prior.pseudo_counts() * self.log_confusion()).sum((1, 2, 3))
+        return sum_by_fit(self.prior.pseudo_counts() * self.log_confusion())
 
     def _smooth(self, counts: Tensor, adapt: bool) -> Tensor:
         if adapt:
@@ -116,24 +118,21 @@ class PlainConfusion(ShrunkConfusion):
         return floored.where(used.any(3, keepdim=True), self.prior.pattern)
 
 
-class MarkRaters(MatrixRaters):
+class MarkRaters(ShrunkConfusion):
     """Annotators who mark events in time. Each has a recall, and a rate of false marks.
 
     An item is a place that somebody marked. Its truth is 1 for an event and 0 for nothing, with the
     prior `PLACE_SHARES`. All who worked on its recording rate it: 1 for a mark, and 0 for none.
     Places that nobody marked are unseen, so the likelihood is conditional on at least one mark.
+    The prior is `MARK_COUNTS`, and is never learnt.
     """
 
     name = "marks"
 
     def __init__(self, annotators: int, classes: int = 2, fits: int = 1) -> None:
         super().__init__(annotators, classes, fits)
-        counts = torch.tensor(MARK_COUNTS, dtype=torch.float64).repeat(fits, annotators, 1, 1)
-        self.pseudo_counts: Tensor = nn.Buffer(counts)
-        self.logits = nn.Parameter(counts.log())
-
-    def log_confusion(self) -> Tensor:
-        return self.logits.log_softmax(-1)
+        self.prior.pattern[:] = self.logits.new_tensor(MARK_COUNTS) / PRIOR_STRENGTH
+        self.logits.data = self.prior.pattern.log()
 
     def unseen(self, ratings: Ratings) -> Tensor:
         """[fits, items, truth]: how many unmarked places are expected for each marked one."""
@@ -146,13 +145,10 @@ class MarkRaters(MatrixRaters):
 
     @torch.no_grad()
     def update(self, ratings: Ratings, posterior: Tensor, adapt: bool = False) -> None:
-        counts = confusion_counts(ratings, posterior) + self.pseudo_counts
+        counts = confusion_counts(ratings, posterior) + self.prior.pseudo_counts()
         unseen = self.unseen(ratings) * row_sums(posterior)[..., None]
         counts[..., 0] += sparse_sum(ratings, "rater", "item", unseen)
         self.logits.copy_(counts.log())
-
-    def log_prior(self) -> Tensor:
-        return (self.pseudo_counts * self.log_confusion()).sum((1, 2, 3))
 
 
 class CrowdPrior(nn.Module):
@@ -164,8 +160,7 @@ class CrowdPrior(nn.Module):
 
     def __init__(self, annotators: int, classes: int, fits: int) -> None:
         super().__init__()
-        pattern = filled((1 - PRIOR_ACCURACY) / max(classes - 1, 1), classes, classes)
-        pattern.fill_diagonal_(PRIOR_ACCURACY if classes > 1 else 1.0)
+        pattern = torch.tensor(even_confusion(PRIOR_ACCURACY, classes))
         self.pattern: Tensor = nn.Buffer(pattern.repeat(fits, annotators, 1, 1))
         self.strength: Tensor = nn.Buffer(filled(PRIOR_STRENGTH, fits, 1, 1, 1))
 
@@ -181,22 +176,23 @@ class CrowdPrior(nn.Module):
         counts, totals = counts[:, some], totals[:, some]
         strength = self.strength
         pseudo = strength * self.pattern[:, some]
-        gain = (pseudo * ((counts + pseudo).digamma() - pseudo.digamma())).sum((1, 2, 3))
-        cost = ((totals + strength).digamma() - strength.digamma()).sum((1, 2, 3))
+        gain = sum_by_fit(pseudo * ((counts + pseudo).digamma() - pseudo.digamma()))
+        cost = sum_by_fit((totals + strength).digamma() - strength.digamma())
         self.strength = ((gain + STRENGTH_SHAPE) / (cost + STRENGTH_RATE)).view_as(strength)
 
 
 def _scaled_crowd_pattern(counts: Tensor, totals: Tensor) -> Tensor:
     classes = counts.shape[-1]
     right = torch.eye(classes, dtype=counts.dtype, device=counts.device)
+    is_wrong = 1 - right
     capped = counts * (MAX_WEIGHT / (totals + MAX_WEIGHT))
     crowd = capped.sum(1, keepdim=True) + right + 1 / classes
-    wrong = (crowd * (1 - right)).sum(-1, keepdim=True)
+    wrong = (crowd * is_wrong).sum(-1, keepdim=True)
     answers = crowd.sum(-1, keepdim=True)
     overall = wrong.sum(2, keepdim=True) / answers.sum(2, keepdim=True)
     crowd_error = (wrong + OVERALL_ERROR_WEIGHT * overall) / (answers + OVERALL_ERROR_WEIGHT)
-    mistakes = (crowd + 1) * (1 - right) * crowd_error / (wrong + classes - 1)
-    made = (counts * (1 - right)).sum((2, 3), keepdim=True)
+    mistakes = (crowd + 1) * is_wrong * crowd_error / (wrong + classes - 1)
+    made = (counts * is_wrong).sum((2, 3), keepdim=True)
     expected = (totals * crowd_error).sum((2, 3), keepdim=True)
     scale = torch.minimum((made + 1) / (expected + 1), MAX_ERROR / crowd_error)
     return scale * mistakes + (1 - scale * crowd_error) * right
@@ -239,17 +235,17 @@ class OrdinalRaters(MatrixRaters):
         attentive, lapsed = self._attentive_and_lapsed()
         lapses = counts * (lapsed - attentive).sigmoid()
         graded = counts - lapses
-        missed, heeded = (part.sum((2, 3), keepdim=True) for part in (lapses, graded))
+        missed, answers = (part.sum((2, 3), keepdim=True) for part in (lapses, counts))
         if adapt:
             self._adapt(graded, unlike_panels(ratings))
-            all_answers = counts.sum((1, 2, 3), keepdim=True)
+            all_answers = answers.sum(1, keepdim=True)
             self.usual_lapse = (missed.sum(1, keepdim=True) + 1) / (all_answers + 1 / START_LAPSE)
-        usual = LAPSE_STRENGTH * self.usual_lapse
-        self.lapse_logit.copy_(((missed + usual) / (heeded + LAPSE_STRENGTH - usual)).log())
+        lapse = (missed + LAPSE_STRENGTH * self.usual_lapse) / (answers + LAPSE_STRENGTH)
+        self.lapse_logit.copy_(lapse.logit())
         self.habits.copy_((lapses.sum(2, keepdim=True) + 1).log())
 
         point = self._point()
-        graded = graded + self.pseudo_counts
+        graded += self.pseudo_counts
         step = _newton_step(point, graded)
         point = best_step(lambda trial: (graded * _log_grade_probs(trial)).sum((2, 3)), point, step)
         self.first.copy_(point[..., :1])
@@ -258,9 +254,8 @@ class OrdinalRaters(MatrixRaters):
 
     def log_prior(self) -> Tensor:
         lapse = logsigmoid(-self.lapse_logit) + self.usual_lapse * self.lapse_logit
-        grades = self.pseudo_counts * _log_grade_probs(self._point())
-        parts = grades, LAPSE_STRENGTH * lapse, self.habits.log_softmax(3)
-        return torch.stack([part.sum((1, 2, 3)) for part in parts]).sum(0)
+        grades = sum_by_fit(self.pseudo_counts * _log_grade_probs(self._point()))
+        return grades + LAPSE_STRENGTH * sum_by_fit(lapse) + sum_by_fit(self.habits.log_softmax(3))
 
     def _adapt(self, graded: Tensor, panels: Panels | None) -> None:
         """Shrink raters toward the crowd's noise, and hold its cut points between the grades.
@@ -273,7 +268,7 @@ class OrdinalRaters(MatrixRaters):
         """
         point = self._point()
         answers = graded.sum((2, 3))[..., None]
-        unbiased = torch.arange(self.classes, dtype=point.dtype, device=point.device) + 0.5
+        unbiased = _ranks(point)[:, 0] + 0.5
         unbiased[-1] = 1.0
 
         trust = answers / (answers + HALF_WEIGHT)
@@ -323,7 +318,7 @@ def best_step(objective: Callable[[Tensor], Tensor], point: Tensor, step: Tensor
         trial = point + size * step
         score = objective(trial)
         better = score > top
-        best, top = torch.where(better[..., None], trial, best), torch.where(better, score, top)
+        best, top = trial.where(better[..., None], best), score.where(better, top)
     return best
 
 

@@ -80,8 +80,8 @@ def discount_retests(ratings: Ratings, correlation: np.ndarray | None = None) ->
     rows, subset = retested
     correlation = retest_correlation(ratings) if correlation is None else correlation
     repeats = find_retests(subset).times - 1
-    share = torch.from_numpy(1 / (1 + repeats * correlation[subset.annotator]))
-    return replace(ratings, count=ratings.count.index_copy(0, rows, share.to(ratings.device)))
+    share = ratings.count.new_tensor(1 / (1 + repeats * correlation[subset.annotator]))
+    return replace(ratings, count=ratings.count.index_copy(0, rows, share))
 
 
 def retest_correlation(ratings: Ratings) -> np.ndarray:
@@ -106,7 +106,7 @@ def retest_correlation(ratings: Ratings) -> np.ndarray:
     within = by_rater(repeated * from_self)
     between = by_rater(shared * from_others) / by_rater(shared).clip(1)
     expected = between * (by_rater(repeated) + PRIOR_COPIES)
-    return 1 - np.divide(within, expected, out=np.zeros(raters), where=expected > 0).clip(0, 1)
+    return 1 - (within / np.where(expected > 0, expected, np.inf)).clip(0, 1)
 
 
 def differences(ratings: Ratings, group: np.ndarray, weight: np.ndarray) -> np.ndarray:
@@ -148,7 +148,7 @@ def _retested(ratings: Ratings) -> tuple[Tensor, Ratings] | None:
     if not len(repeated):
         return None
     is_retested = np.isin(ratings.item.cpu().numpy(), repeated // len(ratings.annotators))
-    rows = torch.from_numpy(np.flatnonzero(is_retested)).to(ratings.device)
+    rows = ratings.item.new_tensor(np.flatnonzero(is_retested))
     return rows, ratings.where(rows).to("cpu")
 
 
@@ -209,9 +209,9 @@ def harmful_correlation(correlation: Tensor, factor: float = HARMFUL_FACTOR) -> 
     return (factor * (correlation - HARMLESS_CORRELATION)).clamp(0, MAX_CORRELATION)
 
 
-def design_effect(ratings: Ratings, correlation: Tensor | float) -> Tensor:
-    """[items]: how many of an item's ratings are worth one independent rating (Kish)."""
-    return 1 + (ratings.totals() - 1).clamp_min(0) * correlation
+def design_effect(ratings: Ratings, correlation: Tensor) -> Tensor:
+    """[items, 1]: how many of an item's ratings are worth one independent rating (Kish)."""
+    return 1 + (ratings.totals()[:, None] - 1).clamp_min(0) * correlation
 
 
 class SinglyRated(NamedTuple):
@@ -244,7 +244,7 @@ def find_singly_rated(
     # Behind a guess, a class is as likely as it is common, and a near grade likelier than a far.
     guesses = (votes.sum(0) + 1).repeat(ratings.class_count, 1)
     if ratings.scale == "ordinal":
-        ranks = torch.arange(ratings.class_count, dtype=votes.dtype, device=votes.device)
+        ranks = torch.arange(ratings.class_count).to(votes)
         guesses *= (-(ranks[:, None] - ranks).abs() / GUESS_REACH).exp()
     answers = votes[rows]
     belief = TRUST * answers + (1 - TRUST) * (answers @ to_shares_(guesses))

@@ -393,8 +393,7 @@ def variance_within_items(ratings: Ratings) -> Tensor:
 def rating_spread(ratings: Ratings) -> float:
     """The variance of all ratings; 1 if they are all equal."""
     numbers = ratings.numbers - ratings.numbers[0]
-    share = ratings.count / ratings.count.sum()
-    return float(share @ (numbers - share @ numbers) ** 2) or 1.0
+    return float(numbers.cov(aweights=ratings.count, correction=0)) or 1.0
 
 
 def summed_log_likelihood(ratings: Ratings, expected: Normal) -> Tensor:

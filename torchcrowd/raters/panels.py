@@ -58,11 +58,10 @@ def find_panels(ratings: Ratings) -> np.ndarray:
 
 def link_strength(ratings: Ratings, panel: np.ndarray) -> np.ndarray:
     """[panels]: how many ratings' worth of evidence compares each panel with the others."""
-    cells = ratings.item.numpy(), panel[ratings.annotator.numpy()]
-    shape = len(ratings), panel.max() + 1
-    inside = sparse.csr_array((ratings.count.numpy(), cells), shape).tocoo()
+    item, annotator, _, count = ratings.arrays()
+    inside = sparse.csr_array((count, (item, panel[annotator]))).tocoo()
     outside = 1 - inside.data / np.bincount(inside.row, inside.data)[inside.row]
-    return np.bincount(inside.col, inside.data * outside, inside.shape[1])
+    return np.bincount(inside.col, inside.data * outside, panel.max() + 1)
 
 
 @dataclass(frozen=True)
@@ -111,7 +110,7 @@ class Panels:
 @cached
 def unlike_panels(ratings: Ratings) -> Panels | None:
     """The panels, if there are several and their answers differ."""
-    sample = sample_items(ratings)[0].to("cpu")
+    sample = sample_items(ratings)[0]
     # Where all raters answer alike there is nothing to take for a bias, and a sample shows that at
     # little cost.
     if not _answers_differ(sample, np.arange(len(ratings.annotators))):
@@ -119,15 +118,15 @@ def unlike_panels(ratings: Ratings) -> Panels | None:
     panel = find_panels(ratings)
     if not _answers_differ(sample, panel):
         return None
-    of_rater = torch.from_numpy(panel).long().to(ratings.device)
+    of_rater = ratings.annotator.new_tensor(panel)
     # A copy of the ratings, or the cache would keep them alive.
     return Panels(replace(ratings), of_rater, int(panel.max()) + 1)
 
 
 def _answers_differ(ratings: Ratings, group: np.ndarray) -> bool:
     """Whether the `group`s [annotators] answer differently: Pearson's test, or an F test."""
-    group = group[ratings.annotator.numpy()]
-    count, value = ratings.count.numpy(), ratings.value.numpy()
+    _, annotator, value, count = ratings.arrays()
+    group = group[annotator]
     sizes = np.bincount(group, count)
     freedom = int(np.count_nonzero(sizes)) - 1
     if freedom < 1:
@@ -149,7 +148,7 @@ def _who_rated(ratings: Ratings) -> sparse.csr_array:
 
     An item that a whole crowd rated is dealt into parts, or its pairs would not fit in memory.
     """
-    item, annotator = ratings.item.cpu().numpy(), ratings.annotator.cpu().numpy()
+    item, annotator, *_ = ratings.arrays()
     parts = -(-np.bincount(item) // MAX_CO_RATERS)
     part = (parts.cumsum() - parts)[item] + np.random.default_rng(0).integers(parts[item])
     shape = parts.sum(), len(ratings.annotators)

@@ -15,8 +15,8 @@ import pandas as pd
 from scipy.special import softmax
 
 from torchcrowd.data.ratings import Ratings
-from torchcrowd.raters.base import PRIOR_ACCURACY, vote_shares
-from torchcrowd.raters.dependence import design_effect, discount_retests, first_ratings
+from torchcrowd.raters.base import PRIOR_ACCURACY, even_confusion, vote_shares
+from torchcrowd.raters.dependence import discount_retests, first_ratings
 
 MORE_RATINGS = 100
 IN_DOUBT = 0.1  # the posterior error above which a label is in doubt
@@ -73,7 +73,7 @@ class LabelPosterior(ABC):
         with np.errstate(divide="ignore", invalid="ignore"):  # an item without ratings gets NaN
             label, disagreement = self._summary()
         table = pd.DataFrame({"item": self.ratings.items, **label}).assign(
-            ratings=totals if (totals % 1).any() else totals.astype(np.int64),
+            ratings=totals if (totals % 1).any() else totals.astype(int),
             disagreement=disagreement,
             doubt=self.error,
             priority=self.value_of_information(),
@@ -112,8 +112,8 @@ class LabelPosterior(ABC):
 
     def _item_sums(self, values: np.ndarray) -> np.ndarray:
         """From [ratings] to [items], with each rating's weight."""
-        ratings = self._evidence
-        return np.bincount(ratings.item.numpy(), ratings.count.numpy() * values, len(ratings))
+        item, *_, count = self._evidence.arrays()
+        return np.bincount(item, count * values, len(self.ratings))
 
     @property
     @abstractmethod
@@ -145,11 +145,10 @@ class ClassPosterior(LabelPosterior):
         if not np.allclose(self.probabilities[is_voted], shares[is_voted], atol=1e-4):
             return self.probabilities
         votes = ratings.votes().numpy()
-        class_counts = votes.sum(0) + 1
-        prior = class_counts / class_counts.sum()
+        prior = _row_shares(votes.sum(0) + 1)
         if self.forecast is not None:
             prior = np.where(np.isnan(self.forecast), prior, self.forecast.clip(MIN_PROBABILITY))
-        independent = votes / design_effect(ratings, ERROR_CORRELATION).numpy()[:, None]
+        independent = shares * _effective_count(self._totals)[:, None]
         belief = softmax(np.log(prior) + _vote_weight(votes) * independent, axis=1)
         return np.where(is_voted[:, None], belief, self.probabilities)
 
@@ -196,16 +195,16 @@ class ClassPosterior(LabelPosterior):
         """[truth, observed]: how a rater, or the crowd, answers. It suits a `_narrowed` belief."""
         ratings, classes = self._evidence, self.ratings.class_count
         if annotator is None:
-            prior = _one_coin(PRIOR_ACCURACY, classes if classes <= MAX_CLASSES else LIKELIEST)
+            prior = even_confusion(PRIOR_ACCURACY, classes if classes <= MAX_CLASSES else LIKELIEST)
         else:
             prior = self._confusion(None)
             ratings = ratings.where(ratings.annotator == annotator)
         if classes <= MAX_CLASSES:
             counts = self.belief.T @ ratings.votes().numpy()
         else:
-            right = ratings.count.numpy() @ self.belief[ratings.item.numpy(), ratings.value.numpy()]
-            total = float(ratings.count.sum())
-            counts = total * _one_coin(right / max(total, 1), LIKELIEST)
+            item, _, value, count = ratings.arrays()
+            right, total = count @ self.belief[item, value], count.sum()
+            counts = total * even_confusion(right / max(total, 1), LIKELIEST)
         return _row_shares(counts + CROWD_WEIGHT * prior)
 
 
@@ -222,7 +221,8 @@ class NumberPosterior(LabelPosterior):
 
     @cached_property
     def _residuals(self) -> np.ndarray:
-        return self._evidence.value.numpy() - self.expected[self._evidence.item.numpy()]
+        item, _, value, _ = self.ratings.arrays()
+        return value - self.expected[item]
 
     @property
     def _between(self) -> float:
@@ -231,12 +231,10 @@ class NumberPosterior(LabelPosterior):
 
     def _noise(self, annotator: int | None) -> float:
         """The variance of a rating about the truth, once the rater's bias is taken out."""
-        ratings = self._evidence
-        rater, count = ratings.annotator.numpy(), ratings.count.numpy()
+        item, rater, _, count = self._evidence.arrays()
         weights = np.bincount(rater, count) + CROWD_WEIGHT
         bias = np.bincount(rater, count * self._residuals) / weights
-        uncertainty = self._assumed_variance[ratings.item.numpy()]
-        squares = count * ((self._residuals - bias[rater]) ** 2 + uncertainty)
+        squares = count * ((self._residuals - bias[rater]) ** 2 + self._assumed_variance[item])
         crowd = squares.sum() / count.sum() or self._between
         theirs = rater == annotator
         return (squares[theirs].sum() + CROWD_WEIGHT * crowd) / (count[theirs].sum() + CROWD_WEIGHT)
@@ -290,9 +288,5 @@ def _vote_weight(votes: np.ndarray) -> float:
     return np.log(wrong_classes * accuracy / max(1 - accuracy, MIN_PROBABILITY))
 
 
-def _one_coin(accuracy: float, classes: int) -> np.ndarray:
-    return np.where(np.eye(classes), accuracy, (1 - accuracy) / max(classes - 1, 1))
-
-
 def _row_shares(counts: np.ndarray) -> np.ndarray:
-    return counts / counts.sum(1, keepdims=True)
+    return counts / counts.sum(-1, keepdims=True)

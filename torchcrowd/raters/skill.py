@@ -8,7 +8,6 @@ of Louis (1982). Throughout, a rater's ratings of one item have counts that sum 
 from dataclasses import dataclass
 
 import numpy as np
-import pandas as pd
 import torch
 from torch import Tensor
 
@@ -61,15 +60,15 @@ class Skill:
 def class_skill(ratings: Ratings, probabilities: np.ndarray) -> Skill:
     """Accuracy, and for two classes sensitivity and specificity. The signal is Cohen's kappa."""
     true_totals = sparse_sum(ratings, "rater", "item", torch.tensor(probabilities)[None])[0].numpy()
-    observed, weight = ratings.value.numpy(), ratings.count.numpy()
-    right = probabilities[ratings.item.numpy(), observed]
+    item, annotator, observed, weight = ratings.arrays()
+    right = probabilities[item, observed]
     variance = right * (1 - right)
     if has_retests(ratings):
         # Repeats share one hidden truth: equal answers are right together, and others never both.
         retests = find_retests(ratings)
         alike = same_class_totals(ratings, retests.origin, weight)
         variance = right * (alike - retests.mean(right))
-    cell = ratings.annotator.numpy() * ratings.class_count + observed
+    cell = annotator * ratings.class_count + observed
     answers, hits, variances = (
         np.bincount(cell, weight * values, true_totals.size).reshape(true_totals.shape)
         for values in (1, right, variance)
@@ -88,8 +87,8 @@ def class_skill(ratings: Ratings, probabilities: np.ndarray) -> Skill:
             columns |= proportion(name, share, _effective_trials(trials, right, hidden))
     if ratings.scale == "nominal":
         excess = (answers - true_totals) / total[:, None]
-        favoured = pd.Series(ratings.classes, dtype=object).iloc[excess.argmax(1)]
-        columns |= {"bias": excess.max(1), "favours": favoured.where(total > 0).to_numpy()}
+        favoured = np.array(ratings.classes, object)[excess.argmax(1)]
+        columns |= {"bias": excess.max(1), "favours": np.where(total > 0, favoured, np.nan)}
 
     chance = (answers * true_totals).sum(1) / total**2
     kappa = (accuracy - chance) / (1 - chance)

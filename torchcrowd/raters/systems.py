@@ -99,16 +99,17 @@ def compare_systems(
     else:
         raise InputError(f'`groups` is {groups!r}. Give it as {{item: group}}, or as "none".')
     ratings = _without(ratings, pd.Index(list(without)))
-    item, rater = ratings.item.numpy(), ratings.annotator.numpy()
-    system, names = pd.factorize(pd.factorize(of_item)[0][item])
-    names = pd.Index(of_item.unique(), name=_heading(of_item.name))[names]
+    # A rater counts once for an item.
+    item, rater, _, weight = discount_retests(ratings, np.ones(len(ratings.annotators))).arrays()
+    system, names = of_item.iloc[item].factorize()
+    names.name = _heading(of_item.name)
     if len(names) > MAX_SYSTEMS or len(item) * (len(names) + ratings.class_count) > MAX_CELLS:
         raise InputError(
             f"{names.name} has {len(names):,} values ({listing(names, 3)}), too many to compare "
             f"over {len(item):,} ratings. Choose a column with fewer, or split the table."
         )
 
-    group = item if grouping is None else pd.factorize(grouping)[0][item]
+    group = item if grouping is None else grouping.factorize()[0][item]
     unit = "items" if grouping is None else "groups"
     factors = {"raters": rater, unit: group}
     factors = {name: pd.factorize(level)[0] for name, level in factors.items() if np.ptp(level)}
@@ -116,8 +117,6 @@ def compare_systems(
         raise InputError(
             "One rater and one item or group give no interval. Add the ratings of more."
         )
-    # A rater counts once for an item.
-    weight = discount_retests(ratings, np.ones(len(ratings.annotators))).count.numpy()
     by_system = pd.DataFrame({"items": item, "raters": rater}).groupby(system)
     counts = by_system.nunique().set_axis(names)
     counts.insert(0, "ratings", np.bincount(system, ratings.count).round().astype(int))
@@ -227,8 +226,8 @@ class CrossedFit:
     levels. Systems and levels count from 0 without gaps. The outcomes share their weights, so
     shares of classes sum to 1.
 
-    `by_factor` [factors, outcomes, systems, systems] is the covariance with each factor's levels as
-    the clusters, and `by_cell` [outcomes, systems, systems] the part that both of those count.
+    `covariances` [factors + 1, outcomes, systems, systems] takes each factor's levels in turn as
+    the clusters. Its last entry is the part that both of those count.
     """
 
     def __init__(
@@ -238,46 +237,35 @@ class CrossedFit:
         system: np.ndarray,
         factors: list[np.ndarray],
     ) -> None:
-        self.weight, self.system = weight, system
         ridges, effects = _random_effects(outcomes, weight, [system, *factors])
-        self.influence = _influence(weight, system, factors, ridges)
-        self.means = self.influence.T @ outcomes
+        influence = _influence(weight, system, factors, ridges)
+        self.means = influence.T @ outcomes
         residuals = outcomes - self.means[system] - sum(effects)
 
+        def covariance(errors: np.ndarray, cluster: np.ndarray) -> np.ndarray:
+            """A cluster pulls its system's mean toward itself, so its errors are scaled up."""
+            cell = _cells(cluster, system)
+            leverage = np.bincount(cell, weight)[cell] / np.bincount(system, weight)[system]
+            scaled = errors.T / np.sqrt((1 - leverage).clip(1e-9))
+            scores = (_summing(cluster, outcome) @ influence for outcome in scaled)
+            return np.stack([score.T @ score for score in scores])
+
         clusters = zip(effects, factors, strict=True)
-        self.by_factor = np.stack(
-            [self._covariance(residuals + effect, level) for effect, level in clusters]
-        )
-        self.by_cell = np.zeros_like(self.by_factor[0])
-        if len(factors) == 2:
-            self.by_cell = self._covariance(residuals, _cells(*factors))
+        by_factor = [covariance(residuals + effect, level) for effect, level in clusters]
+        by_cell = covariance(residuals, _cells(*factors)) if len(factors) == 2 else 0 * by_factor[0]
+        self.covariances = np.stack([*by_factor, by_cell])
         # Kish's count of clusters is lower where a few hold most of a system's ratings.
         sizes = [sparse.csr_array((weight, (system, level))) for level in factors]
         self.freedom = np.stack([size.sum(1) ** 2 / size.power(2).sum(1) - 1 for size in sizes])
 
     def each(self) -> Estimates:
-        by_factor, by_cell = (part.diagonal(0, -2, -1) for part in (self.by_factor, self.by_cell))
-        return _satterthwaite(self.means, by_factor, by_cell, self.freedom)
+        return _satterthwaite(self.means, self.covariances.diagonal(0, -2, -1), self.freedom)
 
     def differences(self, first: np.ndarray, second: np.ndarray) -> Estimates:
-        def variance(covariance: np.ndarray) -> np.ndarray:
-            apart = covariance[..., first, first] + covariance[..., second, second]
-            return (apart - 2 * covariance[..., first, second]).clip(0)
-
+        apart = self.covariances[..., first, first] + self.covariances[..., second, second]
+        variances = (apart - 2 * self.covariances[..., first, second]).clip(0)
         freedom = np.minimum(self.freedom[:, first], self.freedom[:, second])
-        difference = self.means[first] - self.means[second]
-        return _satterthwaite(difference, variance(self.by_factor), variance(self.by_cell), freedom)
-
-    def _covariance(self, residuals: np.ndarray, cluster: np.ndarray) -> np.ndarray:
-        """[outcomes, systems, systems].
-
-        A cluster pulls its system's mean toward itself, so its residuals are scaled up.
-        """
-        system, cell = self.system, _cells(cluster, self.system)
-        leverage = np.bincount(cell, self.weight)[cell] / np.bincount(system, self.weight)[system]
-        scaled = residuals.T / np.sqrt((1 - leverage).clip(1e-9))
-        scores = (_summing(cluster, outcome) @ self.influence for outcome in scaled)
-        return np.stack([score.T @ score for score in scores])
+        return _satterthwaite(self.means[first] - self.means[second], variances, freedom)
 
 
 def _random_effects(
@@ -326,10 +314,9 @@ def _influence(
     return whitened @ np.linalg.inv(fixed @ whitened)
 
 
-def _satterthwaite(
-    value: np.ndarray, by_factor: np.ndarray, by_cell: np.ndarray, freedom: np.ndarray
-) -> Estimates:
-    """The variances end in [outcomes, estimates]; `freedom` is [factors, estimates]."""
+def _satterthwaite(value: np.ndarray, variances: np.ndarray, freedom: np.ndarray) -> Estimates:
+    """`variances` is [factors + 1, outcomes, estimates], and `freedom` [factors, estimates]."""
+    by_factor, by_cell = variances[:-1], variances[-1]
     # A factor's share of the variance cannot be negative.
     variance = np.maximum(by_factor.sum(0) - by_cell, by_factor.max(0))
     variance[:, freedom.min(0) < 1e-9] = np.nan
@@ -338,7 +325,7 @@ def _satterthwaite(
     # such tests of a few listeners cover 99%.
     added = (by_factor - by_cell).clip(0)
     squares = (by_factor * added / freedom).sum(0) + by_cell**2 / freedom.prod(0)
-    pooled = np.divide(variance**2, squares, out=np.ones_like(squares), where=squares > 0)
+    pooled = variance**2 / np.where(squares > 0, squares, np.inf)
     return Estimates(value, np.sqrt(variance).T, np.maximum(pooled, freedom.min(0)).T)
 
 
