@@ -42,10 +42,9 @@ from torchcrowd.raters.base import (
     vote_shares,
 )
 from torchcrowd.raters.categorical import RATER_MODELS, build_raters, default_name
-from torchcrowd.raters.confusion import MIN_COUNT, OrdinalRaters
+from torchcrowd.raters.confusion import MIN_COUNT
 from torchcrowd.raters.dependence import (
     TWO_RATERS,
-    SinglyRated,
     design_effect,
     discount_retests,
     find_singly_rated,
@@ -117,6 +116,11 @@ class Consensus:
     retest_correlation: np.ndarray
     median: bool = True
 
+    @property
+    def raters(self) -> Any:
+        """The rater model, which a plain mean lacks."""
+        return self.latent.raters
+
     @torch.no_grad()
     def predict(self, ratings: Ratings, anchors: Tensor | None = None) -> Prediction:
         """The belief about each item.
@@ -145,9 +149,8 @@ class Consensus:
         audit = audit_raters(ratings, anchors=known, **belief.as_keywords(), **options)
         if anchors is not None:
             audit.screen(anchors)
-        raters = getattr(self.latent, "raters", None)
-        if isinstance(raters, OrdinalRaters) and self.classes is not None and not ratings.anonymous:
-            cuts = raters.cut_points[0, match_ids(ratings.annotators, self.annotators)]
+        if self.model == ORDINAL and self.classes is not None and not ratings.anonymous:
+            cuts = self.raters.cut_points[0, match_ids(ratings.annotators, self.annotators)]
             table = pd.DataFrame(cuts.cpu(), columns=self.classes[1:]).add_prefix("cut_")
             # Cut points mean nothing unless the answers rise with the truth.
             audit.annotators = audit.annotators.join(table[audit.annotators.verdict.isin(SOUND)])
@@ -326,16 +329,25 @@ class LatentClass(nn.Module):
         if self.raters.fixed:
             self._update_shares(posterior, None)
             return
-        panels = None if name == PLAIN else unlike_panels(ratings)
-        singly_rated = None if name == PLAIN else find_singly_rated(ratings, posterior, anchors)
+        panels = singly_rated = inflation = None
+        if name != PLAIN:
+            panels = unlike_panels(ratings)
+            singly_rated = find_singly_rated(ratings, posterior, anchors)
         sample, stride = sample_items(ratings)
         sample_anchors = None if anchors is None else anchors[::stride]
         dependent = name == "shrunk"  # until the ratings show otherwise
-        inflation = None
 
         for done in range(1, fitting.max_iter + 1):
             previous = posterior[::stride].clone()
-            self._maximise(ratings, posterior, panels, singly_rated, adapt=done <= ADAPTING_ROUNDS)
+            # The M-step, which spoils `posterior`.
+            if singly_rated:
+                posterior.index_copy_(0, singly_rated.rows, singly_rated.belief)
+            if name not in EVEN_SHARES:
+                self._update_shares(posterior, panels)
+            if singly_rated:
+                posterior[singly_rated.anchored] *= singly_rated.anchor_weight
+            self.raters.update(ratings, posterior[None], adapt=done <= ADAPTING_ROUNDS)
+
             if done == 1 and fitting.calibrate and name in OVERFITTING:
                 self.first_round = deepcopy(self)
             if dependent and done in CORRELATION_ROUNDS:
@@ -368,27 +380,10 @@ class LatentClass(nn.Module):
         probabilities = pin_anchors_(posterior, anchors).cpu().numpy()
         return Prediction.of_classes(probabilities, ratings.classes, ratings.scale)
 
-    def _maximise(
-        self,
-        ratings: Ratings,
-        posterior: Tensor,
-        panels: Panels | None,
-        singly_rated: SinglyRated | None,
-        adapt: bool,
-    ) -> None:
-        """The M-step, which spoils `posterior`."""
-        if singly_rated:
-            posterior.index_copy_(0, singly_rated.rows, singly_rated.belief)
-        if self.raters.name not in EVEN_SHARES:
-            self._update_shares(posterior, panels)
-        if singly_rated:
-            posterior[singly_rated.anchored] *= singly_rated.anchor_weight
-        self.raters.update(ratings, posterior[None], adapt)
-
     def _update_shares(self, posterior: Tensor, panels: Panels | None) -> None:
         pseudo_count = MIN_COUNT if self.raters.name == PLAIN else 1.0
         self.log_shares = (posterior.sum(0) + pseudo_count).log().log_softmax(0)
-        if panels is not None:
+        if panels:
             cases = panels.case_totals(posterior[None])[0] + PRIOR_ITEMS * self.log_shares.exp()
             self.case_mix = to_shares_(cases)[panels.of_rater]
 

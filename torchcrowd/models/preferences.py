@@ -134,6 +134,7 @@ class BradleyTerry(Aggregator):
                 f"{listing(table.drop_duplicates('group')['item'], 3)}). Scores rank items only "
                 "within a group. To link two groups, compare some of their items."
             )
+        review = table.sort_values("sd", ascending=False)
         table.insert(1, "label", table.expected)
         self.consensus_ = table
         self.plain_ = pd.Series(np.r_[won, 1 - won]).groupby(sides).mean()
@@ -149,7 +150,6 @@ class BradleyTerry(Aggregator):
         pair = np.minimum(left, right) * len(items) + np.maximum(left, right)
         outcomes = answers.assign(item=pair, label=np.where(left < right, won, 1 - won))
         agreement = measure_agreement(Ratings.from_frame(outcomes, scale="nominal"))
-        review = table.drop(columns="label").sort_values("sd", ascending=False)
         self.audit_ = AnswerAudit(raters, review, agreement, notes)
 
     def _score(self, labels: pd.Series, gold: pd.Series) -> Scores:

@@ -12,10 +12,10 @@ from torchcrowd.errors import InputError
 from torchcrowd.evaluation.folds import assign_folds, group_count
 from torchcrowd.evaluation.prediction import Prediction
 from torchcrowd.models.base import CrowdClassifier
-from torchcrowd.models.consensus import LatentClass, fit_consensus
+from torchcrowd.models.consensus import fit_consensus
 from torchcrowd.models.inputs import anchor_tensor, group_array
 from torchcrowd.models.logistic.em import rating_log_likelihood
-from torchcrowd.raters.base import RaterModel, finite_log, is_labelled, pin_anchors_
+from torchcrowd.raters.base import finite_log, is_labelled, pin_anchors_
 
 
 @dataclass(frozen=True)
@@ -91,32 +91,27 @@ class Truth:
                 "is only one. Add groups, or pass another --group."
             )
         fold = assign_folds(ratings, folds, groups, seed, at_most=True)
-        held_out = (fold == number for number in np.unique(fold))
-        return [self._split(self.rated[~held], self.rated[held]) for held in held_out]
+        return [self._split(fold == number) for number in np.unique(fold)]
 
     @torch.no_grad()
     def posterior(self, probabilities: Tensor) -> Tensor:
         """[items, classes], given the ratings, the anchors, and `probabilities` from features."""
         ratings = self.consensus.recode(self.ratings)
-        posterior, _ = self._raters.infer(ratings, finite_log(probabilities)[None])
+        posterior, _ = self.consensus.raters.infer(ratings, finite_log(probabilities)[None])
         return pin_anchors_(posterior[0], self.anchors)
 
-    @torch.no_grad()
     def log_likelihood(self, ratings: Ratings, probabilities: Tensor) -> Tensor:
         """[items]: of other ratings by the same raters, under `probabilities` [items, classes]."""
         ratings = self.consensus.recode(ratings)
-        return rating_log_likelihood(self._raters, ratings, finite_log(probabilities)[None])[0]
-
-    @property
-    def _raters(self) -> RaterModel:
-        assert isinstance(self.consensus.latent, LatentClass)
-        return self.consensus.latent.raters
+        log_probs = finite_log(probabilities)[None]
+        return rating_log_likelihood(self.consensus.raters, ratings, log_probs)[0]
 
     def _labels(self, rows: Tensor) -> tuple[Ratings, Tensor | None]:
         return self.ratings[rows], None if self.anchors is None else self.anchors[rows]
 
-    def _split(self, train: Tensor, held: Tensor) -> Split:
+    def _split(self, is_held: np.ndarray) -> Split:
         """The raters are fitted on the `train` rows alone, and then weigh their `held` ratings."""
+        train, held = self.rated[~is_held], self.rated[is_held]
         inside = self.of_rows(train)
         held_targets = self._as_targets(inside.consensus.predict(*self._labels(held)))
         return Split(train, held, self._as_targets(inside.belief), held_targets, len(self.rated))

@@ -131,8 +131,7 @@ class _Bootstrap:
     def squares(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Sums of squares: about each item's mean [items], and about the grand mean [draws]."""
         centred = numbers - numbers.mean()
-        sums = np.bincount(self.item, self.count * centred)
-        squares = np.bincount(self.item, self.count * centred**2)
+        sums, squares = (np.bincount(self.item, self.count * centred**power) for power in (1, 2))
         overall = self.total(squares) - self.total(sums) ** 2 / self.ratings
         return squares - sums**2 / self.sizes, overall
 
@@ -176,12 +175,13 @@ def _intraclass(sample: _Bootstrap, numbers: np.ndarray) -> Statistics:
     # The raters are a sample too, but too few to resample: their mean square is drawn by its
     # chi-squared pivot.
     pivot = np.append(raters - 1, sample.rng.chisquare(raters - 1, DRAWS))
-    offsets = (of_raters[0] / items[0] / pivot) - residual / items
+    offsets = of_raters[0] / items[0] / pivot - residual / items
+    signal = between - residual
     return statistics | {
-        "icc2": (between - residual) / (between + (raters - 1) * residual + raters * offsets),
-        "icc2k": (between - residual) / (between + offsets).clip(0),  # or it would pass 1
-        "icc3": (between - residual) / (between + (raters - 1) * residual),
-        "icc3k": 1 - residual / between,
+        "icc2": signal / (signal + raters * (residual + offsets)),
+        "icc2k": signal / (between + offsets).clip(0),  # or it would pass 1
+        "icc3": signal / (signal + raters * residual),
+        "icc3k": signal / between,
     }
 
 

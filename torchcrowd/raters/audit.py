@@ -235,7 +235,7 @@ def give_verdicts(
         return table.assign(verdict=TOO_FEW, detail="there is no other rater to compare with")
 
     signal = np.nan_to_num(skill.signal)
-    error = np.nan_to_num(skill.error, nan=np.inf, posinf=np.inf)
+    error = np.fmin(skill.error, np.inf)  # infinite where it is unknown
     judged = skill.evidence >= MIN_EVIDENCE
     typical = max(np.median(signal[judged]) if judged.any() else 0, MIN_TYPICAL_SIGNAL)
     best_case = signal + Z * error
@@ -250,8 +250,10 @@ def give_verdicts(
         swap_scores = _swap_scores(counts)
         swaps = swap_scores.max((1, 2)) > -ndtri(SWAP_FALSE_ALARMS / counts[0].size)
         misnames = weak & _sorts_but_misnames(counts, skill.evidence)
-        findings.append((swaps, SWAPPED, _worst_mistake(swap_scores, classes)))
-        findings.append((misnames, SWAPPED, _worst_mistake(counts, classes)))
+        findings += [
+            (swaps, SWAPPED, _worst_mistake(swap_scores, classes)),
+            (misnames, SWAPPED, _worst_mistake(counts, classes)),
+        ]
     flat = like_chance & skill.barely_moves
     findings += [
         (signal < -CLEAR * error, SWAPPED, "answers run against the consensus"),
@@ -307,7 +309,7 @@ def _sorts_but_misnames(counts: np.ndarray, evidence: np.ndarray) -> np.ndarray:
 def _worst_mistake(score: np.ndarray, classes: pd.Index) -> list[str]:
     """[annotators]: in words, the mistake of highest `score` [annotators, truth, observed]."""
     mistakes = np.where(np.eye(len(classes)), -np.inf, score)
-    truth, observed = np.divmod(mistakes.reshape(len(score), -1).argmax(1), len(classes))
+    truth, observed = divmod(mistakes.reshape(len(score), -1).argmax(1), len(classes))
     pairs = zip(classes[observed], classes[truth], strict=True)
     return [f"says {answer} for {meant}" for answer, meant in pairs]
 

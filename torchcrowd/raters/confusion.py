@@ -278,8 +278,8 @@ class OrdinalRaters(MatrixRaters):
 
         weight = answers * self.slope.clamp(0, MAX_SLOPE)
         departure = point - self.slope * unbiased
-        total = partial(torch.sum, dim=1, keepdim=True) if panels is None else panels.total
-        if panels is not None:
+        total = panels.total if panels else partial(torch.sum, dim=1, keepdim=True)
+        if panels:
             departure[..., :-1] += self.slope * panels.offsets[:, None]
         slide = total(weight * departure) / total(weight * self.slope).clamp_min(1e-9)
         centred = point - self.slope * slide

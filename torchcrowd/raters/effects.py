@@ -62,12 +62,12 @@ def rater_effects(
     precision: Tensor,
     ridge: Tensor,
     anchors: Tensor | None,
-    start: Tensor,
+    effects: Tensor,
     tol: float = 1e-11,
 ) -> tuple[Tensor, Tensor]:
     """The b that minimise Σ precision (number - slope x item effect - b)² + Σ ridge b².
 
-    They are found by conjugate gradients from `start`. `numbers` is [ratings], and `anchors`
+    They are found by conjugate gradients from `effects`. `numbers` is [ratings], and `anchors`
     [items] holds an item's effect where it is known, else NaN. The rest is [annotators].
 
     The second result is [ratings]: the share of each that is compared with other raters or with an
@@ -88,7 +88,6 @@ def rater_effects(
         item_effect = of_item(ratings, sum_by_item(ratings, share * values))
         return precision * sum_by_rater(ratings, values - slope * item_effect)
 
-    effects = start
     scale = precision * sum_by_rater(ratings, 1 - leverage) + ridge
     residual = within_items(numbers - of_rater(ratings, effects)) - ridge * effects
     direction = residual / scale

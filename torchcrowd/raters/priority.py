@@ -51,8 +51,9 @@ class LabelPosterior(ABC):
 
     def __getitem__(self, rows: np.ndarray) -> Self:
         """The posterior of some items, judged by their ratings alone."""
-        parts = {entry.name: getattr(self, entry.name) for entry in fields(self)}
-        return type(self)(**{name: part[rows] for name, part in parts.items() if part is not None})
+        parts = (getattr(self, entry.name) for entry in fields(self))
+        picked: list = [None if part is None else part[rows] for part in parts]
+        return type(self)(*picked)
 
     def value_of_information(self, annotator: int | None = None) -> np.ndarray:
         """[items], from 0 to 1: of a rating by the rater at this position, or by a typical one.
@@ -139,12 +140,11 @@ class ClassPosterior(LabelPosterior):
 
         Then the raters are taken to be alike, and as often right as their agreement shows.
         """
-        ratings = self._evidence
         is_voted = self._is_open & (self._totals > 0)
-        shares = vote_shares(ratings).numpy()
+        shares = vote_shares(self._evidence).numpy()
         if not np.allclose(self.probabilities[is_voted], shares[is_voted], atol=1e-4):
             return self.probabilities
-        votes = ratings.votes().numpy()
+        votes = self._evidence.votes().numpy()
         prior = _row_shares(votes.sum(0) + 1)
         if self.forecast is not None:
             prior = np.where(np.isnan(self.forecast), prior, self.forecast.clip(MIN_PROBABILITY))

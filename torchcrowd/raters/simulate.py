@@ -59,7 +59,7 @@ def simulate_ratings(
     rng = np.random.default_rng(seed)
     panel = _draw_raters(len(known), len(raters), per_item, rng)
     is_kept = rng.random(panel.size) >= missing
-    times = np.where(rng.random(panel.size) < retest, 2, 1) * is_kept
+    times = is_kept * (1 + (rng.random(panel.size) < retest))
     item = np.arange(len(known)).repeat(panel.shape[1]).repeat(times)
     annotator = panel.ravel().repeat(times)
 
@@ -85,8 +85,13 @@ def simulate_ratings(
             position = known.to_numpy(float) if is_numeric else levels[_positions(known, names)]
             labels = names[np.searchsorted((levels[:-1] + levels[1:]) / 2, position[item] + error)]
     frame = pd.DataFrame({"item": item, "annotator": annotator, "label": labels})
-    ids = {"items": known.index, "annotators": pd.RangeIndex(len(raters))}
-    return Ratings.from_frame(frame, scale=scale, classes=classes, **ids)
+    return Ratings.from_frame(
+        frame,
+        scale=scale,
+        classes=classes,
+        items=known.index,
+        annotators=pd.RangeIndex(len(raters)),
+    )
 
 
 def _draw_raters(items: int, raters: int, per_item: int | None, rng: Generator) -> np.ndarray:

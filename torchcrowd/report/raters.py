@@ -104,11 +104,10 @@ def marks_sections(fit: TimeMarks) -> list[Section]:
         f"{_format_agreement(audit.agreement['pairwise_event_f'])}."
     )
     advice = "Take the events from consensus.csv. Check the most disputed stretches, below."
-    agreement: list[Block] = [
+    legend = (
         "Event F is the chance that an event marked by one annotator is marked by another. The "
-        "others measure agreement on its label.",
-        _agreement_table(audit),
-    ]
+        "others measure agreement on its label."
+    )
     mistakes = fit.confusions_.query("truth != label and count >= 1")
     annotators: list[Block] = [
         "Recall allows for the events that everyone missed. Offsets are in seconds, and positive "
@@ -136,7 +135,7 @@ def marks_sections(fit: TimeMarks) -> list[Section]:
         table = candidates[["start", "end", "label", "confidence", "marks", "annotators"]]
         cards.append(Card(Path(path).name, [*pictures, stretch, Tabular(table)]))
     return [
-        Section("Agreement", agreement, finding, advice),
+        Section("Agreement", [legend, _agreement_table(audit)], finding, advice),
         Section("Annotators", annotators),
         Section("The most disputed stretches", cards),
     ]
@@ -145,7 +144,7 @@ def marks_sections(fit: TimeMarks) -> list[Section]:
 def summary_table(metrics: dict[str, dict[str, Any]]) -> pd.DataFrame:
     """A column for each entry of `metrics`, which holds one trait's."""
     columns = {name: _summary(trait) for name, trait in metrics.items()}
-    return pd.DataFrame(columns).rename_axis("result").reset_index()
+    return pd.DataFrame(columns).reset_index(names="result")
 
 
 def gold_section(gold: dict[str, Any], reliability: pd.DataFrame | None) -> Section:
