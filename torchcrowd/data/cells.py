@@ -141,10 +141,10 @@ class Table:
         ids, *others = (self.text(column).replace("", None) for column in columns)
         for part in others:
             ids += "/" + part
-        return self.with_text(str(self.options.item_heading), ids)
+        return self.with_text(self.options.item_heading, ids)
 
     def find_item_column(self) -> str | None:
-        if self.options.item_heading is not None:
+        if self.options.item_heading:
             return self.find([self.options.item_heading, "item"])
         first = self.columns[0]  # R and pandas write row names under an empty heading
         return self.find(names.ITEM) or (first if first in names.INDEX else None)
@@ -289,6 +289,8 @@ def escape(cells: Column) -> Column:
     lone sign are left alone.
     """
     risky = pc.match_substring_regex(cells, f"^{_FORMULA}")
+    if not pc.any(risky).as_py():
+        return cells
     harmless = pc.match_substring_regex(cells, f"^(?:{_NUMBER}|[+-])$")
     return pc.if_else(pc.and_not(risky, harmless), pc.utf8_replace_slice(cells, 0, 0, "'"), cells)
 
@@ -331,5 +333,5 @@ def _parse(text: pd.Series, mark: str, thousands: str) -> np.ndarray:
     if grouped.any():
         text = text.mask(grouped, text.str.replace(separator, "", regex=True))
     valid = text.where(text.str.fullmatch(_NUMBER.replace(r"\.", f"[{mark}]")))
-    values = valid.str.replace(",", ".").astype("float64[pyarrow]").to_numpy(float, na_value=np.nan)
+    values = valid.str.replace(",", ".").astype("float64[pyarrow]").to_numpy(float)
     return np.where(np.isfinite(values), values, np.nan)

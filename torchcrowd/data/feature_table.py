@@ -22,12 +22,14 @@ from torchcrowd.data.sheets.spellings import (
 from torchcrowd.errors import InputError, listing
 
 # The answer must never pass for a feature, even when it is a number.
+# fmt: off
 _NOT_FEATURES = (
-    *("label", "class", "gold", "truth", "truelabel", "groundtruth", "target", "consensus"),
-    *(*GROUPING, *names.SPLIT, *names.FOLD, *names.REMARKS),
-    *("annotator", "held_out", "start", "end", "starttime", "endtime", "frametime", "frameindex"),
-    *("row", "rowid", "rownumber", "index", "idx", "id", "unnamed:01"),
+    "label", "class", *names.GOLD, "groundtruth", "target", "consensus",
+    *GROUPING, *names.SPLIT, *names.FOLD, *names.REMARKS,
+    "annotator", "held_out", "start", "end", "starttime", "endtime", "frametime", "frameindex",
+    "row", "rowid", "rownumber", "index", "idx", "id", "unnamed:01",
 )
+# fmt: on
 
 # A column can follow the labels by luck if it has few rows, or few that differ from the rest.
 MIN_ROWS = 8
@@ -202,7 +204,7 @@ def _row_numbers(features: pd.DataFrame) -> Iterator[str]:
         steps = np.diff(np.sort(column))
         in_ids = column.index.str.extract(r"([0-9]+)[^0-9]*$", expand=False).astype(float)
         if (
-            names.name_key(name) in names.ROW_NUMBER
+            names.name_key(name) in names.COUNTER
             or column.is_monotonic_increasing
             or np.median(steps) == steps.min()
             or np.array_equal(in_ids, column)

@@ -43,9 +43,7 @@ PARTICIPANT = tuple(name + end for name in ("subject", "participant") for end in
 SPEAKER = (*(name + end for name in _SOURCES for end in _ENDINGS), "groupid", *PARTICIPANT)
 SPLIT = ("split", "datasplit", "partition", "traintest", "istest", "istrain")
 FOLD = ("fold", "foldid", "cvfold", "kfold")
-ROW_NUMBER = (
-    "row", "rowid", "rownumber", "index", "idx", "id", "no", "nr", "serial", "order", "unnamed:01",
-)
+COUNTER = ("no", "nr", "serial", "order")  # of rows, unless it names a measurement
 
 TRAIT = ("trait", "dimension", "attribute", "aspect", "criterion")
 TOTAL = (

@@ -55,9 +55,9 @@ class TableOptions(Options):
         return as_texts(self.item_column)
 
     @property
-    def item_heading(self) -> str | None:
+    def item_heading(self) -> str:
         """An id of several columns is a column of its own, under this name."""
-        return "+".join(self.item_columns) or None
+        return "+".join(self.item_columns)
 
 
 class LabelOptions(TableOptions):

@@ -207,7 +207,7 @@ def _read(
     for note in notes:
         say(note)
     assert listed.source
-    if listed.source.find(["verdict"]) or (rows.groupby("path").annotator.nunique() > 1).any():
+    if "verdict" in listed.source or (rows.groupby("path").annotator.nunique() > 1).any():
         raise InputError(
             f"{options.audio} holds verdicts, or several annotators' marks of one recording. Give "
             "one set of marks, and pass verdicts as --labels."

@@ -78,7 +78,7 @@ def read_run_table(path: Path) -> pd.DataFrame:
     """No rows if the table is missing or empty, or has no paths, as in release 0.1.0."""
     if path.is_file() and len(path.read_bytes().strip().splitlines()) > 1:
         table = open_table(path, AudioOptions(decimal="point"))
-        if table.find(["path"]):
+        if "path" in table:
             return read_rows(table)
     return answer_table()
 
@@ -289,11 +289,11 @@ def _verdict_table(path: Path, options: AudioOptions) -> Table | None:
     if not is_table or find_reader(path, options) or is_frame_file(path):
         return None
     table = open_table(path, options)
-    return table if table.find(["verdict"]) else None
+    return table if "verdict" in table else None
 
 
 def _read_verdicts(table: Table) -> pd.DataFrame:
-    if not table.find(["verdict"]):
+    if "verdict" not in table:
         raise InputError(f"{table}: no column is called verdict. Give a file that `listen` saved.")
     rows = read_rows(table)
     is_nameless = (rows.question == "") & (rows.answer != "")

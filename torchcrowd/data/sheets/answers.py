@@ -18,7 +18,7 @@ from torchcrowd.data import names
 from torchcrowd.data.cells import Table
 from torchcrowd.data.ids import match_ids
 from torchcrowd.data.options import LabelOptions, Scale
-from torchcrowd.data.paths import as_paths, visible_files, with_suffixes
+from torchcrowd.data.paths import as_paths, first_lines, visible_files, with_suffixes
 from torchcrowd.data.sheets.layouts import ONLY_TRAIT, RatingColumn
 from torchcrowd.data.tables import open_table
 from torchcrowd.errors import InputError, listing
@@ -32,7 +32,6 @@ SPELLINGS = (
 PAGE_COLUMN = "listen_page"
 COLUMNS = ("item", "annotator", "trait", "label", PAGE_COLUMN, "timestamp")
 LATER_COLUMNS = ("seconds_heard", "undone", "scale", "instructions", "digest")  # than 0.2.0
-MAX_HEADER_BYTES = 1000
 
 
 def answer_files(path: Path) -> list[Path]:
@@ -73,7 +72,7 @@ def answer_columns(
     pages, latest = _open_pages(files, options)
     columns = []
     for number, answers in latest.groupby(level=0):
-        table = pages[number].keep(np.isin(range(len(pages[number])), answers.droplevel(0).index))
+        table = pages[number].keep(np.isin(range(len(pages[number])), answers.index.droplevel()))
         trait_column = table.find(["trait"])
         traits = table.filled("trait") if trait_column else pd.Series([ONLY_TRAIT] * len(table))
         # The tags that are ticked for a trait are called `trait tag`.
@@ -123,9 +122,8 @@ def what_pages_say(options: LabelOptions) -> tuple[list, dict[str, dict], str]:
 
 
 def _is_saved_page(file: Path) -> bool:
-    with file.open("rb") as content:
-        lines = content.read(MAX_HEADER_BYTES).decode("ascii", "ignore").splitlines()
-    header = next((line for line in map(names.name_key, lines) if "listenpage" in line), "")
+    lines = map(names.name_key, first_lines(file))
+    header = next((line for line in lines if "listenpage" in line), "")
     return "timestamp" in header and "heardby" not in header  # which verdicts and names have
 
 

@@ -141,7 +141,7 @@ def _open_answers(
         table = table.keep(table.text(trait_column) == trait)
     is_yes_or_no = is_named and pd.Index(TAG_CLASSES).equals(classes)
     is_tag = is_yes_or_no and not (trait_column or options.traits or trait in table)
-    usual: list[str | None] = [trait]
+    usual: names.Names = [trait]
     if trait_column or is_tag or not is_named or len(options.traits or []) == 1:
         others = [
             column for column in table.columns if column not in (item, trait_column, *names.INDEX)

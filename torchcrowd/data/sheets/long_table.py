@@ -363,7 +363,7 @@ def _filled_cells(rated: RatingColumn, item: np.ndarray, rater: np.ndarray | Non
         cells["annotator"] = np.broadcast_to(rater, len(table))
         filled &= rater >= 0
     filled &= rated.rows
-    table.refuse_blanks(table.item_column(), filled & (item < 0))
+    table.refuse_blanks(table.ids.name, filled & (item < 0))
     return pa.table(cells) if filled.all() else pa.table(cells).filter(filled)
 
 
@@ -419,20 +419,19 @@ def _read_cells(
     if all(answers.holds_names(rated, options) for rated in stacked):  # 007 is not 7
         spellings.refuse_missing_words(typed, options, locate)
         return {first.trait: (rows, None)}
-    if "count" in rows:
-        rows["count"] = rows["count"].fillna(1)  # a single rating among vote counts
-    elif options.ticks:
+    rows = rows.fillna({"count": 1})  # a single rating among vote counts
+    ticks = False if "count" in rows else options.ticks
+    if ticks:
         spellings.refuse_missing_words(typed, options, locate)
         traits = _read_tags(rows, first, source, options)
         notes.append(f"Each tag is a yes/no trait: {listing(traits)}.")
         return traits
 
-    may_be_multi_label = options.ticks is None and "count" not in rows
-    if may_be_multi_label:
+    if ticks is None:
         spellings.refuse_lists(typed, options, locate)
     labels, classes = spellings.read_vocabulary(typed, np.bincount(codes), options, source, locate)
     is_answer = labels.notna().to_numpy()[codes]
-    if may_be_multi_label and first.names_raters and options.scale in (None, "nominal"):
+    if ticks is None and first.names_raters and options.scale in (None, "nominal"):
         _refuse_row_per_tag(rows[is_answer & (rows["item"] < _SAMPLE_ITEMS)], source)
     rows["label"] = pd.Categorical.from_codes(*labels.factorize())[codes]
     return {first.trait: (rows[is_answer], classes)}

@@ -226,10 +226,12 @@ def _split_headings(table: Table, columns: list[str], options: LabelOptions) -> 
         }
     if all(map(_RECORDING.search, columns)):
         # With one question for each recording, its wording or number names no trait.
-        if len(set(map(_recording_in, columns))) == len(columns):
-            return {column: (_recording_in(column), "") for column in columns}
+        has_traits = len(set(map(_recording_in, columns))) < len(columns)
         return {
-            column: (_recording_in(column), _RECORDING.sub("", column).strip(" _-:()[]"))
+            column: (
+                _recording_in(column),
+                _RECORDING.sub("", column).strip(" _-:()[]") if has_traits else "",
+            )
             for column in columns
         }
     if options.items is None:
