@@ -19,7 +19,6 @@ from torchcrowd.errors import InputError
 from torchcrowd.options import alternatives, default_of, hints_of
 from torchcrowd.runs.config import (
     Request,
-    build_config,
     check_names,
     config_class,
     describe_type,
@@ -41,7 +40,7 @@ def main(arguments: Sequence[object] | None = None) -> int:
     try:
         request = parse_request(words)
         # Neither `--help` nor a mistyped flag should wait the second that torch takes to load.
-        build_config(request.command, request.flags)
+        _ = request.config
         from torchcrowd.runs.terminal import run_in_terminal
 
         if arguments is None:  # see `program`

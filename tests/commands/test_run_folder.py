@@ -1,7 +1,10 @@
 import errno
 import os
 import shutil
+import warnings
+from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from filelock import FileLock
@@ -10,8 +13,15 @@ from torchcrowd import InputError
 from torchcrowd.runs.folder import is_run, writing_run
 
 
+@contextmanager
+def working(out, key, overwrite=False, inputs=()):
+    writing = writing_run(out, key, overwrite=overwrite, inputs=inputs, warn=warnings.warn)
+    with writing as (output, scratch):
+        yield SimpleNamespace(output=output, scratch=scratch)
+
+
 def write(out, text, key="k", overwrite=False, then=lambda workspace: None):
-    with writing_run(out, key, overwrite=overwrite) as workspace:
+    with working(out, key, overwrite) as workspace:
         (workspace.output / "result.txt").write_text(text)
         then(workspace)
 
@@ -64,9 +74,7 @@ def test_a_folder_of_the_users_is_never_touched(tmp_path, name):
 
 def test_a_run_may_not_replace_its_own_input(tmp_path):
     write(tmp_path / "run", "first")
-    attempt = writing_run(
-        tmp_path / "run", "k", overwrite=True, inputs=[tmp_path / "run/result.txt"]
-    )
+    attempt = working(tmp_path / "run", "k", overwrite=True, inputs=[tmp_path / "run/result.txt"])
     with pytest.raises(InputError, match="inside --out"), attempt:
         pass
 
@@ -80,7 +88,7 @@ def test_checkpoints_come_back_only_to_the_same_key(tmp_path):
     for key in ("same", "other", "same"):
         with (
             pytest.raises(KeyboardInterrupt),
-            writing_run(tmp_path / "run", key, overwrite=False) as workspace,
+            working(tmp_path / "run", key) as workspace,
         ):
             seen.append((workspace.scratch / "step").exists())
             checkpoint_and_stop(workspace)

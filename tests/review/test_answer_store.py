@@ -86,9 +86,9 @@ class Study:
         """On the last run and the new files, in any order, with some of the old ones again."""
         files = [self.saved[k] for k in self.rng.permutation(len(self.saved))]
         out = self.folder / f"run{next(self.numbers)}"
-        with writing_run(out, "", overwrite=False) as workspace:
-            context = SimpleNamespace(folder=workspace.output, say=print, warn=pytest.fail)
-            (workspace.output / "config.yaml").write_text(f"job: {self.job}")
+        with writing_run(out, "", overwrite=False, inputs=[], warn=pytest.fail) as (folder, _):
+            context = SimpleNamespace(folder=folder, say=print, warn=pytest.fail)
+            (folder / "config.yaml").write_text(f"job: {self.job}")
             found = self.recall(files, context)
         assert found == self.expected()
         self.run = out

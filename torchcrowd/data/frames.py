@@ -1,9 +1,8 @@
 """Ready-made frames: NumPy arrays, HTK parameter files and whitespace-separated text."""
 
-import io
 import struct
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,8 +15,7 @@ _HTK_INTEGER_KINDS = (0, 5, 10)  # WAVEFORM, IREFC and DISCRETE
 _HTK_TICKS_PER_SECOND = 1e7
 
 
-@dataclass(frozen=True)
-class StoredFrames:
+class StoredFrames(NamedTuple):
     """`values` is [frames, dims] float32. Only HTK files have a `rate`, in frames per second."""
 
     values: np.ndarray
@@ -34,8 +32,7 @@ def is_frame_file(path: Path) -> bool:
 
 def read_frames(path: Path) -> StoredFrames:
     """Read one file of frames. A NaN or an infinity is refused."""
-    suffix = path.suffix.lower()
-    frames = _read_htk(path) if suffix in HTK_SUFFIXES else StoredFrames(_read_array(path, suffix))
+    frames = _read_htk(path) if path.suffix.lower() in HTK_SUFFIXES else _read_array(path)
     if not (finite := np.isfinite(frames.values).all(1)).all():
         raise InputError(
             f"{path}, frame {finite.argmin()} (counting from 0): a value is NaN or infinite. "
@@ -44,8 +41,8 @@ def read_frames(path: Path) -> StoredFrames:
     return frames
 
 
-def _read_array(path: Path, suffix: str) -> np.ndarray:
-    is_text = suffix != ".npy"
+def _read_array(path: Path) -> StoredFrames:
+    is_text = path.suffix.lower() != ".npy"
     if not is_text and read_bytes(path, 6) != np.lib.format.MAGIC_PREFIX:
         raise InputError(f"{path}: not a NumPy array. Write it with numpy.save.")
     text = read_text(path, "utf-8") if is_text else ""
@@ -62,13 +59,13 @@ def _read_array(path: Path, suffix: str) -> np.ndarray:
             f"{values.dtype}{values.shape}."
         )
     with np.errstate(over="ignore"):
-        return np.array(values, np.float32, order="C")
+        return StoredFrames(np.array(values, np.float32, order="C"))
 
 
 def _parse_text(text: str) -> np.ndarray:
     if not text.strip():
         raise ValueError("the file is empty")
-    return np.loadtxt(io.StringIO(text, newline=None), ndmin=2)
+    return np.loadtxt(text.splitlines(), ndmin=2)
 
 
 def _read_htk(path: Path) -> StoredFrames:

@@ -102,9 +102,10 @@ def find_recording(path: Path, written: Sequence[str], audio: Path | None) -> Pa
     It is sought around the file, and then in the folder `audio`. A named recording may have changed
     its format, but is never swapped for another.
     """
-    folders = [path.absolute().parent]
+    path = path.absolute()
+    folders = [path.parent]
     if audio and audio.is_dir():
-        folders.append(audio)
+        folders.append(audio.absolute())
     candidates = _as_written(path, written, folders) if written else _namesakes(path, folders)
     return next(filter(os.path.isfile, candidates), None)
 
@@ -149,10 +150,9 @@ def refuse_shared(claims: Iterable[tuple[Path, str, Path]]) -> None:
     for source, written, recording in claims:
         name = PureWindowsPath(paths.compose(served_path(written)).casefold())
         upwards = name.with_suffix("").parts[::-1]
-        by_recording[os.path.normpath(recording)].setdefault(upwards, (source, written))
+        by_recording[os.path.normpath(recording)].setdefault(upwards, (upwards, source, written))
     for place, named in by_recording.items():
-        for one, other in combinations(named, 2):
-            (source, first), (other_source, second) = named[one], named[other]
+        for (one, source, first), (other, other_source, second) in combinations(named.values(), 2):
             levels = [k for k in range(min(len(one), len(other))) if one[k] != other[k]]
             if not levels:
                 continue

@@ -10,8 +10,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from torchcrowd.data import names, paths, spans
 from torchcrowd.data.annotations import reading
@@ -147,7 +145,7 @@ def read_annotators(
     authors = {}
     for path in sources:
         files, folder = reading.list_files(path)
-        for file in paths.with_suffixes(files, (*TABLE_SUFFIXES, ".textgrid", ".eaf")):
+        for file in paths.with_suffixes(files, TABLE_SUFFIXES + reading.TIERED_SUFFIXES):
             authors[file] = path.stem if sources[1:] else paths.item_of(file, folder).split("/")[0]
     is_lone = named and list(authors) == sources[:1]
     drawn = [file for file in authors if reading.find_reader(file, options)]
@@ -414,10 +412,10 @@ def _with_own_recording(table: Table, audio: Path | None) -> Table:
     if species := table.find(["Common name"]):
         unheard |= (table.text(species) == NO_CALL).to_numpy()
     points = (starts == ends) & ~unheard
-    cells = [pc.if_else(unheard, None, column) for column in table.cells.columns]
+    blanked = table.cells.take(np.ma.array(range(len(table)), mask=unheard))
     beside = recording.parent == table.path.absolute().parent
-    written = [recording.name if beside else str(recording.absolute())] * len(table)
-    table = replace(table, cells=pa.table([*cells, written], [*table.columns, "path"]))
+    written = [recording.name if beside else str(recording)] * len(table)
+    table = replace(table, cells=blanked).with_text("path", written)
     if points.any():
         note = f"{table}: {points.sum():,} points have no length, so give no clip."
         table = table.keep(~points).with_note(note)
@@ -434,7 +432,7 @@ def _locate(table: Table, written: pd.Series, audio: Path | None, notes: list[st
     local, moved = {}, {}
     for position, name in written.drop_duplicates().items():
         if file := find_moved(table.path, name, audio):
-            local[name] = moved[name] = str(file.absolute())
+            local[name] = moved[name] = str(file)
         elif paths.is_local(name):
             local[name] = str(paths.local_path(folder, name))
         else:
@@ -458,9 +456,8 @@ def _locate(table: Table, written: pd.Series, audio: Path | None, notes: list[st
 def _id_column(table: Table, taken: list[str | None]) -> str | None:
     """A manifest may have none: its paths, its labels and R's row numbers are not one."""
     item = table.find_item_column()
-    if item is None or item in taken:
-        return None
-    return None if item in names.INDEX and table.text(item).str.isdigit().all() else item
+    is_row_number = item in names.INDEX and table.text(item).str.isdigit().all()
+    return None if is_row_number or item in taken else item
 
 
 def _without_suffix(written: str) -> str:

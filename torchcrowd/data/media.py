@@ -128,7 +128,7 @@ def open_media(path: Path) -> Iterator[InputContainer]:
 
 def open_options(path: Path) -> dict[str, str]:
     """What FFmpeg is told about a file."""
-    if _has_stale_size(path, file_version(path)):
+    if _has_stale_size(path):
         return _OPEN_OPTIONS | {"ignore_length": "1"}
     return _OPEN_OPTIONS
 
@@ -162,13 +162,14 @@ def read_header(path: Path, version: tuple[int, ...]) -> Soundtrack:
                 f"{path}: it has over {_MAX_CHANNELS} channels. Export those that you need."
             )
         stated = _seconds(stream.duration, stream)
-        if _has_stale_size(path, version):
+        if _has_stale_size(path):
             stated = _decoded_seconds(container, stream)
-        if _lacks_bytes(path) or _packets_end_early(container, stream):
+        kind = container.format.name.split(",")[0]
+        ends_early = kind in _STATED_LENGTH_FORMATS and _packets_end_early(container, stream)
+        if ends_early or _lacks_bytes(path):
             raise InputError(
                 f"{path}: the file is shorter than its header says; copy or export it again."
             )
-        kind = container.format.name.split(",")[0]
         origin = (container.start_time or 0) / av.time_base
         delay = _seconds(stream.start_time, stream) - origin
         if kind not in TIMED_FORMATS or delay < STAMP_TOLERANCE:
@@ -301,7 +302,7 @@ def _recorded_rate(stream: AudioStream) -> int:
 
 def _packets_end_early(container: InputContainer, stream: AudioStream) -> bool:
     """Whether the sound ends before its stated length. This reads to the container's end."""
-    if container.format.name.split(",")[0] not in _STATED_LENGTH_FORMATS or not stream.duration:
+    if not stream.duration:
         return False
     second = round(1 / (stream.time_base or 1))
     if stream.duration > _TAIL_SECONDS * second:
@@ -327,28 +328,17 @@ def _lacks_bytes(path: Path) -> bool:
     return False
 
 
-def _wav_data(file: BinaryIO) -> tuple[int, int]:
-    """Where a WAV file's samples begin, and their declared size; zeros if it has none."""
-    file.seek(12)
-    while len(chunk := file.read(8)) == 8:
-        length = int.from_bytes(chunk[4:], "little")
-        if chunk.startswith(b"data"):
-            return file.tell(), length
-        file.seek(length + length % 2, 1)
-    return 0, 0
-
-
-@lru_cache(maxsize=2**17)
-def _has_stale_size(path: Path, version: tuple[int, ...]) -> bool:
+def _has_stale_size(path: Path) -> bool:
     """A recorder that stops between updates of a WAV header leaves samples past its end."""
     with path.open("rb") as file:
-        if file.read(4) != b"RIFF":
+        if not file.read(12).startswith(b"RIFF"):
             return False
-        start, length = _wav_data(file)
-        beyond = path.stat().st_size - start - length
-        if not start or beyond < _MIN_LOST_BYTES:
+        while (chunk := file.read(8)) and not chunk.startswith(b"data"):
+            length = int.from_bytes(chunk[4:], "little")
+            file.seek(length + length % 2, 1)
+        beyond = path.stat().st_size - file.seek(int.from_bytes(chunk[4:], "little"), 1)
+        if beyond < _MIN_LOST_BYTES:
             return False
-        file.seek(start + length)
         # Zeros are padding, or space that was set aside and never used.
         tail = file.read(1 << 16).lstrip(b"\0")
     is_chunk = re.match(rb"[\w ]{4}", tail) and int.from_bytes(tail[4:8], "little") <= beyond
@@ -361,8 +351,9 @@ def _end_of_last_page(file: BinaryIO, size: int) -> int:
     tail = file.read()
     if (page := tail.rfind(_OGG_PAGE)) < 0:
         return 0
-    segments = int.from_bytes(tail[page + 26 : page + 27], "big")
-    return start + page + 27 + segments + sum(tail[page + 27 : page + 27 + segments])
+    table = page + 27  # of the segments' sizes, which follows their count
+    segments = sum(tail[table - 1 : table])
+    return start + table + segments + sum(tail[table : table + segments])
 
 
 def _mp3_size(file: BinaryIO, head: bytes) -> int:

@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterable, Sequence
 from functools import cache
 from itertools import permutations
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -77,10 +77,7 @@ class _TimeColumn(NamedTuple):
 
 
 def span_table(clips: Iterable[Clip]) -> pd.DataFrame:
-    rows = [
-        (clip.item, str(clip.path), clip.start, clip.end, clip.channel, clip.low, clip.high)
-        for clip in clips
-    ]
+    rows = map(attrgetter("item", "path", "start", "end", "channel", "low", "high"), clips)
     types = dict.fromkeys(SPAN_COLUMNS, "float64")
     types.update(item="str", path="str", channel="Int64")
     return pd.DataFrame(rows, columns=SPAN_COLUMNS).astype(types)
@@ -132,7 +129,7 @@ def overlaps(
     rows = np.r_[outer_left, inner_left]
     others = np.r_[inner_right, outer_right]
 
-    starts, ends = np.stack([left[:, rows].imag, right[:, others].imag], axis=1)
+    starts, ends = np.stack([left[:, rows], right[:, others]], axis=1).imag
     pairs = pd.DataFrame({"first": rows, "second": others})
     pairs["shared"] = ends.min(0) - starts.max(0)
     pairs["shorter"], pairs["longer"] = np.sort(ends - starts, axis=0)
@@ -247,10 +244,10 @@ def _starting_within(
     """The positions of each pair. With `side="left"`, equal starts count as within."""
     order = np.argsort(inner[0], kind="stable")
     starts = inner[0, order]
-    firsts = starts.searchsorted(outer[0], side)
-    counts = (starts.searchsorted(outer[1]) - firsts).clip(0)
-    offsets = np.repeat(firsts - (counts.cumsum() - counts), counts)
-    return np.repeat(np.arange(len(counts)), counts), order[np.arange(counts.sum()) + offsets]
+    stops = starts.searchsorted(outer[1])
+    counts = (stops - starts.searchsorted(outer[0], side)).clip(0)
+    rows = np.arange(len(counts)).repeat(counts)
+    return rows, order[np.arange(len(rows)) + (stops - counts.cumsum())[rows]]
 
 
 def _channels(spans: pd.DataFrame) -> np.ndarray:

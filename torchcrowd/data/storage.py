@@ -39,16 +39,14 @@ class Checkpoint:
 
         Damage only means that the work is done again.
         """
-        if self.path is None or not self.path.exists():
-            return None
-        with suppress(InputError):
-            bundle = load_bundle(self.path)
+        with suppress(InputError, FileNotFoundError):
+            bundle = self.path and load_bundle(self.path)
             if isinstance(bundle, dict) and bundle.get("key") == self.key:
                 return bundle["state"]
         return None
 
     def save(self, state: Any) -> None:
-        if self.path is not None:
+        if self.path:
             save_bundle({"key": self.key, "state": state}, self.path)
 
 
@@ -58,7 +56,7 @@ def save_bundle(tree: Any, path: Path) -> None:
     text = json.dumps(split_tensors(tree, tensors))
     # As a second key of the metadata, whose order is random, the digest would make equal bundles
     # differ.
-    digest = torch.tensor(list(bytes.fromhex(digest_of(tensors))), dtype=torch.uint8, device="cpu")
+    digest = torch.frombuffer(bytearray.fromhex(digest_of(tensors)), dtype=torch.uint8)
     write_atomically(path, save(tensors | {DIGEST: digest}, metadata={"tree": text}))
 
 

@@ -131,8 +131,7 @@ def config_class(command: str) -> type[RunOptions]:
 
 def read_config(run: Path) -> Any:
     """The settings with which a run folder was made."""
-    request = read_request(run / "config.yaml")
-    return build_config(request.command, request.flags)
+    return read_request(run / "config.yaml").config
 
 
 def build_config(command: str, values: Flags) -> RunOptions:
@@ -154,7 +153,7 @@ def check_names(command: str, names: Iterable[str], place: str = "") -> None:
 
 
 def takes_several(hint: Any) -> bool:
-    return any((get_origin(kind) or kind) in (list, tuple, dict) for kind in alternatives(hint))
+    return any(get_origin(kind) in (list, tuple, dict) for kind in alternatives(hint))
 
 
 def describe_type(hint: Any) -> str:
@@ -225,7 +224,7 @@ def _beside(folder: Path, name: str, value: Any, hint: Any) -> Any:
 
 
 def _suggestion(word: object, known: Iterable[str]) -> str:
-    near = difflib.get_close_matches(str(word).lower(), list(known), 1)
+    near = difflib.get_close_matches(str(word).lower(), known, 1)
     return f" Did you mean {near[0]}?" if near else ""
 
 

@@ -1,5 +1,6 @@
 """What the runner gives a job, and what the job hands back, for one trait or several."""
 
+from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -42,23 +43,22 @@ class Outcome:
 
 def write_traits(results: dict[str, TraitResults], title: str, folder: Path) -> Outcome:
     """Write each table with its traits stacked, and join the rest under the traits' names."""
-    for name in dict.fromkeys(name for found in results.values() for name in found.tables):
-        frames = {
-            trait: found.tables[name] for trait, found in results.items() if name in found.tables
-        }
-        write_table(stack_traits(frames), folder / name)
-    sections = []
+    tables: dict[str, dict] = defaultdict(dict)
+    sections, summaries, metrics = [], {}, {}
     headline: dict[str, Any] = {}
     for trait, found in results.items():
+        for name, table in found.tables.items():
+            tables[name][trait] = table
         sections += [
             replace(section, title=of_trait(trait, section.title), trait=trait)
             for section in found.sections
         ]
         headline |= {of_trait(trait, name): value for name, value in found.headline.items()}
-    summaries = {
-        trait: found.summary for trait, found in results.items() if found.summary is not None
-    }
-    metrics = {trait: found.metrics for trait, found in results.items()}
+        metrics[trait] = found.metrics
+        if found.summary is not None:
+            summaries[trait] = found.summary
+    for name, frames in tables.items():
+        write_table(stack_traits(frames), folder / name)
     return Outcome(
         title=title,
         metrics=metrics[ONLY_TRAIT] if list(results) == [ONLY_TRAIT] else {"traits": metrics},

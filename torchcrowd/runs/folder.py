@@ -1,19 +1,18 @@
 """Run folders that appear whole or not at all, and never cost a user a file."""
 
-import hashlib
 import json
 import os
+import posixpath
 import shutil
-import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from itertools import chain, count
-from pathlib import Path, PurePosixPath
-from typing import NamedTuple
+from pathlib import Path
 
 import yaml
 from filelock import BaseFileLock, FileLock, Timeout
 
+from torchcrowd.data.cache import file_digest
 from torchcrowd.data.paths import RECEIPT
 from torchcrowd.errors import InputError, Say
 
@@ -23,11 +22,6 @@ VERDICTS = "verdicts.csv"  # torchcrowd writes it, but it is the user's work
 FORMAT_VERSION = 3
 # Format 1 lists its files without their digests, so any may have been edited, except these kinds.
 NEVER_EDITED = (".safetensors", ".html", ".json")
-
-
-class Workspace(NamedTuple):
-    output: Path
-    scratch: Path
 
 
 def is_run(folder: Path) -> bool:
@@ -49,16 +43,11 @@ def is_edited(path: Path) -> bool:
 
 @contextmanager
 def writing_run(
-    out: Path,
-    key: str,
-    *,
-    overwrite: bool,
-    inputs: Iterable[Path] = (),
-    warn: Say = warnings.warn,
-) -> Iterator[Workspace]:
-    """Work in `<out>.partial`; on success its output becomes `out`.
+    out: Path, key: str, *, overwrite: bool, inputs: Iterable[Path], warn: Say
+) -> Iterator[tuple[Path, Path]]:
+    """Folders in `<out>.partial` for the output and for checkpoints.
 
-    Checkpoints under `key` outlive a failure.
+    On success the output becomes `out`. Checkpoints under `key` outlive a failure.
     """
     place, out = out.absolute(), out.resolve()
     partial = out.parent / f"{out.name}.partial"
@@ -74,24 +63,23 @@ def writing_run(
         if replaced.exists() and not out.exists():  # killed between the two renames of an overwrite
             replaced.rename(out)
             _check_destination(out, overwrite)
-        workspace = Workspace(partial / "output", partial / f"checkpoints-{key}")
-        for leftover in (workspace.output, replaced):
+        output, scratch = partial / "output", partial / f"checkpoints-{key}"
+        for leftover in (output, replaced):
             shutil.rmtree(leftover, ignore_errors=True)
-        workspace.output.mkdir()
-        workspace.scratch.mkdir(exist_ok=True)
+        output.mkdir()
+        scratch.mkdir(exist_ok=True)
         try:
-            yield workspace
-            _seal(workspace.output, place)
+            yield output, scratch
+            _seal(output, place)
             _check_destination(out, overwrite)
             if out.exists():
-                for name, kept_as in _carry_over_users_files(out, workspace.output).items():
-                    warn(f"The earlier {name} may hold your edits, so it is kept as {kept_as}.")
+                _carry_over_users_files(out, output, warn)
                 out.rename(replaced)
-            workspace.output.rename(out)
+            output.rename(out)
         except BaseException:
             if replaced.exists() and not out.exists():
                 replaced.rename(out)
-            shutil.rmtree(workspace.output, ignore_errors=True)
+            shutil.rmtree(output, ignore_errors=True)
             if not any(path.is_file() for path in partial.glob("checkpoints-*/**/*")):
                 _discard(partial, lock)
             raise
@@ -113,8 +101,7 @@ def _check_destination(out: Path, overwrite: bool) -> None:
         )
 
 
-@contextmanager
-def _claimed(partial: Path) -> Iterator[BaseFileLock]:
+def _claimed(partial: Path) -> AbstractContextManager[BaseFileLock]:
     is_ours = (partial / LOCK).exists() or (partial / HELD).exists()
     if partial.exists() and not is_ours and (not partial.is_dir() or any(partial.iterdir())):
         raise InputError(
@@ -129,13 +116,11 @@ def _claimed(partial: Path) -> Iterator[BaseFileLock]:
         ) from error
     (partial / LOCK).touch()
     try:
-        held = FileLock(partial / HELD).acquire(timeout=0)
+        return FileLock(partial / HELD).acquire(timeout=0)
     except Timeout:
         raise InputError(
             f"Another run is writing to {partial}. Wait for it, or choose another --out."
         ) from None
-    with held as lock:
-        yield lock
 
 
 def _discard(partial: Path, lock: BaseFileLock) -> None:
@@ -170,31 +155,29 @@ def _seal(output: Path, place: Path) -> None:
 
 def _digest(path: Path) -> str:
     """Empty for what is no file."""
-    if not path.is_file():
-        return ""
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    return file_digest(path) if path.is_file() else ""
 
 
-def _carry_over_users_files(old: Path, new: Path) -> dict[str, str]:
-    """Copy what the user added or edited. Returns the new names of the files that made way."""
+def _carry_over_users_files(old: Path, new: Path, warn: Say) -> None:
+    """Copy what the user added or edited."""
     written = _written(old)
     if not _lines(old / VERDICTS) <= _lines(new / VERDICTS):
         written.pop(VERDICTS, None)
-    names = [name for name in _files(old) if name != RECEIPT]
-    users = [name for name in names if written.get(name) != _digest(old / name)]
+    users = [
+        name for name in _files(old) if name != RECEIPT and written.get(name) != _digest(old / name)
+    ]
     taken = {*_files(new), *users}
-    renamed = {}
     for name in users:
         if _digest(new / name) == _digest(old / name) != "":
             continue
+        target = new / name
         # Under their own name, old verdicts would pass for the new run's.
-        if (new / name).exists() or name == VERDICTS:
-            renamed[name] = _earlier_name(name, taken)
-        target = new / renamed.get(name, name)
+        if target.exists() or name == VERDICTS:
+            kept_as = _earlier_name(name, taken)
+            warn(f"The earlier {name} may hold your edits, so it is kept as {kept_as}.")
+            target = new / kept_as
         target.parent.mkdir(parents=True, exist_ok=True)
         shutil.copy2(old / name, target, follow_symlinks=False)
-    return renamed
 
 
 def _written(run: Path) -> dict[str, str]:
@@ -211,7 +194,6 @@ def _lines(path: Path) -> set[bytes]:
 
 def _earlier_name(name: str, taken: set[str]) -> str:
     """review.earlier.csv, then review.earlier2.csv. The suffix stays, for the same program."""
-    path = PurePosixPath(name)
-    numbers = chain([""], count(2))
-    names = (str(path.with_stem(f"{path.stem}.earlier{number}")) for number in numbers)
+    stem, suffix = posixpath.splitext(name)
+    names = (f"{stem}.earlier{number}{suffix}" for number in chain([""], count(2)))
     return next(other for other in names if other not in taken)

@@ -34,7 +34,14 @@ from torchcrowd.options import changed_flags, refuse_unused, subset, unused_flag
 from torchcrowd.parallel import ALL_GPUS, Progress, Runtime, counted, map_tasks, open_executor
 from torchcrowd.report.methods import describe_run
 from torchcrowd.report.page import Section, Tabular, render_page
-from torchcrowd.runs.config import Flags, Request, config_text, read_request, settings_of
+from torchcrowd.runs.config import (
+    Flags,
+    Request,
+    config_text,
+    read_config,
+    read_request,
+    settings_of,
+)
 from torchcrowd.runs.context import Context, Outcome
 from torchcrowd.runs.folder import command_of, is_run, writing_run
 from torchcrowd.runs.schema import COMMANDS, RunOptions
@@ -88,7 +95,7 @@ def _with_earlier_settings(request: Request, runtime: Runtime) -> Request:
     runs = list(_earlier_runs(request).values())
     if not runs:
         return request
-    earlier = read_request(runs[-1] / "config.yaml").config
+    earlier = read_config(runs[-1])
     unset = KEPT_IN_ROUNDS - request.flags.keys()
     kept = {flag: getattr(earlier, flag) for flag in changed_flags(earlier) if flag in unset}
     for flag in unused_flags(replace(request.config, **kept)):
@@ -117,12 +124,12 @@ def run_job(request: Request, runtime: Runtime) -> tuple[Path, Outcome]:
     notes: list[str] = []
     cautions: list[str] = []
     writing = writing_run(out, key, overwrite=config.overwrite, inputs=inputs, warn=runtime.warn)
-    with writing as workspace, open_executor(config.device, config.cluster) as executor:
+    with writing as (folder, scratch), open_executor(config.device, config.cluster) as executor:
         request = _with_pinned_encoder(request, runtime.progress)
         config = replace(request.config, out=out)
         context = Context(
-            folder=workspace.output,
-            scratch=workspace.scratch,
+            folder=folder,
+            scratch=scratch,
             device=device,
             executor=executor,
             progress=runtime.progress,
@@ -130,9 +137,8 @@ def run_job(request: Request, runtime: Runtime) -> tuple[Path, Outcome]:
             warn=_once(runtime.warn, cautions),
         )
         outcome, device = _run_on_device(partial(job, config), context, config.device)
-        metrics = outcome.metrics | {"headline": outcome.headline, "device": device}
-        metrics.update(notes=notes, warnings=cautions)
-        _write_record(request, config, replace(outcome, metrics=metrics), workspace.output)
+        facts = {"device": device, "notes": notes, "warnings": cautions}
+        _write_record(request, config, outcome, facts, folder)
     return out, outcome
 
 
@@ -148,8 +154,11 @@ def _with_pinned_encoder(request: Request, progress: Progress) -> Request:
     return replace(request, flags=request.flags | {"encoder": name})
 
 
-def _write_record(request: Request, config: RunOptions, outcome: Outcome, folder: Path) -> None:
-    metrics, sections = outcome.metrics, outcome.sections
+def _write_record(
+    request: Request, config: RunOptions, outcome: Outcome, facts: dict, folder: Path
+) -> None:
+    metrics = outcome.metrics | {"headline": outcome.headline} | facts
+    sections = outcome.sections
     # Strict JSON has no NaN. `tolist` is for NumPy's arrays and scalars.
     as_json = to_json(metrics, indent=2, inf_nan_mode="null", fallback=methodcaller("tolist"))
     files = {"config.yaml": config_text(request), "metrics.json": as_json.decode()}
@@ -266,27 +275,27 @@ def _once(listen: Say, heard: list[str]) -> Say:
 
 def _sweep(request: Request, config: RunOptions, context: Context) -> Outcome:
     # Each run has its own key, so finished runs are kept when the sweep's lists are edited.
-    keys = [run_key(request.command, each) for each in request.configs()]
-    combinations = request.combinations()
+    folders = [context.scratch / run_key(request.command, each) for each in request.configs()]
+    runs = list(zip(folders, request.combinations(), strict=True))
     placement: Flags = {"overwrite": False, "cluster": None}
     if config.device == ALL_GPUS:
         placement["device"] = "cuda"
-    waiting = {}
-    for key, swept in zip(keys, combinations, strict=True):
-        if not is_run(context.scratch / key):
-            flags = request.flags | swept | placement | {"out": context.scratch / key}
-            waiting[key] = (Request(request.command, flags), swept)
-    skipped = len(set(keys)) - len(waiting)
+    waiting = {
+        out: (Request(request.command, request.flags | swept | placement | {"out": out}), swept)
+        for out, swept in runs
+        if not is_run(out)
+    }
+    skipped = len(set(folders)) - len(waiting)
     resumed = f"; {skipped} finished earlier and are skipped" if skipped else ""
-    context.say(f"A sweep of {len(keys)} runs{resumed}.")
-    runs = map_tasks(_run_one, waiting.values(), context.executor)
-    list(counted(runs, context.progress, "Sweep", len(waiting)))
+    context.say(f"A sweep of {len(runs)} runs{resumed}.")
+    finished = map_tasks(_run_one, waiting.values(), context.executor)
+    list(counted(finished, context.progress, "Sweep", len(waiting)))
 
     rows = []
-    for number, (key, swept) in enumerate(zip(keys, combinations, strict=True), 1):
+    for number, (out, swept) in enumerate(runs, 1):
         name = _folder_name(number, swept)
-        shutil.copytree(context.scratch / key, context.folder / name)
-        metrics = json.loads((context.folder / name / "metrics.json").read_bytes())
+        shutil.copytree(out, context.folder / name)
+        metrics = json.loads((out / "metrics.json").read_bytes())
         for warning in metrics["warnings"]:
             context.warn(warning)
         settings = {flag: _shown(value) for flag, value in swept.items()}

@@ -73,9 +73,9 @@ def run_in_terminal(request: Request) -> None:
         folder, outcome = launch(request, runtime)
     summary = outcome.summary
     if summary is not None and len(summary):
-        table = Table(*map(str, summary.columns), box=box.SIMPLE_HEAD, pad_edge=False)
-        for column in table.columns:
-            column.overflow = "fold"
+        table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+        for heading in summary:
+            table.add_column(str(heading), overflow="fold")
         for row in summary.head(MAX_SUMMARY_ROWS).itertuples(index=False):
             table.add_row(*map(format_cell, row))
         _console(stderr=False).print(table)

@@ -57,16 +57,17 @@ def read_timit(path: Path, options: AudioOptions) -> Annotation:
 
 def write(export: Export) -> list[Path]:
     """Labels have no channel, so each channel gets a label track: `name.channel2.txt`."""
-    tracks: dict[str, list[str]] = defaultdict(list)
+    tracks: dict[Path, list[str]] = defaultdict(list)
     for span in export.spans:
-        lines = tracks[f".channel{span['channel']}.txt" if span["channel"] else ".txt"]
+        suffix = f".channel{span['channel']}.txt" if span["channel"] else ".txt"
+        lines = tracks[export.path.with_suffix(suffix)]
         score = "" if isnan(span["score"]) else f" (score {span['score']:.3g})"
         lines.append(f"{span['start']:.6f}\t{span['end']:.6f}\t{span['label']}{score}\n")
         if span["high_hz"]:
             lines.append(f"\\\t{span['low_hz']:.6f}\t{span['high_hz']:.6f}\n")
-    for suffix, lines in tracks.items():
-        export.path.with_suffix(suffix).write_text("".join(lines), "utf-8")
-    return list(map(export.path.with_suffix, tracks))
+    for path, lines in tracks.items():
+        path.write_text("".join(lines), "utf-8")
+    return list(tracks)
 
 
 def _lines(path: Path, options: AudioOptions) -> list[tuple[int, str]]:

@@ -18,7 +18,17 @@ from torchcrowd.data.options import AudioOptions
 from torchcrowd.data.paths import AUDIO_SUFFIXES, VIDEO_SUFFIXES, compose, local_path, read_bytes
 from torchcrowd.errors import InputError, listing
 
-_ORDER = ("HEADER", "TIME_ORDER", "TIER", "LINGUISTIC_TYPE", "LOCALE", "LANGUAGE", "CONSTRAINT")
+# The parts that the schema puts first. Any others follow them.
+_ORDER = [
+    "LICENSE",
+    "HEADER",
+    "TIME_ORDER",
+    "TIER",
+    "LINGUISTIC_TYPE",
+    "LOCALE",
+    "LANGUAGE",
+    "CONSTRAINT",
+]
 _SPAN_TYPE, _DETAIL_TYPE = "torchcrowd span", "torchcrowd detail"
 _ONE_TO_ONE = "Symbolic_Association"
 # ELAN compares these as text, so what the system calls a type, such as audio/wav, will not do.
@@ -41,14 +51,17 @@ def read(path: Path, options: AudioOptions, *, linked: bool = True) -> Annotatio
     if len(origins) > 1 and matters and set(chosen) & set(used):
         link = _choose_link(path, list(origins), options.media)
         notes.append(f"Of {len(origins)} linked recordings, --media chose {file_name(link)}.")
-    spans = []
-    for name in chosen:
-        channel = marks.tier_channel(name)
-        for *times, label in tiers[name]:
-            start, end = ((time + origins[link]) / 1000 for time in times)
-            spans.append(
-                {"start": start, "end": end, "label": label, "link": link, "channel": channel}
-            )
+    spans = [
+        {
+            "start": (start + origins[link]) / 1000,
+            "end": (end + origins[link]) / 1000,
+            "label": label,
+            "link": link,
+            "channel": marks.tier_channel(name),
+        }
+        for name in chosen
+        for start, end, label in tiers[name]
+    ]
     spans.sort(key=marks.time_order)
     guess = marks.tier_choices(chosen)[0] if chosen and options.tier is None else None
     return Annotation(spans, notes, [link], marks.tier_choices(names), guess)
@@ -61,7 +74,7 @@ def load(path: Path) -> tuple[dict[Link, float], dict[str, list[tuple]]]:
     """
     try:
         document = _parse(path)
-        if document.find("TIME_ORDER") is None or document.find("HEADER") is None:
+        if None in map(document.find, ("HEADER", "TIME_ORDER")):
             raise ValueError("it has no header or no time order")
         return _links(document), _annotations(document)
     except InputError:
@@ -87,10 +100,11 @@ def write(export: Export) -> list[Path]:
         document = _parse(export.path)
     spans = []
     for span in export.spans:
-        start, end = max(round(span["start"] * 1000), 0), round(span["end"] * 1000)
         if span["end"] > 0:
-            spans.append(span | {"start": start, "end": max(end, start + 1)})
+            start = max(round(span["start"] * 1000), 0)
+            spans.append(span | {"start": start, "end": max(round(span["end"] * 1000), start + 1)})
     _add_tiers(document, spans)
+    document[:] = sorted(document, key=lambda part: [*_ORDER, part.tag].index(part.tag))
     ElementTree.indent(document, "    ")
     export.path.write_bytes(ElementTree.tostring(document, "UTF-8", xml_declaration=True))
     return [export.path]
@@ -117,7 +131,7 @@ def _add_tiers(document: Element, spans: list[Row]) -> None:
         return key
 
     for name, members in marks.spread_over_tiers(spans, _tiers(document)).items():
-        tier = _insert(document, "TIER", TIER_ID=name, LINGUISTIC_TYPE_REF=_SPAN_TYPE)
+        tier = SubElement(document, "TIER", TIER_ID=name, LINGUISTIC_TYPE_REF=_SPAN_TYPE)
         keys = [
             annotate(
                 tier,
@@ -129,7 +143,7 @@ def _add_tiers(document: Element, spans: list[Row]) -> None:
             for span in members
         ]
         for heading, texts in marks.detail_tiers(name, members).items():
-            tier = _insert(
+            tier = SubElement(
                 document, "TIER", TIER_ID=heading, LINGUISTIC_TYPE_REF=_DETAIL_TYPE, PARENT_REF=name
             )
             for key, text in zip(keys, texts, strict=True):
@@ -159,18 +173,10 @@ def _new_ids(document: Element, attribute: str, prefix: str) -> Iterator[str]:
 
 
 def _declare(document: Element, tag: str, **attributes: str) -> None:
-    """Insert what our tiers refer to, unless it is there. Its first attribute names it."""
+    """Add what our tiers refer to, unless it is there. Its first attribute names it."""
     key, name = next(iter(attributes.items()))
     if document.find(f"{tag}[@{key}='{name}']") is None:
-        _insert(document, tag, **attributes)
-
-
-def _insert(document: Element, tag: str, **attributes: str) -> Element:
-    """A new part of the document, after those that the schema puts before it."""
-    earlier = _ORDER[: _ORDER.index(tag) + 1]
-    position = max(number for number, part in enumerate(document, 1) if part.tag in earlier)
-    document.insert(position, Element(tag, attributes))
-    return document[position]
+        SubElement(document, tag, attributes)
 
 
 def _move_links(document: Element, old_home: Path, home: Path) -> None:

@@ -19,6 +19,7 @@ from torchcrowd.data.cells import Table
 from torchcrowd.data.locating import UPLOAD, served_path
 from torchcrowd.data.paths import RECORDING_SUFFIXES, is_local
 from torchcrowd.data.spans import numbered_ids
+from torchcrowd.options import values_of
 
 _ANSWER_KEYS = ("labels", "choices", "rating", "number", "taxonomy", "text")
 _SPAN_KEYS = ["start", "end", "channel"]
@@ -97,8 +98,7 @@ def unpacked(table: Table) -> Table:
 
 
 def _objects(value: Any) -> list[dict[str, Any]]:
-    entries = value if isinstance(value, list) else [value]
-    return [entry for entry in entries if isinstance(entry, dict)]
+    return [entry for entry in values_of(value) if isinstance(entry, dict)]
 
 
 def _unpack(cell: str, row: int, column: str, spans: _SpanAnswers) -> str:
@@ -171,12 +171,11 @@ def _with_recordings(
 
     Spans are `name#1`, `name#2`; equal ones are one item.
     """
-    addresses = frame[media].unique()
-    recordings = pd.Series(map(_recording_name, addresses), addresses)
+    recordings = frame[media].map(_recording_name)
     # Two recordings of one name must not become one item.
-    written = pd.Series(map(served_path, addresses), addresses)
+    written = frame[media].map(served_path)
     recordings = recordings.mask(written.groupby(recordings).transform("nunique") > 1, written)
-    item = frame[media].map(recordings).str.replace(r"\.\w+$", "", regex=True)
+    item = recordings.str.replace(r"\.\w+$", "", regex=True)
     if numbered:
         spans = frame.filter(regex="^(start|end|channel.*)$").assign(item=item)
         item = numbered_ids(item, spans.groupby(list(spans), sort=False).ngroup())

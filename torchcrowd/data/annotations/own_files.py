@@ -6,14 +6,12 @@ from pathlib import Path
 from torchcrowd.data import paths
 from torchcrowd.data.annotations import elan, praat
 from torchcrowd.data.annotations.marks import OwnFile
-from torchcrowd.data.annotations.reading import grid_origin, list_files
+from torchcrowd.data.annotations.reading import TIERED_SUFFIXES, grid_origin, list_files
 from torchcrowd.data.audio import probe
 from torchcrowd.data.frames import is_frame_file
 from torchcrowd.data.locating import Recordings, find_recording
 from torchcrowd.data.options import AudioOptions
 from torchcrowd.errors import InputError, listing
-
-OWN_FORMATS = {".textgrid": "textgrid", ".eaf": "elan"}
 
 
 def find_own_files(
@@ -23,7 +21,7 @@ def find_own_files(
 
     `source` is a file, a folder or a wildcard.
     """
-    files = paths.with_suffixes(list_files(source)[0], tuple(OWN_FORMATS))
+    files = paths.with_suffixes(list_files(source)[0], TIERED_SUFFIXES)
     if not files:
         raise InputError(
             f"--add_to {source}: there is no TextGrid or ELAN file. For other formats, use "

@@ -45,21 +45,22 @@ def read(path: Path, options: TableOptions) -> Annotation:
     table = open_table(path, options)
     spelling = {_key(name): name for name in _READ}
     table = table.renamed({column: spelling.get(_key(column), column) for column in table.columns})
-    table, headings = _one_row_per_selection(table), table.columns
+    table = _one_row_per_selection(table)
     begin, end, offset, low, high, channel = (
         table.numbers_or_nan(table.find([name])) for name in _NUMBERS
     )
-    if len(untimed := np.flatnonzero(np.isnan(begin + end) | (channel < 1))):
+    if (untimed := np.isnan(begin + end) | (channel < 1)).any():
         raise UnusableError(
-            f"{table.place(untimed[0])}: give {BEGIN}, {END}, and a Channel of 1 or more."
+            f"{table.place(untimed.argmax())}: give {BEGIN}, {END}, and a Channel of 1 or more."
         )
     if not table.text(BEGIN).str.contains(".", regex=False).any():
-        refuse_thousands(table, {_LOW, _HIGH} & set(headings))
-    if len(inverted := np.flatnonzero((high > 0) & (high < low))):
+        refuse_thousands(table, names.among(table.columns, [_LOW, _HIGH]))
+    if (inverted := (high > 0) & (high < low)).any():
         raise UnusableError(
-            f"{table.place(inverted[0])}: {_HIGH} is below {_LOW}. Correct it, or see --decimal."
+            f"{table.place(inverted.argmax())}: {_HIGH} is below {_LOW}. Correct it, or see "
+            "--decimal."
         )
-    files = [table.text(name).tolist() for name in _FILES if name in headings]
+    files = [table.text(name).tolist() for name in _FILES if name in table]
     links = [tuple(filter(None, row)) for row in zip(*files, strict=True)] or [()] * len(table)
     unplaced = len(set(links)) > 1 and np.isnan(offset).any()
     unnamed = not files and (np.abs(begin - offset) > 0.01).any()
@@ -70,7 +71,7 @@ def read(path: Path, options: TableOptions) -> Annotation:
             "save again."
         )
 
-    others = names.without(headings, ["", *_READ])
+    others = names.without(table.columns, ["", *_READ])
     offered = names.without(others, names.REMARKS + names.ANNOTATOR)
     offered = [column for column in offered if _may_be_labels(table, column)]
     label = _label_column(table, offered)
@@ -102,9 +103,8 @@ def write(export: Export) -> list[Path]:
     """A span without a box covers the recording's whole band. Ready-made frames have none."""
     recording = export.recording
     top = 0 if is_frame_file(recording) else probe(recording).rate / 2
-    rows = []
-    for number, span in enumerate(export.spans, 1):
-        row = {
+    rows = [
+        {
             "Selection": number,
             "View": "Spectrogram 1",
             "Channel": span["channel"] or 1,
@@ -118,7 +118,8 @@ def write(export: Export) -> list[Path]:
             "Score": "" if np.isnan(span["score"]) else f"{span['score']:.6g}",
             "Annotation": span["label"],
         }
-        rows.append(row)
+        for number, span in enumerate(export.spans, 1)
+    ]
     header = list(rows[0])
     if not any(row["Score"] for row in rows):
         header.remove("Score")
@@ -145,9 +146,9 @@ def _cell(value: object) -> str:
 
 def _one_row_per_selection(table: Table) -> Table:
     """Raven repeats a selection for each open view; the spectrogram's row has the frequencies."""
-    if not {"View", "Selection"} <= set(table.columns):
+    if "View" not in table or "Selection" not in table:
         return table
-    keys = [name for name in ("Selection", "Channel", BEGIN, *_FILES) if name in table.columns]
+    keys = names.among(table.columns, ["Selection", "Channel", BEGIN, *_FILES])
     is_spectrogram = table.text("View").str.lower().str.startswith("spectrogram")
     rows = table.frame(keys).iloc[(~is_spectrogram).argsort(kind="stable")]
     return table.keep(~rows.duplicated().sort_index())

@@ -33,6 +33,7 @@ TIMIT_RATE = 16_000
 # films outlast sound.
 GRID_TOLERANCE, GRID_SHARE = 0.1, 0.01
 
+TIERED_SUFFIXES = (".textgrid", ".eaf")
 _COLUMNS = ["item", "start", "end", "label"]
 _TEXT_SUFFIXES = (".txt", ".tsv", ".csv")
 _TIMIT_SUFFIXES = {"word": ".wrd", "phone": ".phn"}
@@ -57,11 +58,12 @@ def find_reader(path: Path, options: AudioOptions) -> Callable[..., Annotation] 
         return elan.read
     if suffix in WORKBOOK_SUFFIXES and raven.is_header(open_table(path, options).columns):
         return raven.read
-    if suffix not in (*_TEXT_SUFFIXES, *_TIMIT_SUFFIXES.values()):
+    if suffix in _TIMIT_SUFFIXES.values():
+        is_timit = audacity.TIMIT_LINE.fullmatch(paths.first_lines(path)[0])
+        return audacity.read_timit if is_timit else None
+    if suffix not in _TEXT_SUFFIXES:
         return None
     lines = paths.first_lines(path)
-    if suffix not in _TEXT_SUFFIXES:
-        return audacity.read_timit if audacity.TIMIT_LINE.fullmatch(lines[0]) else None
     if any(raven.is_header(_cells(line)) for line in lines):
         return raven.read
     if not audacity.LABEL_LINE.fullmatch(lines[0]):
@@ -121,7 +123,7 @@ def read_annotations(
             if link in links:
                 continue
             if recording := find_recording(path, link, options.audio):
-                marks.append({"path": recording.absolute(), "label": ""})
+                marks.append({"path": recording, "label": ""})
             else:
                 notes.append(f"{path} marks nothing in a recording that was not found.")
         rows += [mark | {"item": f"{stem}#{number}"} for number, mark in enumerate(marks, 1)]
@@ -142,9 +144,9 @@ def read_annotations(
 def brief(notes: list[str]) -> list[str]:
     """The first few of many files' notes."""
     notes = list(dict.fromkeys(notes))
-    if len(notes) <= 10:
-        return notes
-    return [*notes[:10], f"{len(notes) - 10:,} more such notes are left out."]
+    if len(notes) > 10:
+        notes[10:] = [f"{len(notes) - 10:,} more such notes are left out."]
+    return notes
 
 
 def read_alignments(path: Path, unit: str, items: pd.Index, options: AudioOptions) -> pd.DataFrame:
@@ -155,7 +157,7 @@ def read_alignments(path: Path, unit: str, items: pd.Index, options: AudioOption
     """
     files, folder = list_files(path)
     if path.is_dir():
-        tiered = paths.with_suffixes(files, (".textgrid", ".eaf"))
+        tiered = paths.with_suffixes(files, TIERED_SUFFIXES)
         files = tiered or paths.with_suffixes(files, (_TIMIT_SUFFIXES[unit],))
     if path.is_file() and not find_reader(path, options):
         # ZeroSpeech's .wrd and .phn files have our four columns, and no header.
@@ -187,7 +189,7 @@ def _read(path: Path, options: AudioOptions) -> Annotation:
 
 def _recording(path: Path, link: Link, audio: Path | None) -> Path:
     if recording := find_recording(path, link, audio):
-        return recording.absolute()
+        return recording
     raise UnusableError(
         f"{path}: its recording was not found. Put it in the same folder, as "
         f"{expected_place(path, link)}."

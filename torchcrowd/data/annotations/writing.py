@@ -7,16 +7,14 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
-import numpy as np
 import pandas as pd
 
 from torchcrowd.data.annotations import audacity, elan, praat, raven
 from torchcrowd.data.annotations.marks import TIER, Export, OwnFile, time_order
-from torchcrowd.data.annotations.own_files import OWN_FORMATS, find_own_files
+from torchcrowd.data.annotations.own_files import find_own_files
 from torchcrowd.data.audio import Clip
 from torchcrowd.data.locating import with_digests
 from torchcrowd.data.options import AnnotationFormat, ExportOptions
-from torchcrowd.data.paths import with_suffixes
 from torchcrowd.data.spans import BOX_COLUMNS, SPAN_COLUMNS, as_manifest
 from torchcrowd.errors import InputError, Say, listing
 
@@ -41,8 +39,8 @@ class Exporter:
                 warn(
                     f"{len(others):,} files of --add_to belong to no recording ({listing(others)})."
                 )
-        late = [file.path for file in self.add_to if file.origin < 0]
-        if late := with_suffixes(late, (".eaf",)):
+        offset = (file.path for file in self.add_to if file.origin < 0)
+        if late := [path for path in offset if path.suffix.lower() == ".eaf"]:
             warn(
                 f"An offset makes {listing(late)} begin after the recording does, and ELAN has no "
                 "times below 0. Earlier spans are only in the run's tables."
@@ -73,9 +71,9 @@ def write_annotations(
     recording that has a file in `add_to` (see `find_own_files`) is a copy of that, with new tiers.
     They leave out the `own` spans, a search's examples, that it has already. Returns the files.
     """
-    rows = spans.reindex(columns=[*SPAN_COLUMNS, "seconds"])
+    rows = spans.reindex(columns=[*SPAN_COLUMNS, "seconds", "score"])
     rows["label"] = spans.label.astype(str).str.replace(r"[\x00-\x1f]", " ", regex=True)
-    rows["score"] = spans.get("confidence", spans.get("score", np.nan))
+    rows["score"] = spans.get("confidence", rows.score)
     rows["own"] = spans.get("own", False)
     rows["channel"] = rows.channel.astype("Int64") + 1
     rows = rows.astype({"start": float, "end": float, "score": float})
@@ -88,31 +86,28 @@ def write_annotations(
         written.append(_write_classes(rows, folder / "zerospeech.txt"))
 
     by_recording = defaultdict(list)
-    for row in rows.to_dict("records"):
+    for row in sorted(rows.to_dict("records"), key=time_order):
         # This removes `..`, but keeps a link's own name.
         by_recording[Path(os.path.abspath(row["path"]))].append(row)  # noqa: PTH100
-    bases = {
-        (file.recording.resolve(), OWN_FORMATS[file.path.suffix.lower()]): file for file in add_to
-    }
+    bases = {(file.recording, file.path.suffix.lower()): file for file in add_to}
     for recording, stem in _stems(list(by_recording)).items():
-        marks = sorted(by_recording[recording], key=time_order)
         for name, (write, suffix) in _WRITERS.items():
-            base = bases.get((recording.resolve(), name))
+            base = bases.get((recording.resolve(), suffix.lower()))
             if not base and name not in formats:
                 continue
             path = Path(name, f"{stem}.{TIER}{suffix}")
-            # Theirs began as an export.
-            if base and path.name.casefold() == base.path.name.casefold():
-                path = path.with_suffix(f".2{suffix}")
-            origin = base.origin if base else 0.0
-            shifted = [
-                row | {"start": row["start"] + origin, "end": row["end"] + origin} for row in marks
-            ]
+            marks = by_recording[recording]
             if base:
-                shifted = [row for row in shifted if not (row["own"] and base.has(row))]
+                if path.name.casefold() == base.path.name.casefold():  # theirs began as an export
+                    path = path.with_suffix(f".2{suffix}")
+                marks = [
+                    row | {edge: row[edge] + base.origin for edge in ("start", "end")}
+                    for row in marks
+                ]
+                marks = [row for row in marks if not (row["own"] and base.has(row))]
             (folder / path).parent.mkdir(parents=True, exist_ok=True)
             opened_in = ((home or folder) / path).parent.resolve()
-            written += write(Export(shifted, recording, folder / path, opened_in, base))
+            written += write(Export(marks, recording, folder / path, opened_in, base))
     return written
 
 
@@ -131,7 +126,7 @@ def _stems(recordings: list[Path]) -> dict[Path, str]:
         PurePosixPath("/", re.sub(r"\W+", "_", path.drive).strip("_"), *path.parts[1:])
         for path in recordings
     ]
-    common = posixpath.commonpath([str(path.parent) for path in rooted] or ["/"])
+    common = posixpath.commonpath([path.parent for path in rooted] or ["/"])
     counts = Counter(path.with_suffix("") for path in rooted)
     stems = {}
     for recording, path in zip(recordings, rooted, strict=True):
