@@ -112,10 +112,8 @@ def same_rows(features: pd.DataFrame) -> np.ndarray:
     originals, position = np.unique(first, return_inverse=True)
     if len(originals) == len(rows):
         return rows
-    by_chance = np.zeros(len(originals), bool)
-    for half in (varying.iloc[originals, ::2], varying.iloc[originals, 1::2]):
-        by_chance |= half.duplicated(keep=False).to_numpy()
-    return np.where(by_chance[position], rows, first)
+    even, odd = (varying.iloc[originals, half::2].duplicated(keep=False) for half in (0, 1))
+    return np.where((even | odd).iloc[position], rows, first)
 
 
 def groups_with_copies(dataset: Dataset, searches: list[np.ndarray], say: Say) -> np.ndarray | None:
@@ -123,8 +121,8 @@ def groups_with_copies(dataset: Dataset, searches: list[np.ndarray], say: Say) -
     items = dataset.items
     rows = np.arange(len(items))
     groups = items.to_numpy(object) if dataset.groups is None else dataset.groups
-    pairs = np.concatenate([np.c_[first, rows] for first in searches])
-    apart = np.unique(pairs[groups[pairs[:, 0]] != groups[pairs[:, 1]]], axis=0)
+    pairs = [np.c_[first, rows][groups[first] != groups] for first in searches]
+    apart = np.unique(np.concatenate(pairs), axis=0)
     if not len(apart):
         return dataset.groups
     joined = groups[_first_linked(len(rows), np.r_[apart, np.c_[_first_alike(groups), rows]])]
@@ -137,11 +135,12 @@ def groups_with_copies(dataset: Dataset, searches: list[np.ndarray], say: Say) -
 
 
 def _beginnings(dataset: Dataset) -> list[Clip]:
-    clips = list(dataset.clips or [])
-    for row, info in enumerate(dataset.infos or []):
-        if clips[row].seconds(info) > MAX_SECONDS:
-            clips[row] = replace(clips[row], end=(clips[row].start or 0) + MAX_SECONDS)
-    return clips
+    return [
+        replace(clip, end=(clip.start or 0) + MAX_SECONDS)
+        if clip.seconds(info) > MAX_SECONDS
+        else clip
+        for clip, info in zip(dataset.clips or [], dataset.infos or [], strict=True)
+    ]
 
 
 def _coherence(one: np.ndarray, other: np.ndarray) -> float:

@@ -45,10 +45,12 @@ def _read_array(path: Path) -> StoredFrames:
     is_text = path.suffix.lower() != ".npy"
     if not is_text and read_bytes(path, 6) != np.lib.format.MAGIC_PREFIX:
         raise InputError(f"{path}: not a NumPy array. Write it with numpy.save.")
-    text = read_text(path, "utf-8") if is_text else ""
+    lines = read_text(path, "utf-8").strip().splitlines() if is_text else []
     try:
+        if is_text and not lines:
+            raise ValueError("the file is empty")
         # Mapping the file checks the header against its size before any memory is claimed.
-        values = _parse_text(text) if is_text else np.load(path, "r", allow_pickle=False)
+        values = np.loadtxt(lines, ndmin=2) if is_text else np.load(path, "r", allow_pickle=False)
     except (ValueError, EOFError) as error:
         raise InputError(
             f"{path}: not a complete table of numbers, a frame to a row ({error})."
@@ -60,12 +62,6 @@ def _read_array(path: Path) -> StoredFrames:
         )
     with np.errstate(over="ignore"):
         return StoredFrames(np.array(values, np.float32, order="C"))
-
-
-def _parse_text(text: str) -> np.ndarray:
-    if not text.strip():
-        raise ValueError("the file is empty")
-    return np.loadtxt(text.splitlines(), ndmin=2)
 
 
 def _read_htk(path: Path) -> StoredFrames:

@@ -118,9 +118,10 @@ def open_media(path: Path) -> Iterator[InputContainer]:
 
     FFmpeg's failures, while decoding too, become `InputError`.
     """
-    limits = open_options(path) | {"format_whitelist": _CONTAINERS}
-    if not path.stat().st_size:
+    _, size, _ = file_version(path)
+    if not size:
         raise InputError(f"{path}: the file is empty.")
+    limits = open_options(path) | {"format_whitelist": _CONTAINERS}
     url = f"file:{path.absolute()}"
     with refusing_damage(path), av.open(url, "r", container_options=limits, **_LENIENT) as opened:
         yield opened

@@ -148,8 +148,8 @@ def numbered_ids(recordings: pd.Series, spans: pd.Series) -> pd.Series:
 
 def read_spans(
     table: Table, files: pd.Series, *, points: bool = False
-) -> tuple[pd.DataFrame, dict[str, str]]:
-    """Each row's times, channel and box; and by role, the column that gave it."""
+) -> tuple[pd.DataFrame, dict[str, str | None]]:
+    """Each row's times, channel and box; and by role, the column that gave it, if any."""
     starts, ends, roles = read_times(table, files, points=points)
     spans = pd.DataFrame({"start": starts, "end": ends, "channel": np.nan})
 
@@ -159,16 +159,16 @@ def read_spans(
         if spans.channel.notna().any():
             roles[f"channel from {first}"] = column
 
-    columns = [table.find(_LOW_NAMES), table.find(_HIGH_NAMES)]
-    box_roles = {role: column for role, column in zip(BOX_COLUMNS, columns, strict=True) if column}
-    refuse_thousands(table, box_roles.values(), digits=2)  # Raven writes 250.125 Hz
-    lows, highs = map(table.numbers_or_nan, columns)
+    low, high = table.find(_LOW_NAMES), table.find(_HIGH_NAMES)
+    refuse_thousands(table, filter(None, [low, high]), digits=2)  # Raven writes 250.125 Hz
+    lows, highs = table.numbers_or_nan(low), table.numbers_or_nan(high)
     if len(wrong := np.flatnonzero((lows < 0) | (highs <= np.nan_to_num(lows)))):
         raise InputError(
             f"{table.place(wrong[0])}: the band from {lows[wrong[0]]:g} to {highs[wrong[0]]:g} Hz "
             f"is impossible. Give 0 <= low < high in rows {listing(table.rows[wrong])}."
         )
-    return spans.assign(low_hz=np.where(lows > 0, lows, np.nan), high_hz=highs), roles | box_roles
+    lows[lows == 0] = np.nan
+    return spans.assign(low_hz=lows, high_hz=highs), roles | {"low_hz": low, "high_hz": high}
 
 
 def read_times(

@@ -116,7 +116,8 @@ def check_tensors(tensors: dict[str, Tensor], digest: str | None) -> None:
     Release 0.1.0 stored no digest, so there only impossible values show it.
     """
     if digest is None:
-        sound = all(map(_is_plausible, tensors.values()))
+        sizes = (values.double().abs() for values in tensors.values())
+        sound = all((size.isinf() | (size <= LARGEST_STORED)).all() for size in sizes)
     else:
         sound = digest_of(tensors) == digest
     if not sound:
@@ -135,7 +136,3 @@ def write_atomically(path: Path, content: bytes) -> None:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
-
-
-def _is_plausible(values: Tensor) -> bool:
-    return bool((values.isinf() | (values.double().abs() <= LARGEST_STORED)).all())

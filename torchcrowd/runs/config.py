@@ -53,8 +53,8 @@ class Request:
     def overridden(self, flags: Flags) -> "Request":
         """A flag given on the command line also wins over a sweep of that flag."""
         sweep = {
-            name: [_without(choice, flags) for choice in choices]
-            for name, choices in _without(self.sweep, flags).items()
+            name: [without(choice, flags) for choice in choices]
+            for name, choices in without(self.sweep, flags).items()
         }
         return replace(self, flags=self.flags | flags, sweep=sweep)
 
@@ -175,7 +175,7 @@ def describe_type(hint: Any) -> str:
 
 def settings_of(config: RunOptions, *besides: str) -> Flags:
     """Every flag as a JSON value, except where the run goes, and those `besides`."""
-    return _without(_plain_values(asdict(config)), PLACEMENT + besides)
+    return without(_plain_values(asdict(config)), PLACEMENT + besides)
 
 
 def config_text(request: Request) -> str:
@@ -189,7 +189,7 @@ def config_text(request: Request) -> str:
     return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
 
 
-def _without(flags: Flags, names: Container[str]) -> Flags:
+def without(flags: Flags, names: Container[str]) -> Flags:
     return {name: value for name, value in flags.items() if name not in names}
 
 

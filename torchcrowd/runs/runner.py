@@ -41,6 +41,7 @@ from torchcrowd.runs.config import (
     read_config,
     read_request,
     settings_of,
+    without,
 )
 from torchcrowd.runs.context import Context, Outcome
 from torchcrowd.runs.folder import command_of, is_run, writing_run
@@ -98,8 +99,7 @@ def _with_earlier_settings(request: Request, runtime: Runtime) -> Request:
     earlier = read_config(runs[-1])
     unset = KEPT_IN_ROUNDS - request.flags.keys()
     kept = {flag: getattr(earlier, flag) for flag in changed_flags(earlier) if flag in unset}
-    for flag in unused_flags(replace(request.config, **kept)):
-        kept.pop(flag, None)
+    kept = without(kept, unused_flags(replace(request.config, **kept)))
     if kept:
         runtime.say(f"Settings kept from {runs[-1]}: {_spelt(kept)}. Pass a flag to change one.")
     return replace(request, flags=kept | request.flags)
@@ -170,8 +170,8 @@ def _write_record(
     files["report.html"] = render_page(
         outcome.title,
         sections,
-        notes=metrics["notes"],
-        warnings=metrics["warnings"],
+        notes=facts["notes"],
+        warnings=facts["warnings"],
         audio=folder / EXCERPTS if config.report_audio is None else config.report_audio,
         figures=folder / FIGURES,
     )
@@ -180,18 +180,10 @@ def _write_record(
 
 
 def run_key(command: str, config: RunOptions) -> str:
-    """Equal for two runs only if the one may resume the other."""
-    identity = [__version__, command, settings_of(config, *INCIDENTAL), _input_stamps(config)]
-    return hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:16]
+    """Equal for two runs only if the one may resume the other.
 
-
-def _input_paths(config: RunOptions) -> list[Path]:
-    flags = vars(replace(config, out=None)).values()
-    return [path for given in flags for path in values_of(given) if isinstance(path, Path)]
-
-
-def _input_stamps(config: RunOptions) -> list[tuple[str, int, int]]:
-    """The path, size and time of every input file, a manifest's recordings included."""
+    It covers the path, size and time of every input file, a manifest's recordings included.
+    """
     audio = vars(config).get("audio")
     files = set(_input_paths(config))
     for path in files - {audio}:
@@ -201,7 +193,14 @@ def _input_stamps(config: RunOptions) -> list[tuple[str, int, int]]:
             clips = read_manifest(audio, subset(config, AudioOptions)).clips
             files.update(clip.path for clip in clips)
     stats = {path: path.stat() for path in sorted(files) if path.is_file()}
-    return [(str(path), stat.st_size, stat.st_mtime_ns) for path, stat in stats.items()]
+    stamps = [(str(path), stat.st_size, stat.st_mtime_ns) for path, stat in stats.items()]
+    identity = [__version__, command, settings_of(config, *INCIDENTAL), stamps]
+    return hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:16]
+
+
+def _input_paths(config: RunOptions) -> list[Path]:
+    flags = vars(replace(config, out=None)).values()
+    return [path for given in flags for path in values_of(given) if isinstance(path, Path)]
 
 
 def _run_on_device(
@@ -330,8 +329,7 @@ def _run_one(task: tuple[Request, Flags]) -> None:
         return
     # What only the sweep's other runs use would be refused here, and when this run is repeated.
     while unused := unused_flags(request.config):
-        flags = {name: value for name, value in request.flags.items() if name not in unused}
-        request = Request(request.command, flags)
+        request = Request(request.command, without(request.flags, unused))
     try:
         run_job(request, Runtime(warn=lambda text: None))
     except InputError as error:

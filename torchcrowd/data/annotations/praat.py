@@ -106,13 +106,14 @@ def write(export: Export) -> list[Path]:
             tiers.append(_Tier(_INTERVALS, heading, details))
     if points := [span for span in export.spans if span["start"] == span["end"]]:
         tiers.append(_Tier(_POINTS, f"{marks.TIER} points", points))
-    header = (
+    text = (
         'File type = "ooTextFile"\nObject class = "TextGrid"\n\n'
         f"xmin = {_time(first)} \nxmax = {_time(last)} \n"
         f"tiers? <exists> \nsize = {len(tiers)} \nitem []: \n"
     )
-    items = [_tier_text(number, tier, first, last) for number, tier in enumerate(tiers, 1)]
-    export.path.write_text(header + "".join(items), "utf-8")
+    for number, tier in enumerate(tiers, 1):
+        text += _tier_text(number, tier, first, last)
+    export.path.write_text(text, "utf-8")
     return [export.path]
 
 

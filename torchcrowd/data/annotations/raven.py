@@ -49,16 +49,15 @@ def read(path: Path, options: TableOptions) -> Annotation:
     begin, end, offset, low, high, channel = (
         table.numbers_or_nan(table.find([name])) for name in _NUMBERS
     )
-    if (untimed := np.isnan(begin + end) | (channel < 1)).any():
+    if len(untimed := np.flatnonzero(np.isnan(begin + end) | (channel < 1))):
         raise UnusableError(
-            f"{table.place(untimed.argmax())}: give {BEGIN}, {END}, and a Channel of 1 or more."
+            f"{table.place(untimed[0])}: give {BEGIN}, {END}, and a Channel of 1 or more."
         )
     if not table.text(BEGIN).str.contains(".", regex=False).any():
         refuse_thousands(table, names.among(table.columns, [_LOW, _HIGH]))
-    if (inverted := (high > 0) & (high < low)).any():
+    if len(inverted := np.flatnonzero((high > 0) & (high < low))):
         raise UnusableError(
-            f"{table.place(inverted.argmax())}: {_HIGH} is below {_LOW}. Correct it, or see "
-            "--decimal."
+            f"{table.place(inverted[0])}: {_HIGH} is below {_LOW}. Correct it, or see --decimal."
         )
     files = [table.text(name).tolist() for name in _FILES if name in table]
     links = [tuple(filter(None, row)) for row in zip(*files, strict=True)] or [()] * len(table)

@@ -126,7 +126,7 @@ def _stems(recordings: list[Path]) -> dict[Path, str]:
         PurePosixPath("/", re.sub(r"\W+", "_", path.drive).strip("_"), *path.parts[1:])
         for path in recordings
     ]
-    common = posixpath.commonpath([path.parent for path in rooted] or ["/"])
+    common = posixpath.commonpath([str(path.parent) for path in rooted] or ["/"])
     counts = Counter(path.with_suffix("") for path in rooted)
     stems = {}
     for recording, path in zip(recordings, rooted, strict=True):
