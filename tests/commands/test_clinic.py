@@ -1,4 +1,4 @@
-"""Prediction intervals."""
+"""Prediction intervals, and ranking the values of --by."""
 
 import json
 
@@ -75,3 +75,37 @@ def test_a_model_without_a_score_has_intervals_too(command, tmp_path):
     new = voices(400, 1)
     found = torchcrowd.load(run).predict(features=new.set_index("item")[["f", "g"]])
     assert new.label.between(found.low, found.high).mean() == pytest.approx(0.9, abs=0.07)
+
+
+def test_systems_are_ranked_without_labels_and_compared_with_them(trained, command, tmp_path):
+    new = voices(120, 1).assign(system=list("abcdef") * 20)
+    features = saved(tmp_path, "new", new.drop(columns="label"))
+    run = command("predict", trained, features=features, by="system")
+    expected = pd.read_csv(run / "predictions.csv").expected.groupby(new.system)
+    by = pd.read_csv(run / "by_system.csv", index_col="system")
+    np.testing.assert_allclose(by["mean"], expected.mean(), atol=1e-4)
+    margin = stats.t.ppf(0.975, 19) * expected.sem()
+    np.testing.assert_allclose(by.mean_high - by["mean"], margin, atol=1e-4)
+    assert list(by["rank"]) == list(stats.rankdata(-expected.mean()))
+
+    new.loc[new.system == "a", "label"] += 0.7
+    labels = saved(tmp_path, "labels", new[["item", "label"]])
+    run = command("predict", trained, features=features, labels=labels, by="system")
+    wanted = stats.spearmanr(expected.mean(), new.label.groupby(new.system).mean())[0]
+    assert metrics(run)["rank_correlation"] == pytest.approx(wanted) and wanted < 0.9
+
+
+def test_classes_by_site_are_mean_probabilities_and_gold_may_have_notes(command, tmp_path):
+    old, new = (voices(60, seed) for seed in (0, 1))
+    old["label"] = np.where(old.label > 1.5, "ill", "well")
+    model = command("train", features=saved(tmp_path, "old", old), model="lda", folds=0)
+    features = saved(tmp_path, "new", new.drop(columns="label").assign(site=["x", "y"] * 30))
+    run = command("predict", model, features=features, by="site")
+    predictions = pd.read_csv(run / "predictions.csv")
+    wanted = predictions.p_ill.groupby(np.arange(60) % 2).mean()
+    np.testing.assert_allclose(pd.read_csv(run / "by_site.csv").p_ill, wanted, atol=1e-4)
+
+    gold = new[["item"]].assign(truth=np.where(new.label > 1.5, "ill", "well"), notes="fine", age=7)
+    run = command("predict", model, features=features, gold=saved(tmp_path, "gold", gold))
+    accuracy = metrics(run)["scores"]["model"]["accuracy"]["value"]
+    assert accuracy == pytest.approx((predictions.label == gold.truth).mean())

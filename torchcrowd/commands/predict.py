@@ -9,11 +9,12 @@ from torchcrowd.data.tables import write_table
 from torchcrowd.errors import InputError
 from torchcrowd.events.detector import load_detector
 from torchcrowd.options import subset
-from torchcrowd.report.page import Section, Tabular
+from torchcrowd.report.page import Section, Tabular, TraitResults
 from torchcrowd.runs.context import Context, Outcome, write_traits
 from torchcrowd.runs.schema import PredictConfig
 
 MAX_PLAYED = 30
+NO_OUTCOME = Outcome(title="", metrics={}, sections=[])
 
 
 def run(config: PredictConfig, context: Context) -> Outcome:
@@ -29,11 +30,13 @@ def run(config: PredictConfig, context: Context) -> Outcome:
     if config.detect:
         return run_detection(grader, config, context)
     options = subset(config, DatasetOptions)
-    dataset = grader.read(options)
+    is_scored = config.labels is not None or config.gold is not None
+    # With answers, their table may be the one that has the column of --by.
+    dataset = grader.read(options, by=None if is_scored else config.by)
     for note in [*dataset.notes, *grader.extraction.notes()]:
         context.say(note)
     test_set = None
-    if config.labels is not None or config.gold is not None:
+    if is_scored:
         from torchcrowd.grading.external import ExternalTest  # with the baselines, 0.8 s
 
         test_set = ExternalTest.read(
@@ -43,7 +46,7 @@ def run(config: PredictConfig, context: Context) -> Outcome:
     predictions = with_spans(grader.grade_table(table, dataset, context.warn), dataset)
     write_table(predictions, context.folder / "predictions.csv")
 
-    outcome = Outcome(title="", metrics={}, sections=[])
+    results = {}
     if test_set is not None:
         from torchcrowd.report.scores import save_jackknives, score_results  # as above
 
@@ -55,7 +58,14 @@ def run(config: PredictConfig, context: Context) -> Outcome:
             trait: score_results(scored, trait, "test set", design, config.by, context)
             for trait, scored in evaluations.items()
         }
-        outcome = write_traits(results, "", context.folder)
+    elif config.by:
+        from torchcrowd.report.scores import add_subsets  # as above
+
+        for trait, prediction in grader.forecast(table).items():
+            results[trait] = TraitResults()
+            frame = prediction.to_frame(dataset.items, pd.Index(grader.classes[trait] or []))
+            add_subsets(results[trait], config.by, frame, dataset.parts["by"], dataset.groups)
+    outcome = write_traits(results, "", context.folder) if results else NO_OUTCOME
 
     is_unfamiliar = predictions.unfamiliar != ""
     counts = {"items": len(table), "unfamiliar": predictions["item"][is_unfamiliar].nunique()}
@@ -77,7 +87,7 @@ def run(config: PredictConfig, context: Context) -> Outcome:
             Section("Summary", [Tabular(summary)], finding, advice),
             Section("Worth checking", [legend, Tabular(to_check)]),
         ],
-        summary=outcome.summary if test_set else summary,
+        summary=outcome.summary if results else summary,
         headline=counts | outcome.headline,
     )
 

@@ -87,7 +87,7 @@ class Jackknife:
 
     def _interval(self, metric: str) -> np.ndarray:
         samples = self.samples[metric]
-        lowest, highest = self.ranges[metric]
+        lowest, highest = self.ranges.get(metric, UNBOUNDED)
         if metric in SHARES and np.ptp(samples[1:]) <= ROUNDING:  # such as a perfect score
             trials = self.balanced_items if metric in ("macro_f", "auc") else self.items
             return wilson(samples[0], trials / _quantile(samples) ** 2)
@@ -228,6 +228,14 @@ def jackknife_prediction(
     sizes = np.bincount(pd.factorize(reference.labels[known])[0], weight)
     ranges = RANGES | {"log_likelihood": (-np.inf, 0.0), "rmse": (0.0, reference.span)}
     return Jackknife(samples, items, len(sizes) ** 2 / (1 / sizes).sum(), ranges)
+
+
+def mean_scores(columns: pd.DataFrame, groups: np.ndarray | None) -> Scores:
+    """Each column's mean, with a 95% interval over the rows' `groups`."""
+    metrics: Any = {name: partial(_mean, values=columns[name].to_numpy()) for name in columns}
+    return Jackknife(
+        _leave_out_blocks(metrics, groups, np.ones(len(columns))), len(columns)
+    ).scores()
 
 
 def take(values: np.ndarray | None, rows: Any) -> Any:

@@ -203,10 +203,13 @@ class Grader(nn.Module):
             table = self.extraction.measure(dataset, Runtime(device=self.device))
         return as_float64(table[self.columns])
 
-    def read(self, options: DatasetOptions, frame: pd.DataFrame | None = None) -> Dataset:
+    def read(
+        self, options: DatasetOptions, frame: pd.DataFrame | None = None, by: str | None = None
+    ) -> Dataset:
         """The items to grade, cut as in training. `frame` stands in for a feature file."""
         options = self.extraction.reading(options, frame is not None)
-        return load_dataset(options, labelled=False, frame=frame, columns=self.extraction.given)
+        columns, parts = self.extraction.given, {"by": by} if by else {}
+        return load_dataset(options, labelled=False, frame=frame, columns=columns, parts=parts)
 
     def grade(self, dataset: Dataset, warn: Say = warnings.warn) -> pd.DataFrame:
         table = self.extraction.measure(dataset, Runtime(device=self.device, warn=warn))

@@ -10,7 +10,6 @@ from torchcrowd.features.options import FeatureOptions
 from torchcrowd.options import Needs, option
 
 GP_SEARCH_POINTS = 400  # these settle a length scale; the rest would only make each step slower
-BY_HELP = "Also score each value of this column, such as site or sex, into by_<column>.csv."
 # Flags, and the models that use them.
 MODEL_FLAGS = {
     "penalty": "softmax or majority or klr",
@@ -125,7 +124,9 @@ class TrainOptions(DatasetOptions, FeatureOptions, ModelOptions):
         "Folds of the held-out score: a number, a column of your own, loo to leave one group out, "
         "or 0 for no score.",
     )
-    by: str | None = option(None, BY_HELP)
+    by: str | None = option(
+        None, "Also score each value of this column, such as site or sex, into by_<column>.csv."
+    )
     gold: Path | None = option(None, "Known answers (`item,label`) that only score the model.")
     anchors: Path | None = option(
         None, "Known answers (`item,label`) that stay fixed and steer the fit."

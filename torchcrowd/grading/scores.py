@@ -105,13 +105,6 @@ class Evaluation:
         rater, model = pair
         return {"rater": rater.scores(), MODEL: model.scores(), "difference": model.minus(rater)}
 
-    def subsets(self) -> dict[str, np.ndarray]:
-        """The positions of the scored items with each value of --by. 2 comes before 10."""
-        known = np.flatnonzero(self.reference.known)
-        rows = pd.Series(known).groupby(self.parts["by"][known]).indices
-        numbers = pd.to_numeric(pd.Series(list(rows), list(rows)), errors="coerce")
-        return {name: known[rows[name]] for name in numbers.sort_values(kind="stable").index}
-
     def jackknife(self, name: str = MODEL, rows: Any = slice(None)) -> Jackknife:
         """Of the model or a baseline, on the items in `rows`."""
         prediction = self.prediction if name == MODEL else self.baselines[name]

@@ -15,7 +15,14 @@ from torchcrowd.data.sheets.layouts import ONLY_TRAIT
 from torchcrowd.data.storage import load_bundle, save_bundle
 from torchcrowd.data.tables import write_table
 from torchcrowd.errors import Say
-from torchcrowd.evaluation.metrics import Jackknife, Scores, format_score, reliability_table
+from torchcrowd.evaluation.metrics import (
+    Jackknife,
+    Scores,
+    format_score,
+    mean_scores,
+    reliability_table,
+    take,
+)
 from torchcrowd.evaluation.prediction import of_trait, stack_traits
 from torchcrowd.grading.explain import Explanation
 from torchcrowd.grading.scores import (
@@ -91,7 +98,10 @@ def score_results(
         for sentence in _add_comparisons(results, evaluation):
             runtime.say(of_trait(trait, sentence))
         if by is not None:
-            _add_subsets(results, evaluation, by)
+            values, held_out = evaluation.parts["by"], results.tables["held_out.csv"]
+            add_subsets(results, by, held_out, values, evaluation.groups, evaluation)
+            if finding := results.sections[-1].finding:
+                runtime.say(of_trait(trait, finding))
     return results
 
 
@@ -146,7 +156,9 @@ def compare_runs(runs: list[str], folder: Path, say: Say) -> list[Section]:
 
 def formatted(scores: Scores, signed: bool = False) -> dict[str, str]:
     """By the metric's name in words."""
-    return {METRIC_NAMES[name]: format_score(scores[name], signed=signed) for name in scores}
+    return {
+        METRIC_NAMES.get(name, name): format_score(scores[name], signed=signed) for name in scores
+    }
 
 
 def explanation_pictures(explanation: Explanation, ratings: Ratings) -> list[Picture]:
@@ -245,28 +257,63 @@ def _add_comparisons(results: TraitResults, evaluation: Evaluation) -> list[str]
     return sentences
 
 
-def _add_subsets(results: TraitResults, evaluation: Evaluation, column: str) -> None:
-    subsets = evaluation.subsets()
+def add_subsets(
+    results: TraitResults,
+    column: str,
+    predictions: pd.DataFrame,
+    values: np.ndarray,
+    groups: np.ndarray | None,
+    evaluation: Evaluation | None = None,
+) -> None:
+    """The mean of the `predictions` for each of the `values` [items] of --by, and any scores."""
+    averaged = predictions.filter(["expected"]).rename(columns={"expected": "mean"})
+    known = np.arange(len(values))
+    if evaluation:
+        known = known[evaluation.reference.known]
+        if "mean" in averaged:
+            averaged["reference_mean"] = evaluation.reference.numbers
+    elif averaged.empty:
+        averaged = predictions.filter(regex="^p_")
+    subsets = pd.Series(known).groupby(values[known]).indices
+    numbers = pd.to_numeric(pd.Series(list(subsets), list(subsets)), errors="coerce")
+    names = numbers.sort_values(kind="stable").index  # so that 2 comes before 10
+
     rows, shown = [], []
-    for items in subsets.values():
-        scores = evaluation.jackknife(rows=items).scores()
+    for name in names:
+        items = known[subsets[name]]
+        scores = mean_scores(averaged.iloc[items], take(groups, items))
+        if evaluation:
+            scores |= evaluation.jackknife(rows=items).scores()
         row: dict[str, float] = {"items": len(items)}
         shown.append(row | formatted(scores))
-        if evaluation.groups is not None:
-            row["groups"] = len(set(evaluation.groups[items]))
+        if groups is not None:
+            row["groups"] = len(set(groups[items]))
         for metric, score in scores.items():
             row[metric] = score["value"]
             row[f"{metric}_low"], row[f"{metric}_high"] = score["low"], score["high"]
         rows.append(row)
     table, words = pd.DataFrame(rows), pd.DataFrame(shown)
-    table.insert(0, f"by_{column}" if column in (*table, "trait") else column, list(subsets))
-    words.insert(0, column, list(subsets), allow_duplicates=True)
+    finding = ""
+    if "mean" in table:
+        table["rank"] = words["rank"] = (
+            table["mean"].rank(ascending=False, method="min").astype(int)
+        )
+        finding = f"By {column}, {names[table['mean'].argmax()]} has the highest mean prediction."
+    if "reference_mean" in table and len(table) > 2:
+        correlation = table["rank"].corr(-table.reference_mean, method="spearman")
+        results.metrics["rank_correlation"] = results.headline["rank_correlation"] = correlation
+        finding += f" The rank correlation with the reference's means is {correlation:.3f}."
+    table.insert(0, f"by_{column}" if column in (*table, "trait") else column, names)
+    words.insert(0, column, names, allow_duplicates=True)
     legend = (
         "Brackets hold 95% jackknife intervals over a row's groups, or over its items if it has "
-        "under two groups."
+        "under two groups. A mean's interval leaves out any error that the model makes on the "
+        "whole row."
     )
     results.tables[by_file_name(column)] = table
-    results.sections.append(Section(f"By {column}", [Tabular(words), legend]))
+    results.sections.append(Section(f"By {column}", [Tabular(words), legend], finding))
+    if not evaluation:
+        results.summary = words.sort_values("rank") if "rank" in words else words
 
 
 def _difference_rows(gaps: Scores, **names: str) -> list[dict[str, Any]]:

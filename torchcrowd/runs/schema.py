@@ -18,7 +18,7 @@ from torchcrowd.dtw.options import DiscoveryOptions, PreprocessOptions, SearchOp
 from torchcrowd.errors import InputError
 from torchcrowd.evolve.options import FormulaSearchOptions, GeneticOptions, Optimizer
 from torchcrowd.features.options import FeatureOptions, FrameOptions, ScaleOptions, SegmentOptions
-from torchcrowd.grading.options import BY_HELP, TrainOptions
+from torchcrowd.grading.options import TrainOptions
 from torchcrowd.options import POSITIVE, Needs, Options, check_range, option
 
 Model = Literal[
@@ -173,7 +173,9 @@ class PredictConfig(EventOptions, ScaleOptions, LabelOptions):
         "annotation files.",
     )
     by: str | None = option(
-        None, f"{BY_HELP} With --detect, count the sounds by a column or by `folder`."
+        None,
+        "Rank the values of this column, such as system or site, into by_<column>.csv, and score "
+        "each if there are answers. With --detect, count the sounds by a column or by `folder`.",
     )
     group: str | None = option(
         None, "The groups, as for `train`: for the scores, or for normalising within them."
@@ -207,8 +209,6 @@ class PredictConfig(EventOptions, ScaleOptions, LabelOptions):
             )
             if not self.gold:
                 yield "merge traits trait_column", "--labels or --gold"
-            if not (self.gold or self.detect):
-                yield "by", "--labels, --gold or --detect true"
             if not self.features:
                 yield "skip_missing", "--features or --labels"
         if self.detect:
