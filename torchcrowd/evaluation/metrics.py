@@ -23,6 +23,7 @@ from scipy.special import stdtrit
 
 from torchcrowd.data.ratings import Ratings, class_levels
 from torchcrowd.evaluation.prediction import Prediction, median_grade, median_grades
+from torchcrowd.raters.base import may_be_undefined
 from torchcrowd.raters.dependence import find_retests
 from torchcrowd.raters.skill import wilson
 
@@ -67,11 +68,11 @@ class Jackknife:
     balanced_items: float = math.nan
     ranges: dict[str, tuple] = field(default_factory=RANGES.copy)
 
-    @np.errstate(divide="ignore", invalid="ignore")
+    @may_be_undefined
     def scores(self) -> Scores:
         return {name: _score(self.samples[name][0], self._interval(name)) for name in self.samples}
 
-    @np.errstate(invalid="ignore")
+    @may_be_undefined
     def minus(self, other: Self) -> Scores:
         """Paired differences from another prediction of the same items, on the metrics of both."""
         differences = {}
@@ -242,7 +243,7 @@ def take(values: np.ndarray | None, rows: Any) -> Any:
     return None if values is None else values[rows]
 
 
-@np.errstate(divide="ignore", invalid="ignore")
+@may_be_undefined
 def _leave_out_blocks(
     metrics: dict[str, Metric], names: Any, weight: np.ndarray, classes: int = 1
 ) -> dict[str, np.ndarray]:

@@ -11,6 +11,7 @@ import pandas as pd
 from scipy import sparse
 
 from torchcrowd.data.ratings import Ratings
+from torchcrowd.raters.base import may_be_undefined
 from torchcrowd.raters.dependence import differences, find_retests, first_ratings
 
 DRAWS = 1000
@@ -22,7 +23,7 @@ MIN_ITEMS = 10  # with five, a 95% bootstrap interval of alpha holds the truth i
 Statistics = dict[str, np.ndarray]
 
 
-@np.errstate(divide="ignore", invalid="ignore")
+@may_be_undefined
 def measure_agreement(ratings: Ratings, *, seed: int = 0) -> dict[str, dict[str, Any]]:
     """Krippendorff's alpha, Fleiss' kappa and the intraclass correlations, by name.
 
@@ -90,7 +91,7 @@ def measure_retests(ratings: Ratings, seed: int) -> tuple[pd.DataFrame, dict[str
     return table, ratio_score(by_chance - observed, by_chance, item[change.index], seed)
 
 
-@np.errstate(divide="ignore", invalid="ignore")
+@may_be_undefined
 def ratio_score(above: Any, below: Any, unit: np.ndarray, seed: int = 0) -> dict[str, Any]:
     """The ratio of two sums, with an interval that resamples the `unit` of each term."""
     block = np.unique(unit, return_inverse=True)[1] % MAX_BLOCKS

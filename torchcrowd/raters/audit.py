@@ -14,7 +14,7 @@ from torch import Tensor
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.errors import InputError, listing
 from torchcrowd.raters.agreement import measure_agreement, measure_retests
-from torchcrowd.raters.base import anchor_numbers, confusion_counts
+from torchcrowd.raters.base import anchor_numbers, confusion_counts, may_be_undefined
 from torchcrowd.raters.categorical import MAX_MATRIX_CELLS
 from torchcrowd.raters.dependence import discount_retests, find_retests, has_retests, has_unlike
 from torchcrowd.raters.effects import rater_totals
@@ -115,6 +115,7 @@ class AnswerAudit:
     notes: Sequence[str] = ()
 
 
+@may_be_undefined
 def audit_raters(
     ratings: Ratings,
     *,
@@ -159,30 +160,29 @@ def audit_raters(
     panel = find_panels(ratings)
     skills, counts = [], None
     biases: list[Finding] = []
-    with np.errstate(divide="ignore", invalid="ignore"):  # a rater without ratings gets NaN
-        if probabilities is not None:
-            skills.append(class_skill(ratings, probabilities))
-            if len(ratings.annotators) * classes**2 <= MAX_MATRIX_CELLS:
-                counts = confusion_counts(ratings, torch.tensor(probabilities)[None])[0].numpy()
-        if expected is not None:
-            consensus = Normal(torch.tensor(expected), torch.tensor(sd) ** 2)
-            known = None if anchors is None else torch.tensor(anchors)
-            skills.append(number_skill(ratings, consensus, panel, known))
-            biases = _find_biases(skills[-1], np.nanstd(expected), higher_is_better)
-        # Grades are judged as numbers.
-        skill = replace(skills[-1], columns=skills[0].columns | skills[-1].columns)
-        given = np.bincount(ratings.annotator, minlength=len(ratings.annotators))
-        constant = _is_constant(ratings, skills[0])
-        swaps = counts if ratings.scale == "nominal" else None
-        table = give_verdicts(
-            ratings.annotators, given, skill, biases, constant, swaps, ratings.classes
-        )
-        are_several = np.count_nonzero(given) > 1
-        notes = _panel_notes(ratings, panel)
-        if has_retests(ratings):
-            notes.insert(0, _describe_retests(ratings))
-            retests, agreement["retest_alpha"] = measure_retests(ratings, seed)
-            table = table.join(retests if are_several else retests["retest_alpha"])
+    if probabilities is not None:
+        skills.append(class_skill(ratings, probabilities))
+        if len(ratings.annotators) * classes**2 <= MAX_MATRIX_CELLS:
+            counts = confusion_counts(ratings, torch.tensor(probabilities)[None])[0].numpy()
+    if expected is not None:
+        consensus = Normal(torch.tensor(expected), torch.tensor(sd) ** 2)
+        known = None if anchors is None else torch.tensor(anchors)
+        skills.append(number_skill(ratings, consensus, panel, known))
+        biases = _find_biases(skills[-1], np.nanstd(expected), higher_is_better)
+    # Grades are judged as numbers.
+    skill = replace(skills[-1], columns=skills[0].columns | skills[-1].columns)
+    given = np.bincount(ratings.annotator, minlength=len(ratings.annotators))
+    constant = _is_constant(ratings, skills[0])
+    swaps = counts if ratings.scale == "nominal" else None
+    table = give_verdicts(
+        ratings.annotators, given, skill, biases, constant, swaps, ratings.classes
+    )
+    are_several = np.count_nonzero(given) > 1
+    notes = _panel_notes(ratings, panel)
+    if has_retests(ratings):
+        notes.insert(0, _describe_retests(ratings))
+        retests, agreement["retest_alpha"] = measure_retests(ratings, seed)
+        table = table.join(retests if are_several else retests["retest_alpha"])
     return Audit(table, posterior, agreement, counts if are_several else None, notes)
 
 

@@ -22,6 +22,9 @@ BITS_PER_NAT = math.log2(math.e)
 UNDERFLOW = -600.0
 ROWS_AT_ONCE = 64
 
+# A decorator for statistics that may lack data, such as those of an idle rater, and are then NaN.
+may_be_undefined = np.errstate(divide="ignore", invalid="ignore")
+
 Value = TypeVar("Value")
 Axis = Literal["item", "rater", "item x class", "rater x class"]
 

@@ -18,7 +18,7 @@ from torch import Tensor
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.raters.base import cached, sparse_sum
 from torchcrowd.raters.dependence import sample_items
-from torchcrowd.raters.gaussian import GaussianRaters, estimate_raters
+from torchcrowd.raters.gaussian import GaussianRaters, estimate_raters, rating_spread
 
 # Raters with a larger share of their co-raters elsewhere are part of a larger panel. Half of a
 # random crowd has 1/2.
@@ -134,7 +134,7 @@ def _answers_differ(ratings: Ratings, group: np.ndarray) -> bool:
     if ratings.classes is None:
         centred = value - np.average(value, weights=count)
         between = (np.bincount(group, count * centred) ** 2 / sizes.clip(1e-9)).sum()
-        statistic = between / (np.average(centred**2, weights=count) or 1.0)
+        statistic = between / rating_spread(ratings)
     else:
         cells = sparse.coo_array((count, (group, value))).toarray()
         totals = cells.sum(0)

@@ -15,7 +15,7 @@ import pandas as pd
 from scipy.special import softmax
 
 from torchcrowd.data.ratings import Ratings
-from torchcrowd.raters.base import PRIOR_ACCURACY, even_confusion, vote_shares
+from torchcrowd.raters.base import PRIOR_ACCURACY, even_confusion, may_be_undefined, vote_shares
 from torchcrowd.raters.dependence import discount_retests, first_ratings
 
 MORE_RATINGS = 100
@@ -65,14 +65,14 @@ class LabelPosterior(ABC):
             is_unlabelled &= np.isnan(self.forecast.reshape(len(self.ratings), -1)[:, 0])
         return self._is_open * np.where(is_unlabelled, 1, self._fall_in_error(annotator).clip(0, 1))
 
+    @may_be_undefined
     def review(self) -> pd.DataFrame:
         """The table of review.csv.
 
         `doubt` is the posterior error, and `priority` the value of information, which sorts it.
         """
         totals = self.ratings.totals().numpy()
-        with np.errstate(divide="ignore", invalid="ignore"):  # an item without ratings gets NaN
-            label, disagreement = self._summary()
+        label, disagreement = self._summary()
         table = pd.DataFrame({"item": self.ratings.items, **label}).assign(
             ratings=totals if (totals % 1).any() else totals.astype(int),
             disagreement=disagreement,

@@ -109,8 +109,10 @@ def compare_systems(
             f"over {len(item):,} ratings. Choose a column with fewer, or split the table."
         )
 
-    group = item if grouping is None else grouping.factorize()[0][item]
-    unit = "items" if grouping is None else "groups"
+    unit, group, group_name = "items", item, None
+    if grouping is not None:
+        unit, group = "groups", grouping.factorize()[0][item]
+        group_name = str(grouping.name or "group")
     factors = {"raters": rater, unit: group}
     factors = {name: pd.factorize(level)[0] for name, level in factors.items() if np.ptp(level)}
     if not factors:
@@ -139,7 +141,6 @@ def compare_systems(
     pairs = pd.DataFrame({names.name: names[first], "other": names[second]})
     contrasts = _contrasts(fit.differences(first, second), pairs, classes)
     samples = {name: int(level.max()) + 1 for name, level in factors.items()}
-    group_name = None if grouping is None else str(grouping.name or "group")
     paired = int((pd.Series(system).groupby(group).nunique() > 1).sum())
     return Comparison(means.join(counts).reset_index(), contrasts, samples, group_name, paired)
 
@@ -149,11 +150,9 @@ def holm(p: np.ndarray) -> np.ndarray:
 
     NaN is no test.
     """
-    order = np.argsort(p)
+    order = p.argsort()
     remaining = np.isfinite(p).sum() - np.arange(len(p))
-    adjusted = np.empty_like(p)
-    adjusted[order] = np.maximum.accumulate(p[order] * remaining).clip(max=1)
-    return adjusted
+    return np.maximum.accumulate(p[order] * remaining).clip(max=1)[order.argsort()]
 
 
 def _of_items(what: str, values: Mapping | pd.Series, items: pd.Index) -> pd.Series:
