@@ -36,7 +36,8 @@ def measure_agreement(ratings: Ratings, *, seed: int = 0) -> dict[str, dict[str,
     item.
     """
     ratings = first_ratings(ratings.to("cpu"))
-    ratings = ratings[ratings.totals() >= 2]
+    if not (is_paired := ratings.totals() >= 2).all():  # copying outlasts the statistics
+        ratings = ratings[is_paired]
     has_classes, is_ordered = ratings.classes is not None, ratings.scale != "nominal"
     if (ratings.value == ratings.value[:1]).all():
         reason = "no item has two raters"
