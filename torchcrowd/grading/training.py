@@ -198,23 +198,10 @@ def train(
     }
 
     examples = replace(examples, groups=groups)
-    first = dataset.leaders
-    rated = replace(examples[first], traits=dataset.by_unit().traits)
-    answers = {trait: known[first] for trait, known in gold.items()}
-    consensus = {}
-    for trait, belief in blend.belief().items():
-        forecast = evaluations[trait].prediction if evaluations else None
-        consensus[trait] = _consensus(
-            blend,
-            belief.pooled(dataset.units),
-            rated,
-            trait,
-            forecast,
-            is_scored[first],
-            answers,
-            options,
-            seed,
-        )
+    consensus = {
+        trait: _consensus(blend, examples, trait, held_out, is_scored, gold, options, seed)
+        for trait in dataset.traits
+    }
     return Training(
         grader,
         evaluations,
@@ -382,10 +369,9 @@ def _add_intervals(
 
 def _consensus(
     blend: Blend,
-    belief: Prediction,
     examples: Examples,
     trait: str,
-    held_out: Prediction | None,
+    held_out: Predictions,
     is_scored: np.ndarray,
     gold: dict[str, np.ndarray],
     options: TrainOptions,
@@ -393,11 +379,12 @@ def _consensus(
 ) -> AuditedConsensus:
     ratings, anchors = examples.traits[trait], examples.anchors.get(trait)
     known = anchor_tensor(anchors, ratings)
+    belief = blend.belief()[trait]
     has_classes = ratings.classes is not None
     values = "probabilities" if has_classes else "expected"
     forecast = np.full_like(getattr(belief, values), np.nan)
     if held_out:
-        forecast[is_scored] = getattr(held_out, values)
+        forecast[is_scored] = getattr(held_out[trait], values)
 
     # The audit is that of `aggregate`, unless only the features can judge the raters.
     flags: dict[str, Any] = {"seed": seed, "higher_is_better": options.higher_is_better}
