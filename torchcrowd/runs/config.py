@@ -97,6 +97,9 @@ def read_request(path: Path) -> Request:
     # Before format 3, a saved config left the default encoder unnamed.
     is_unnamed = isinstance(values.get("encoder"), _Null) and "encoder" not in sweep
     means_former = version is None and is_unnamed
+    # It also spelt out the former default of --max_networks, whatever its model.
+    if values.get("max_networks") == "150" and "ensemble" not in str([values.get("model"), sweep]):
+        del values["max_networks"]
 
     def checked(flags: Flags) -> Flags:
         for name, harmless in RETIRED_FLAGS.items():
