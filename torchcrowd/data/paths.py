@@ -225,7 +225,8 @@ def first_lines(path: Path) -> list[str]:
 
 
 def _is_there(pattern: str) -> bool:
-    return os.path.exists(pattern) or any(glob.iglob(pattern, recursive=True))  # noqa: PTH110, PTH207
+    matches = glob.iglob(pattern, recursive=True)  # noqa: PTH207
+    return os.path.exists(pattern) or any(matches)  # noqa: PTH110
 
 
 def _is_visible(relative_path: str) -> bool:
