@@ -104,6 +104,8 @@ def test_the_run_says_what_was_used_and_how_well_it_does(run):
 
 def test_the_report_draws_misses_and_false_alarms(command, tmp_path):
     marks = record(tmp_path / "a.wav", 0).assign(label="<i>$")
+    brief = marks.index[::3]  # an untrained detector's events are far too long for these
+    marks.loc[brief, "end"] = marks.start[brief] + 0.005
     out = command("train", audio=saved(tmp_path, marks), detect=True, steps=1)
     page = (out / "report.html").read_text(encoding="utf-8")
     assert "Misses" in page and "<i>$" not in page and "parts of it are held out" in page
