@@ -245,7 +245,9 @@ class Table:
 
         text = self.stacked(columns)
         parsed = parse_numbers(text, self.options.decimal, self)
-        for cell, typo in text[np.isnan(parsed) & ~text.isin(blanks.tolist())].items():
+        typos = text[np.isnan(parsed) & ~text.isin(blanks.tolist())]
+        if len(typos):
+            cell, typo = next(typos.items())
             column, position = divmod(cell, len(self))
             raise InputError(
                 f"{self.place(position, columns[column])}: '{typo}' is not a finite number. "

@@ -64,9 +64,9 @@ def read_delimited(path: Path, options: TableOptions, header: Row | None) -> Tab
         columns = as_columns([*lines[skipped:], [""] * len(header)])
     rows = np.arange(len(columns[0]), dtype=np.int32) + skipped + 1
     for column in columns[len(header) :]:
-        for row in rows[_is_filled(column)]:
+        if len(long := rows[_is_filled(column)]):
             raise InputError(
-                f"{path}, row {row}: there are more cells than the header has. "
+                f"{path}, row {long[0]}: there are more cells than the header has. "
                 "Put double quotes around any value that contains the separator, "
                 "such as a decimal comma."
             )

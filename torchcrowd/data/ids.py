@@ -103,7 +103,8 @@ def _keys(ids: pd.Index, options: TableOptions, by_value: bool) -> pd.Index:
 
 
 def _refuse_collisions(ids: pd.Index, keys: pd.Index, source: object) -> None:
-    for key in keys[keys.duplicated()]:
+    if keys.has_duplicates:
+        key = keys[keys.duplicated()][0]
         raise InputError(
             f"{source}: the ids {listing(ids[keys == key])} all match {key}, and cannot be told "
             "apart. Spell them in full, as text, on both sides, or change any --id_pattern or "

@@ -75,7 +75,8 @@ def read_answers(
         values = np.array(list(map(positions.get, spellings.merged_keys(typed, values, options))))
     answers = np.where(missing, np.nan, values.astype(float))[codes]
     is_unknown = np.isnan(answers) & ~missing[codes]
-    for row in rows[(rows >= 0) & is_unknown[rows]]:
+    if len(unknown := rows[(rows >= 0) & is_unknown[rows]]):
+        row = unknown[0]
         raise InputError(
             f"{table.place(row, column)}: '{typed[codes[row]]}' is not {expected}. "
             "Correct it, or list all classes in --classes. Name it in --missing only if it means "

@@ -373,7 +373,9 @@ def _vote_counts(table: Table, column: str) -> np.ndarray:
         count = np.nan_to_num(table.numbers_or_nan(column))
     except InputError as error:
         raise InputError(f"{error} {choice}") from error
-    for row in np.flatnonzero((count < 0) | (count % 1 != 0) | (count > MAX_VOTES)).tolist():
+    is_wrong = (count < 0) | (count % 1 != 0) | (count > MAX_VOTES)
+    if is_wrong.any():
+        row = int(is_wrong.argmax())
         raise InputError(
             f"{table.place(row, column)}: {count[row]:g} is not a number of votes. "
             f"Counts are whole numbers from 0 to {MAX_VOTES:,}. {choice}"
