@@ -45,6 +45,14 @@ def run(config: PredictConfig, context: Context) -> Outcome:
     table = grader.extraction.measure(dataset, context)
     predictions = with_spans(grader.grade_table(table, dataset, context.warn), dataset)
     write_table(predictions, context.folder / "predictions.csv")
+    units = dataset.groups if dataset.units is None else dataset.units
+    if units is not None:
+        pooled = grader.grade_table(table, dataset, lambda _: None, explain=False, units=units)
+        write_table(pooled, context.folder / "groups.csv")
+        context.say(
+            "groups.csv has the mean prediction of each group's recordings. To keep a patient's "
+            'visits apart, name them in --unit, as in --unit "[patient,visit]".'
+        )
 
     results = {}
     if test_set is not None:

@@ -99,7 +99,7 @@ def _results(training: Training, trait: str, config: TrainConfig, context: Conte
 
     posterior: Any = audit.posterior
     if config.clip_seconds:  # a recording's clips share its ratings, so one counts
-        posterior = posterior[~recordings_of(training.dataset.items).duplicated()]
+        posterior = posterior[~recordings_of(training.dataset.by_unit().items).duplicated()]
     add_expected_gain(results, trait, posterior, config.seed, context)
     return results
 
@@ -158,7 +158,8 @@ def _add_explanation(results: TraitResults, training: Training, trait: str) -> N
         return
     explanation = training.explanations[trait]
     results.tables["importance.csv"] = table = explanation.table
-    results.tables["held_out.csv"]["drivers"] = explanation.drivers
+    if training.dataset.units is None:  # they are of single recordings
+        results.tables["held_out.csv"]["drivers"] = explanation.drivers
     results.metrics["importance"] = table.head(LISTED).set_index("feature").importance.to_dict()
     blocks += explanation_pictures(explanation, training.examples.traits[trait])
     blocks.append(
@@ -213,7 +214,8 @@ def _add_model(results: TraitResults, training: Training, trait: str) -> str:
 
 
 def _add_consensus(results: TraitResults, training: Training, trait: str) -> None:
-    ratings, consensus = training.examples.traits[trait], training.consensus[trait]
+    rated, consensus = training.dataset.by_unit(), training.consensus[trait]
+    ratings = rated.traits[trait]
     audit = consensus.audit
     results.tables |= {
         "consensus.csv": consensus.belief.to_frame(ratings.items, ratings.classes),
@@ -232,8 +234,8 @@ def _add_consensus(results: TraitResults, training: Training, trait: str) -> Non
         legend = "The consensus of ratings and features, against gold. Anchors are left out."
         table = Tabular(pd.DataFrame([formatted(scores)]))
         results.sections.append(Section("Consensus", [legend, table]))
-    clips = {clip.item: clip for clip in training.dataset.clips or []}
-    results.sections += rater_sections(audit, ratings, clips or None)
+    clips = dict(zip(rated.items, rated.clips, strict=True)) if rated.clips else None
+    results.sections += rater_sections(audit, ratings, clips)
 
 
 def _run_detector(config: TrainConfig, context: Context) -> Outcome:

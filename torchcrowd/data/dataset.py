@@ -1,9 +1,10 @@
 """Labels, recordings and features, joined by id and checked."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import compress, groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -39,7 +40,8 @@ class Dataset:
 
     `parts` has each item's value for the flags `folds` and `by`, where they name a column.
     `from_clusters` says that the labels name the clusters of `segment` or `discover`. `rated` has
-    the traits as they were read, before any item was cut or left out.
+    the traits as they were read, before any item was cut or left out. Items of the same one of the
+    `units` share their ratings, whose id that is.
     """
 
     items: pd.Index
@@ -52,6 +54,40 @@ class Dataset:
     parts: dict[str, np.ndarray] = field(default_factory=dict)
     from_clusters: bool = False
     rated: dict[str, Ratings] = field(default_factory=dict)
+    units: np.ndarray | None = None
+
+    def __getitem__(self, rows: Any) -> Self:
+        """Some items, by position or mask."""
+        rows = np.arange(len(self.items))[rows]
+        return replace(
+            self,
+            items=self.items[rows],
+            traits={trait: ratings[rows] for trait, ratings in self.traits.items()},
+            clips=self.clips and [self.clips[row] for row in rows],
+            infos=self.infos and [self.infos[row] for row in rows],
+            features=None if self.features is None else self.features.iloc[rows],
+            groups=None if self.groups is None else self.groups[rows],
+            parts={flag: values[rows] for flag, values in self.parts.items()},
+            units=None if self.units is None else self.units[rows],
+        )
+
+    def renamed(self, ids: Any) -> Self:
+        items = pd.Index(ids, dtype="str", name="item")
+        return replace(
+            self,
+            items=items,
+            traits={trait: replace(ratings, items=items) for trait, ratings in self.traits.items()},
+            features=None if self.features is None else self.features.set_axis(items),
+        )
+
+    @property
+    def leaders(self) -> np.ndarray:
+        """[items] bool: the first of each unit."""
+        return ~pd.Index(self.items if self.units is None else self.units).duplicated()
+
+    def by_unit(self) -> Self:
+        """One item of each unit, under the id that its ratings have."""
+        return self if self.units is None else self[self.leaders].renamed(pd.unique(self.units))
 
     @property
     def seconds(self) -> np.ndarray | None:
@@ -65,7 +101,9 @@ class Dataset:
     ) -> dict[str, np.ndarray]:
         """By trait, the known answers in a file, if one is given."""
         items = self.items
-        if options.clip_seconds is not None:  # a cut clip has its recording's answer
+        if self.units is not None:
+            items, options = pd.Index(self.units), options.of_units
+        elif options.clip_seconds is not None:  # a cut clip has its recording's answer
             items = recordings_of(items)
         return {
             trait: read_answers(path, replace(ratings, items=items), trait, options, say).numpy()
@@ -125,6 +163,10 @@ def load_dataset(
             columns = feature_columns(sheet, rated, parts, options, notes)
         features = read_features(sheet, columns, options, notes)
         offered["features"] = features.index
+    tables = [manifest.source if manifest else None, sheet]
+    units = _find_units(labels, offered, tables, manifest, options)
+    if labels and units is not None:
+        labels, units = _shared(labels, units, next(iter(offered)), options, notes)
     rows = _join(labels, offered, options, notes)
 
     sources = []  # any input may have a column of groups
@@ -135,9 +177,11 @@ def load_dataset(
         if manifest.source is not None:
             sources.append(Source([manifest.source], manifest.items[rows.recording], taken, rated))
     items = rows.index
-    joined = {trait: ratings.reindex(items) for trait, ratings in traits.items()}
+    joined = {}
     if labels is not None:
-        sources.append(Source(tables_of(rated), items, taken, rated))
+        joined = {trait: ratings.reindex(items) for trait, ratings in labels.traits.items()}
+        ids = items if units is None else pd.Index(units[items])
+        sources.append(Source(tables_of(rated), ids, taken, rated))
     if sheet is not None and features is not None:
         sources.append(Source([sheet], features.index[rows.features], [*taken, *features], rated))
         if labelled:
@@ -155,9 +199,12 @@ def load_dataset(
     dataset = Dataset(
         items, joined, clips, infos, features, groups, notes, values, from_clusters, traits
     )
+    if units is not None:
+        dataset = _with_units(dataset, units[items].to_numpy(object), origin)
+        origin = "the units" if dataset.groups is not groups else origin
     if options.clip_seconds is not None:
         dataset = _cut(dataset, options.clip_seconds, options)
-        origin = "recordings" if groups is None else origin
+        origin = "recordings" if groups is None and units is None else origin
     if labelled:
         for ratings in dataset.traits.values():
             refuse_one_class(ratings, options.labels_name or options.audio or options.features)
@@ -182,7 +229,7 @@ def _read_labels(
 ) -> Labels:
     """From --labels, or else from the label column of the manifest or the feature table."""
     if options.labels is not None:
-        return read_labels(options.labels, options, reserved, other_inputs=True, code=code)
+        return read_labels(options.labels, options.of_units, reserved, other_inputs=True, code=code)
     wanted = [options.label_column] if options.label_column else names.MANIFEST_LABEL
     wanted = options.traits or wanted
     for table in (manifest.source if manifest else None, sheet):
@@ -206,6 +253,60 @@ def _names_clusters(rated: RatingColumn) -> bool:
     clusters = clusters[is_labelled & clusters.str.fullmatch(r"(type|term)\d+")]
     agreeing = labels.groupby(clusters).value_counts().groupby(level=0).max().sum()
     return bool(agreeing > MIN_NAMED_BY_CLUSTER * is_labelled.sum())
+
+
+def _find_units(
+    labels: Labels | None,
+    offered: dict[str, pd.Index],
+    tables: list[Table | None],
+    manifest: Manifest | None,
+    options: DatasetOptions,
+) -> pd.Series | None:
+    """By id: what --unit names, or else the groups, if the ratings name them and no recording."""
+    ids, clips = next(iter(offered.values())), manifest.clips if manifest else None
+    sources = [Source([table], ids) for table in tables if table][:1]
+    if options.unit:
+        columns = [
+            find_parts(name, "unit", ids, sources, clips)[0] for name in as_texts(options.unit)
+        ]
+        return pd.Series(map("/".join, zip(*columns, strict=True)), ids)
+    if labels and not labels.items.isin(ids).any():
+        with suppress(InputError):  # the join says more clearly what is wrong
+            groups, _ = find_groups(options.group, ids, sources, clips, None)
+            if (
+                labels.items.isin(pd.Series(groups)).any()
+                and (match_ids(labels.items, ids, options) < 0).all()
+            ):
+                return pd.Series(groups, ids)
+    return None
+
+
+def _shared(
+    labels: Labels, units: pd.Series, kind: str, options: DatasetOptions, notes: list[str]
+) -> tuple[Labels, pd.Series]:
+    """Each recording with its unit's ratings, and the rated `units`, under the labels' ids."""
+    position, distinct = units.factorize()
+    found = _join(labels, {kind: distinct}, options, notes)[kind]
+    units = pd.Series(found.index, found).reindex(position).set_axis(units.index).dropna()
+    notes.append(f"{len(units):,} items share the ratings of {len(found):,} units.")
+    traits = {
+        trait: replace(ratings.reindex(pd.Index(units)), items=units.index)
+        for trait, ratings in labels.traits.items()
+    }
+    return replace(labels, traits=traits), units
+
+
+def _with_units(dataset: Dataset, units: np.ndarray, origin: str) -> Dataset:
+    """A unit is scored as one, so neither groups nor folds nor --by may part it."""
+    groups = units if dataset.groups is None or origin == "source files" else dataset.groups
+    for flag, values in ({"group": groups} | dataset.parts).items():
+        counts = pd.Series(values).groupby(units).nunique()
+        if dataset.traits and len(torn := counts.index[counts > 1]):
+            raise InputError(
+                f"--{flag} parts the recordings of {listing(torn, 5)}, which share their ratings. "
+                f"Choose a --{flag} that keeps them together."
+            )
+    return replace(dataset, groups=groups, units=units)
 
 
 def _join(
@@ -285,23 +386,13 @@ def _cut(dataset: Dataset, seconds: float, options: DatasetOptions) -> Dataset:
         clips += compress(file_clips, audible)
     if not clips:
         raise InputError(f"Every clip of {seconds:g} s is silent. Pass a longer --clip_seconds.")
-    items = pd.Index([clip.item for clip in clips], dtype="str", name="item")
     dataset.notes.append(
         f"{len(lengths):,} recordings were cut into {len(clips):,} clips of {seconds:g} s, "
         f"leaving out {len(cuts) - len(clips):,} silent ones."
     )
     groups = dataset.items.to_numpy(object) if dataset.groups is None else dataset.groups
-    return Dataset(
-        items,
-        {trait: replace(ratings[rows], items=items) for trait, ratings in dataset.traits.items()},
-        clips,
-        [dataset.infos[row] for row in rows],
-        None if dataset.features is None else dataset.features.iloc[rows].set_axis(items),
-        groups[rows],
-        dataset.notes,
-        {flag: values[rows] for flag, values in dataset.parts.items()},
-        dataset.from_clusters,
-        dataset.rated,
+    return replace(
+        dataset[rows].renamed([clip.item for clip in clips]), clips=clips, groups=groups[rows]
     )
 
 

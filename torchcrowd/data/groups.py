@@ -88,7 +88,7 @@ class Source:
         """Only --by takes blanks, which make a subset of their own."""
         pairs = self.values(column)
         table = self.holders(column)[0]
-        kind = {"group": "group", "folds": "fold", "by": "value"}[flag]
+        kind = {"folds": "fold", "by": "value"}.get(flag, flag)
         torn = pairs["item"][pairs["item"].duplicated()]
         if len(torn):
             values = pairs.value[pairs["item"] == torn.iloc[0]]
@@ -103,8 +103,8 @@ class Source:
         if flag == "by" or blank.empty:
             origin = f"the column {table.find([column])} of {table}"
             return parts.fillna("").to_numpy(object), origin
-        remedy = (
-            "pass --group none" if flag == "group" else "write train for the items that only train"
+        remedy = {"group": "pass --group none", "unit": "remove those rows"}.get(
+            flag, "write train for the items that only train"
         )
         for other in self.tables:  # such as the answers that a listening page saved
             added = blank[blank.isin(other.ids)]
@@ -158,7 +158,7 @@ def find_parts(
     unmatched = items[~parts.astype(bool)]
     if len(unmatched):
         columns = [name for source in sources for table in source.tables for name in table.columns]
-        other = {"group": ", or none", "folds": ", a number, or loo", "by": ""}[flag]
+        other = {"group": ", or none", "folds": ", a number, or loo"}.get(flag, "")
         raise InputError(
             f"--{flag} {choice} is not a column ({listing(dict.fromkeys(columns)) or 'none'}), and "
             f"as a regular expression it does not match the ids {listing(unmatched)}. Name a "

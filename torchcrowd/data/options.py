@@ -4,8 +4,9 @@ import json
 import re
 import shlex
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
 from torchcrowd.options import Needs, Options, option, values_of
 
@@ -14,6 +15,10 @@ Scale = Literal["nominal", "ordinal", "continuous", "pairs", "text"]
 OTHER_ANSWERS = {"pairs": "preferences", "text": "transcripts"}
 AnnotationFormat = Literal["textgrid", "elan", "audacity", "raven", "zerospeech"]
 RECORDING_FLAGS = "tier media rename skip_bad min_samples clip_seconds"
+UNIT_HELP = (
+    "What one grade is of, if several recordings share it: a column, several such as "
+    "[patient,visit], `folder`, or a regular expression on the id."
+)
 
 
 def as_texts(given: object) -> list[str]:
@@ -152,6 +157,7 @@ class DatasetOptions(LabelOptions, AudioOptions):
         "What never straddles a split: a column, `folder`, a regular expression on the id, or "
         "`none`.",
     )
+    unit: str | list[str] | None = option(None, UNIT_HELP)
     feature_columns: list[str] | None = option(
         None, "Use only these columns of --features; * is any text."
     )
@@ -164,6 +170,11 @@ class DatasetOptions(LabelOptions, AudioOptions):
     clip_seconds: float | None = option(
         None, "Cut each recording into clips of this length, which share its group."
     )
+
+    @property
+    def of_units(self) -> Self:
+        """For a table of answers, whose items may be named by the columns of --unit."""
+        return replace(self, item_column=self.item_column or self.unit)
 
     def unmet_needs(self) -> Needs:
         yield from super().unmet_needs()

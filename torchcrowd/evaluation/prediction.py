@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy.sparse import csr_array
 
 from torchcrowd.data.ratings import Ratings, Scale, class_levels
 from torchcrowd.data.sheets.layouts import ONLY_TRAIT
@@ -63,6 +64,14 @@ class Prediction:
 
     def __getitem__(self, rows: np.ndarray | slice) -> Prediction:
         return replace(self, **{name: values[rows] for name, values in self._arrays().items()})
+
+    def pooled(self, units: np.ndarray | None) -> Prediction:
+        """The mean over each of the `units` [items], in the order in which they appear."""
+        if units is None:
+            return self
+        position, _ = pd.factorize(units)
+        shares = csr_array((1 / np.bincount(position)[position], (position, range(len(units)))))
+        return replace(self, **{name: shares @ values for name, values in self._arrays().items()})
 
     def bounded(self, intervals: np.ndarray | None) -> Prediction:
         """With the `low` and `high` that the table of `fit_intervals` gives, if there is one."""

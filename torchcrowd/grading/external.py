@@ -48,10 +48,10 @@ class ExternalTest:
         parts = {"by": by} if by else {}
         traits = _scored_traits(grader, options)
         if gold and not options.labels:
-            labels = _gold_as_labels(gold, grader, traits, options)
+            labels = _gold_as_labels(gold, grader, traits, options.of_units)
             options = replace(options, skip_missing=True)  # as in `train`, gold may answer others
         else:
-            labels = _labels_on_scale(grader, traits, options, by)
+            labels = _labels_on_scale(grader, traits, options.of_units, by)
 
         def join(group: str | None) -> Dataset:
             grouped, columns = replace(options, group=group), grader.extraction.given

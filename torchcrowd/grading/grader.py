@@ -127,7 +127,7 @@ class Grader(nn.Module):
 
         `audio` is what `--audio` takes, a list of paths or `Clip`s, or waveforms sampled at `rate`.
         `features` is a file, a DataFrame, or an array [items, features]; for a model of a table
-        alone, it may come first.
+        alone, it may come first. With `unit`, the table is that of groups.csv.
         """
         with self._reading(audio, features, rate, flags) as dataset:
             predictions = self.grade(dataset)
@@ -213,6 +213,8 @@ class Grader(nn.Module):
 
     def grade(self, dataset: Dataset, warn: Say = warnings.warn) -> pd.DataFrame:
         table = self.extraction.measure(dataset, Runtime(device=self.device, warn=warn))
+        if dataset.units is not None:
+            return self.grade_table(table, dataset, warn, explain=False, units=dataset.units)
         return with_spans(self.grade_table(table, dataset, warn), dataset)
 
     def forecast(self, table: pd.DataFrame) -> Predictions:
@@ -229,8 +231,12 @@ class Grader(nn.Module):
         warn: Say,
         *,
         explain: bool = True,
+        units: np.ndarray | None = None,
     ) -> pd.DataFrame:
-        """`table` holds the features of `dataset`. `explain` adds the column `drivers`."""
+        """`table` holds the features of `dataset`. `explain` adds the column `drivers`.
+
+        With `units` [items], each of those has a row, with the mean of its items' predictions.
+        """
         seconds, levels = self.extraction.extent(dataset, device=self.device)
         reasons = self.familiarity.reasons(table, seconds, levels, self.blend.is_noisy(table))
         odd = dataset.items[reasons != ""]
@@ -240,11 +246,15 @@ class Grader(nn.Module):
                 f"({listing(odd, 5)}), so their predictions may mean little; the column "
                 "`unfamiliar` says in what. Record and cut them as the training data was."
             )
+        items, details = dataset.items, {"unfamiliar": reasons}
+        if units is not None:
+            by_unit = pd.Series(reasons).groupby(units, sort=False)
+            items = pd.Index(pd.unique(units))
+            details = {"unfamiliar": by_unit.max().array, "recordings": by_unit.size().array}
         frames = {}
         for trait, prediction in self.forecast(table).items():
             classes = None if self.classes[trait] is None else pd.Index(self.classes[trait])
-            frames[trait] = prediction.to_frame(dataset.items, classes)
-            frames[trait]["unfamiliar"] = reasons
+            frames[trait] = prediction.pooled(units).to_frame(items, classes).assign(**details)
         if explain:
             explainer = Explainer(self.blend, self.clusters)
             for trait, attributions in explainer.attributions(table).items():

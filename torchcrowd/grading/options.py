@@ -147,6 +147,8 @@ class TrainOptions(DatasetOptions, FeatureOptions, ModelOptions):
         yield from super().unmet_needs()
         if not self.can_denoise:
             yield "denoise", "--audio, without --select or --normalise_groups"
+        if not self.labels:
+            yield "unit", "--labels"
         if self.folds == 0:
             yield "by", "--folds other than 0"
         if self.scale == "nominal" and self.higher_is_better:  # stored configs spell out false

@@ -70,16 +70,21 @@ class Evaluation:
         gold: dict[str, np.ndarray],
         rows: np.ndarray,
     ) -> Self:
-        """The predictions are of these `rows` of the `dataset`. Any `gold` is the reference."""
-        ratings = dataset.traits[trait][rows]
+        """The predictions are of these `rows` of the `dataset`. Any `gold` is the reference.
+
+        Recordings that share their ratings are scored as one, by their mean prediction.
+        """
+        scored = dataset[rows]
+        rated = scored.by_unit()
+        ratings = rated.traits[trait]
         reference = Reference.of_raters(ratings)
         if trait in gold:
-            reference = Reference.of_gold(gold[trait][rows], ratings)
+            reference = Reference.of_gold(gold[trait][rows][scored.leaders], ratings)
         elif dataset.from_clusters:
             reference = replace(reference, name=CLUSTERS)
-        groups = take(dataset.groups, rows)
-        parts = {flag: values[rows] for flag, values in dataset.parts.items()}
-        return cls(prediction, baselines, ratings, reference, groups, parts)
+        prediction = prediction.pooled(scored.units)
+        baselines = {name: each.pooled(scored.units) for name, each in baselines.items()}
+        return cls(prediction, baselines, ratings, reference, rated.groups, rated.parts)
 
     @cached_property
     def jackknives(self) -> dict[str, Jackknife]:

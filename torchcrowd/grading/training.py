@@ -198,10 +198,23 @@ def train(
     }
 
     examples = replace(examples, groups=groups)
-    consensus = {
-        trait: _consensus(blend, examples, trait, held_out, is_scored, gold, options, seed)
-        for trait in dataset.traits
-    }
+    first = dataset.leaders
+    rated = replace(examples[first], traits=dataset.by_unit().traits)
+    answers = {trait: known[first] for trait, known in gold.items()}
+    consensus = {}
+    for trait, belief in blend.belief().items():
+        forecast = evaluations[trait].prediction if evaluations else None
+        consensus[trait] = _consensus(
+            blend,
+            belief.pooled(dataset.units),
+            rated,
+            trait,
+            forecast,
+            is_scored[first],
+            answers,
+            options,
+            seed,
+        )
     return Training(
         grader,
         evaluations,
@@ -369,9 +382,10 @@ def _add_intervals(
 
 def _consensus(
     blend: Blend,
+    belief: Prediction,
     examples: Examples,
     trait: str,
-    held_out: Predictions,
+    held_out: Prediction | None,
     is_scored: np.ndarray,
     gold: dict[str, np.ndarray],
     options: TrainOptions,
@@ -379,12 +393,11 @@ def _consensus(
 ) -> AuditedConsensus:
     ratings, anchors = examples.traits[trait], examples.anchors.get(trait)
     known = anchor_tensor(anchors, ratings)
-    belief = blend.belief()[trait]
     has_classes = ratings.classes is not None
     values = "probabilities" if has_classes else "expected"
     forecast = np.full_like(getattr(belief, values), np.nan)
     if held_out:
-        forecast[is_scored] = getattr(held_out[trait], values)
+        forecast[is_scored] = getattr(held_out, values)
 
     # The audit is that of `aggregate`, unless only the features can judge the raters.
     flags: dict[str, Any] = {"seed": seed, "higher_is_better": options.higher_is_better}

@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 
 from torchcrowd.data.options import (
     RECORDING_FLAGS,
+    UNIT_HELP,
     AudioOptions,
     DatasetOptions,
     ExportOptions,
@@ -180,6 +181,7 @@ class PredictConfig(EventOptions, ScaleOptions, LabelOptions):
     group: str | None = option(
         None, "The groups, as for `train`: for the scores, or for normalising within them."
     )
+    unit: str | list[str] | None = option(None, UNIT_HELP)
     skip_missing: bool = option(
         False, "Leave out items that lack a recording or features instead of stopping."
     )
@@ -212,7 +214,7 @@ class PredictConfig(EventOptions, ScaleOptions, LabelOptions):
             if not self.features:
                 yield "skip_missing", "--features or --labels"
         if self.detect:
-            yield "clip_seconds features labels", "--detect false"
+            yield "clip_seconds features labels unit", "--detect false"
         else:
             yield "time_scale reject threshold export add_to background", "--detect true"
 
