@@ -8,8 +8,9 @@ from sklearn.linear_model import Ridge
 from sklearn.model_selection import PredefinedSplit, cross_val_predict
 
 from torchcrowd.data.ratings import Ratings
+from torchcrowd.evaluation.folds import is_clear_gain
 from torchcrowd.grading.auto import Learner, Screen
-from torchcrowd.grading.blend import blend_or_best, is_clear_gain
+from torchcrowd.grading.blend import blend_or_best
 from torchcrowd.grading.options import ModelOptions
 from torchcrowd.models.predictors import held_out_errors
 from torchcrowd.models.preprocess import Examples

@@ -128,3 +128,10 @@ def _deal_groups(
         fold[group] = np.lexsort((filled.sum(1), filled @ need[group]))[0]
         filled[fold[group]] += held[group]
     return fold
+
+
+def is_clear_gain(gains: np.ndarray, groups: np.ndarray | None, margin: float = 1) -> bool:
+    """Whether the sum of `gains` [items] passes `margin` standard errors, taken over groups."""
+    if groups is not None:
+        gains = np.bincount(pd.factorize(groups, use_na_sentinel=False)[0], gains)
+    return len(gains) > 1 and gains.sum() > margin * gains.std(ddof=1) * np.sqrt(len(gains))

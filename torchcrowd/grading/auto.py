@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 import torch
-from sklearn.kernel_ridge import KernelRidge
 from torch import Tensor
 
 import torchcrowd
@@ -23,6 +22,7 @@ from torchcrowd.devices import CPU
 from torchcrowd.evaluation.folds import (
     group_count,
     inner_folds,
+    is_clear_gain,
     leaves_enough,
 )
 from torchcrowd.features.options import TIMING
@@ -32,9 +32,8 @@ from torchcrowd.grading.blend import (
     Component,
     blend_or_best,
     estimator_class,
-    is_clear_gain,
 )
-from torchcrowd.grading.denoising import GAMMA, Denoiser
+from torchcrowd.grading.denoising import GAMMA, Denoiser, learn_denoiser
 from torchcrowd.grading.options import GP_SEARCH_POINTS, ModelOptions
 from torchcrowd.models.predictors import best_ridge, squared_distances
 from torchcrowd.models.preprocess import (
@@ -42,8 +41,8 @@ from torchcrowd.models.preprocess import (
     Examples,
     Inputs,
     feature_name,
-    plain_target,
     principal_axes,
+    scaled_target,
 )
 from torchcrowd.parallel import Progress, counted, no_progress
 
@@ -71,8 +70,6 @@ PENALTIES = (0.1, 1.0)
 MAX_RANKED_CELLS = 3_000_000  # items x columns; beyond, ranks cost more than the fit
 # With fewer clips that pause, they are held sounds or calls, whose length the recordist chose.
 MIN_PAUSING_SHARE = 0.25
-AFFORDABLE = 0.04  # the R² that denoising may cost
-UNCOPIED = 250  # further clips, which show a denoiser what to leave alone
 
 
 class Choice(NamedTuple):
@@ -243,22 +240,10 @@ class _Fitting:
             elif options.select == "genetic":
                 self.selectors[trait] = self._select(inputs(table), trait)
                 inputs = inputs.keep(self.selectors[trait].get_support())
-            self.prepared[key] = inputs, self._denoiser(inputs)
+            copies, seed = self.learner.copies, self.learner.seed
+            denoiser = learn_denoiser(copies, self.examples, inputs, seed, options.denoise)
+            self.prepared[key] = inputs, denoiser
         return self.prepared[key]
-
-    def _denoiser(self, inputs: Inputs) -> Denoiser | None:
-        """From the copies of these examples alone, so that none is of a held-out item."""
-        learner, items = self.learner, self.examples.table.index
-        copies = learner.copies[learner.copies.index.isin(items)]
-        if copies.empty:
-            return None
-        others = np.random.default_rng(learner.seed).permutation(len(items))[:UNCOPIED]
-        clips = self.examples[np.union1d(items.get_indexer(copies.index), others)]
-        x, original = inputs(clips.table), clips.table.index.get_indexer(copies.index)
-        fold = inner_folds(clips.leading, INNER_FOLDS, clips.groups, learner.seed)
-        denoiser, denoised = Denoiser.fit(x, inputs(copies), original, fold)
-        is_active = learner.options.denoise or not _loses_skill(x, denoised, clips, fold)
-        return replace(denoiser, is_active=is_active)
 
     def _select(self, x: np.ndarray, trait: str) -> Any:
         learner, examples = self.learner, self.examples
@@ -344,29 +329,9 @@ class Screen:
         """`errors` of one trait, at its better penalty. An unrated item has none."""
         errors = kernel.new_zeros(len(kernel))
         rated = ratings.totals() > 0
-        target = _scaled_target(ratings)[rated]
+        target = scaled_target(ratings)[rated]
         errors[rated], _ = best_ridge(kernel[rated][:, rated], target, self.fold[rated], PENALTIES)
         return errors
-
-
-def _scaled_target(ratings: Ratings) -> Tensor:
-    """[items, outputs]: the plain vote or mean, centred, and of norm 1. An unrated item has 0."""
-    target = plain_target(ratings)
-    centred = (target - target.nanmean(0)).nan_to_num()
-    return (centred / (centred.norm() or 1)).float()
-
-
-def _loses_skill(x: np.ndarray, denoised: np.ndarray, clips: Examples, fold: np.ndarray) -> bool:
-    """Whether held-out clips are clearly graded worse once `denoised`, as when noise is rated."""
-    target = np.hstack([_scaled_target(ratings) for ratings in clips.traits.values()])
-    model = KernelRidge(PENALTIES[0], kernel="rbf", gamma=GAMMA / x.shape[1])
-    losses = np.zeros(len(x))
-    for number in set(fold):
-        held = fold == number
-        model.fit(x[~held], target[~held])
-        before, after = (model.predict(z[held]) - target[held] for z in (x, denoised))
-        losses[held] = (after**2 - before**2).sum(1)
-    return is_clear_gain(losses - AFFORDABLE / len(x), clips.groups)
 
 
 def _mean_squared_distances(examples: Examples, name: str, ranked: bool) -> Tensor:

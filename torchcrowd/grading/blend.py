@@ -12,6 +12,7 @@ from torch import Tensor
 
 import torchcrowd
 from torchcrowd.data.ratings import Ratings, class_levels
+from torchcrowd.evaluation.folds import is_clear_gain
 from torchcrowd.evaluation.prediction import Prediction
 from torchcrowd.grading.denoising import Denoiser
 from torchcrowd.models.preprocess import Combination, Examples, Inputs, as_float64, feature_name
@@ -269,13 +270,6 @@ def stacking_weights(log_likelihoods: np.ndarray, counts: np.ndarray) -> np.ndar
         np.divide(mixtures, 10),
         key=lambda weights: _mixed_log_likelihood(log_likelihoods, weights, counts).sum(),
     )
-
-
-def is_clear_gain(gains: np.ndarray, groups: np.ndarray | None, margin: float = 1) -> bool:
-    """Whether the sum of `gains` [items] passes `margin` standard errors, taken over groups."""
-    if groups is not None:
-        gains = np.bincount(pd.factorize(groups, use_na_sentinel=False)[0], gains)
-    return len(gains) > 1 and gains.sum() > margin * gains.std(ddof=1) * np.sqrt(len(gains))
 
 
 def _mixed_log_likelihood(

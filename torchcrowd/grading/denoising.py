@@ -11,22 +11,26 @@ from typing import Self
 import numpy as np
 import pandas as pd
 import torch
+from sklearn.kernel_ridge import KernelRidge
 from torch import Tensor
 
 from torchcrowd.data.audio import read_clips
 from torchcrowd.data.dataset import Dataset, load_dataset
 from torchcrowd.data.in_memory import audio_path
 from torchcrowd.data.options import DatasetOptions
-from torchcrowd.evaluation.folds import fold_rows
+from torchcrowd.evaluation.folds import fold_rows, inner_folds, is_clear_gain
 from torchcrowd.features.options import AUDIO_SETS
 from torchcrowd.grading.extraction import Extraction
 from torchcrowd.models.ood import QUANTILE
 from torchcrowd.models.predictors import held_out_errors, squared_distances
+from torchcrowd.models.preprocess import Examples, Inputs, scaled_target
 from torchcrowd.parallel import Runtime
 
 GAMMA = 0.25  # the kernel is exp(-GAMMA x the mean squared difference of two items' z-scores)
 PENALTY = 0.1
 GAIN = 1.25  # a regression takes out too little, since noise and a hoarse voice look alike
+AFFORDABLE = 0.04  # the R² that denoising may cost
+UNCOPIED = 250  # further clips, which show a denoiser what to leave alone
 
 # There are as many copies as hold `SAMPLES` in all, which is ten minutes at 16 kHz, within limits.
 SAMPLES = 10**7
@@ -75,6 +79,35 @@ class Denoiser:
         """[items, columns]: what a room seems to have added to the inputs `x`."""
         points, scale, weights = map(x.new_tensor, (self.points, self.scale, self.weights))
         return _kernel(x, points, scale) @ weights
+
+
+def learn_denoiser(
+    copies: pd.DataFrame, examples: Examples, inputs: Inputs, seed: int, always: bool | None
+) -> Denoiser | None:
+    """From the copies of these examples alone, so that none is of a held-out item."""
+    items = examples.table.index
+    copies = copies[copies.index.isin(items)]
+    if copies.empty:
+        return None
+    others = np.random.default_rng(seed).permutation(len(items))[:UNCOPIED]
+    clips = examples[np.union1d(items.get_indexer(copies.index), others)]
+    x, original = inputs(clips.table), clips.table.index.get_indexer(copies.index)
+    fold = inner_folds(clips.leading, 5, clips.groups, seed)
+    denoiser, denoised = Denoiser.fit(x, inputs(copies), original, fold)
+    return replace(denoiser, is_active=always or not _loses_skill(x, denoised, clips, fold))
+
+
+def _loses_skill(x: np.ndarray, denoised: np.ndarray, clips: Examples, fold: np.ndarray) -> bool:
+    """Whether held-out clips are clearly graded worse once `denoised`, as when noise is rated."""
+    target = np.hstack([scaled_target(ratings) for ratings in clips.traits.values()])
+    model = KernelRidge(PENALTY, kernel="rbf", gamma=GAMMA / x.shape[1])
+    losses = np.zeros(len(x))
+    for number in set(fold):
+        held = fold == number
+        model.fit(x[~held], target[~held])
+        before, after = (model.predict(z[held]) - target[held] for z in (x, denoised))
+        losses[held] = (after**2 - before**2).sum(1)
+    return is_clear_gain(losses - AFFORDABLE / len(x), clips.groups)
 
 
 def measure_copies(

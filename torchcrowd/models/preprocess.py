@@ -157,6 +157,13 @@ def plain_target(ratings: Ratings) -> Tensor:
     return ratings.mean()[:, None]
 
 
+def scaled_target(ratings: Ratings) -> Tensor:
+    """[items, outputs]: the plain vote or mean, centred, and of norm 1. An unrated item has 0."""
+    target = plain_target(ratings)
+    centred = (target - target.nanmean(0)).nan_to_num()
+    return (centred / (centred.norm() or 1)).float()
+
+
 def feature_name(sets: Combination, ranked: bool) -> str:
     return (RANKS if ranked else "") + " + ".join(sets)
 
