@@ -47,8 +47,10 @@ def test_a_pages_examples_run_and_its_links_lead_somewhere(page, study, tmp_path
     assert_links_lead_somewhere(page, text)
     monkeypatch.chdir(shutil.copytree(study, tmp_path / "data"))
     shutil.copytree(ROOT / "configs", "configs")
-    for language, block in re.findall(r"^```(\w*)\n(.*?)^```", text, re.M | re.S):
-        if language == "bash":
+    for language, file, block in re.findall(r"^```(\w*) ?(\S*)\n(.*?)^```", text, re.M | re.S):
+        if file:  # an input, as in ```csv marks.csv
+            Path(file).write_text(block, encoding="utf-8")
+        elif language == "bash":
             run_shell(block)
         elif language == "python" and block.startswith("# Without torchcrowd"):
             barred = ["torchcrowd", "gpytorch", "torchaudio"]
