@@ -83,8 +83,9 @@ class WarpOptions(Options):
 class SearchOptions(WarpOptions):
     top_k: int | None = option(
         None,
-        f"Hits to keep for each query. Default: {DEFAULT_TOP_K}, and one more for each further "
-        f"example; {DEFAULT_PER_GROUP} with --per; or all under --threshold.",
+        "Hits to keep for each query. Its examples count among them, until it has verdicts. "
+        f"Default: {DEFAULT_TOP_K}, and one more for each further example; {DEFAULT_PER_GROUP} "
+        "with --per; or all under --threshold.",
         within=(1, math.inf),
     )
     threshold: float | None = option(

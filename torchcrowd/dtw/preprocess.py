@@ -82,7 +82,8 @@ def prepare(
 
     `options` are `PreprocessOptions`. Everything is learnt from the recordings alone. A query that
     lies in one of them is cut from its track instead. `word_seconds` is the length of what is
-    sought: the median query's, or discovery's `min_seconds`.
+    sought: the median query's, or discovery's `min_seconds`. To search an encoder's frames, pass
+    `project=False`.
 
     Pauses are found by `log_energy`, an array [frames] for each track. With `mfcc`, it is each
     frame's first value, which is then freed of its recording's volume. `overwrite` reuses the

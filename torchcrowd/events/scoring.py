@@ -31,7 +31,9 @@ class Gold:
     """The marks that a manifest or annotation files put in `clips`.
 
     Each annotator is scored against on the clips that they checked. `marks` is a span table with
-    `annotator` and `label`, and `checked` has `item` and `annotator`.
+    `annotator` and `label`, and `checked` has `item` and `annotator`. A mark also applies to an
+    exact copy of its recording that has the same name. If its recording is gone, it applies to the
+    one clip of that name.
     """
 
     def __init__(

@@ -85,7 +85,9 @@ class EvolutionOptions(GeneticOptions):
     """One search: its algorithm, and how its networks are joined."""
 
     optimizer: Optimizer = option(
-        "nsga2", "Genetic algorithm of --select genetic and --model ensemble."
+        "nsga2",
+        "Genetic algorithm of --select genetic and --model ensemble. coevolution seeks accuracy "
+        "alone, and gives one subset or network; the others also seek a small size.",
     )
     fusion: Fusion = option("mean", "How --model ensemble joins its networks.")
 

@@ -241,7 +241,8 @@ class Corpus:
 def read_corpus(audio: Path | str, runtime: Runtime | None = None, **options: Any) -> Corpus:
     """List and check the recordings, or ready-made frames, in anything that --audio takes.
 
-    `options` are `CorpusSettings`. Nothing is decoded until the corpus is searched.
+    `options` are `CorpusSettings`. Nothing is decoded until the corpus is searched. `runtime` also
+    serves that search: `Runtime(say=print)` shows the command's notes.
     """
     settings, runtime = CorpusSettings(audio=Path(audio), **options), runtime or Runtime()
     refuse_unused(settings)

@@ -72,8 +72,9 @@ def search_corpus(
     """Find the `examples`, a span table, in a corpus from `read_corpus`.
 
     An example's query is its `label`, or else its `item`. `verdicts` are spans with their query as
-    `label`, and a `verdict` of yes, no or ?. The rest are the flags of `torchcrowd search`, with
-    `SearchOptions` as `options`.
+    `label`, and a `verdict` of yes, no or ?. To give a hit another label, give a no for its query
+    and a yes for that label. The rest are the flags of `torchcrowd search`, with `SearchOptions` as
+    `options`; --gold and --export belong to the command.
     """
     settings = SearchOptions(**options)
     if corpus.settings.encoder:

@@ -32,6 +32,7 @@ def segment(
 
     `audio` is what `--audio` takes, a list of paths or `Clip`s, or waveforms sampled at `rate`,
     which have no `path`. `names` is an earlier run, or a list with files that `listen` saved.
+    Unlike the command, this call does not take over that run's settings, such as its `band`.
     """
     paths = [names] if isinstance(names, str | Path) else names or []
     with audio_path(audio, rate) as path:

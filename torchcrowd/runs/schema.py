@@ -142,7 +142,9 @@ class EventOptions(ExportOptions, RunOptions):
         None, "A manifest or annotation files, used only to score the sounds by event F."
     )
     background: list[str] | None = option(
-        None, "Classes that --gold does not score. Default: `noise`, `background` and the like."
+        None,
+        "Classes that --gold does not score, in upper or lower case; [] for none. Default: "
+        "background, noise, other, silence, silent, sil and nocall.",
     )
 
     def unmet_needs(self) -> Needs:
@@ -155,7 +157,8 @@ class NameOptions(ExportOptions, RunOptions):
     names: Path | list[Path] | None = option(
         None,
         "An earlier run, and any files that `listen` saved for it. Its ids, names and outliers "
-        "carry over.",
+        "carry over. A new member takes its cluster's name if at least two of the known members, "
+        "and two thirds of them, have that name.",
     )
 
 
@@ -192,7 +195,9 @@ class PredictConfig(EventOptions, ScaleOptions, LabelOptions):
         False, "Find the sounds in whole recordings and grade each, into events.csv."
     )
     reject: bool = option(
-        True, "Move the sounds that are unlike every class from events.csv to rejected.csv."
+        True,
+        "Move the sounds that are unlike every class from events.csv to rejected.csv. A model of "
+        "release 0.1.0 moves only those whose features are unfamiliar.",
     )
     threshold: float | None = option(
         None,
