@@ -5,9 +5,14 @@ import atexit
 import gc
 import inspect
 import io
+import multiprocessing
 import os
 import re
+import signal
+import socket
 import sys
+import threading
+import time
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import Field, fields, is_dataclass
@@ -32,6 +37,9 @@ POSITIONAL = "run"  # the run folder of `predict RUN`
 HELP = {"-h", "--help"}
 # `-1e-3` and `-9,-99` are values, which argparse would take for flags.
 FLAG = re.compile(r"(?s)--?([A-Za-z][\w-]*)(?:=(.*))?")
+INTERRUPTED = "torchcrowd: interrupted. The same command resumes from its last checkpoint."
+SECONDS_TO_TIDY_UP = 1.0  # after Ctrl-C
+SHOW_CURSOR = "\x1b[?25h"  # a progress bar hides it
 
 
 def main(arguments: Sequence[object] | None = None) -> int:
@@ -55,7 +63,8 @@ def main(arguments: Sequence[object] | None = None) -> int:
     except OSError as error:
         status, message = 1, f"{error}. Earlier runs are intact; mend this and repeat the command."
     except KeyboardInterrupt:
-        status, message = 130, "interrupted. The same command resumes from its last checkpoint."
+        print(INTERRUPTED, file=sys.stderr)
+        return 130
     print(f"torchcrowd: {message}", file=sys.stderr)
     return status
 
@@ -74,6 +83,23 @@ def program() -> NoReturn:
     status = 1  # of an error that `main` does not expect
     atexit.register(lambda: os._exit(status))
     atexit.register(print, end="", flush=True)
+    # Python raises KeyboardInterrupt only in the main thread, and only between two calls. A thread
+    # that hears of the signal at once ends whatever still goes on. A run folder survives a kill.
+    signals, wakeup = socket.socketpair()
+    wakeup.setblocking(False)
+    signal.set_wakeup_fd(wakeup.fileno())
+
+    def stop_after_ctrl_c() -> None:
+        while signal.SIGINT not in signals.recv(1):
+            pass
+        time.sleep(SECONDS_TO_TIDY_UP)
+        for worker in multiprocessing.active_children():
+            worker.kill()
+        if status != 130:
+            os.write(2, f"{SHOW_CURSOR if os.isatty(2) else ''}\n{INTERRUPTED}\n".encode())
+        os._exit(130)
+
+    threading.Thread(target=stop_after_ctrl_c, daemon=True).start()
     status = main()
     sys.exit(status)
 
