@@ -1,5 +1,6 @@
 """How often the commands decode a recording."""
 
+import pickle
 from collections import Counter
 from dataclasses import replace
 
@@ -8,8 +9,11 @@ import pandas as pd
 import pytest
 
 from torchcrowd.data import audio
+from torchcrowd.data.dataset import load_dataset
 from torchcrowd.data.manifest import read_manifest
 from torchcrowd.data.options import AudioOptions
+from torchcrowd.grading.options import TrainOptions
+from torchcrowd.grading.training import train
 
 RATE = 16000
 
@@ -70,6 +74,23 @@ def test_samples_beyond_the_limit_are_decoded_again(manifest, decodes, monkeypat
     for _ in range(2):
         assert len(dict(audio.read_clips(clips))) == 16
     assert decodes == {"0.wav": 1, "1.wav": 2}
+
+
+def test_a_clip_goes_to_a_worker_without_the_samples_that_were_kept(manifest):
+    clips = audio.keeping_samples(read_manifest(manifest, AudioOptions()).clips)
+    waves = dict(audio.read_clips(clips))
+    sent = pickle.dumps(clips[3])
+    assert len(sent) < waves[3].nbytes
+    np.testing.assert_array_equal(audio.read_audio(pickle.loads(sent)), waves[3])
+
+
+def test_features_fingerprints_and_noisy_copies_share_one_decoding(manifest, decodes):
+    manifest.write_text("path,label\n0.wav,a\n1.wav,b\n2.wav,a\n3.wav,b\n")
+    options = TrainOptions(audio=manifest, sets=["mfcc"], model="lda", denoise=True, folds=0)
+    dataset = load_dataset(options, labelled=True)
+    decodes.clear()
+    train(options, dataset=dataset)
+    assert [decodes[f"{take}.wav"] for take in range(4)] == [1] * 4
 
 
 def test_evolve_decodes_each_recording_once(command, manifest, decodes):

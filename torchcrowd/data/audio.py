@@ -38,13 +38,17 @@ POLARITY_PROBES = 8
 POLARITY_SAMPLES = 2**16
 POLARITY_STRIDE = 7
 PREROLL_SECONDS = 0.2  # lossy codecs need some frames to settle after a seek
-MAX_KEPT_BYTES = 2**28
+MAX_KEPT_BYTES = 2**29
 
 
 class _KeptSamples(dict):
     """By path, channel, rate, and span in samples."""
 
     free_bytes = MAX_KEPT_BYTES
+
+    def __reduce__(self) -> tuple:
+        """A clip that is sent to a worker must not take every clip's samples along."""
+        return _KeptSamples, ()
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+import torch
 from scipy.fft import irfft, next_fast_len, rfft
 from scipy.ndimage import uniform_filter1d
 from scipy.sparse import coo_array
@@ -163,9 +164,9 @@ def _faded(samples: np.ndarray, rate: int) -> tuple[np.ndarray, float]:
     slopes = np.abs(samples[lag:] - samples[:-lag])
     if not slopes.any():
         return np.zeros(1), 0.0
-    elapsed = slopes.cumsum(dtype=float) / slopes.sum(dtype=float)
-    from_edge = np.minimum(elapsed, 1 - elapsed).astype(np.float32)
-    window = np.sin(np.pi / 2 * (from_edge / FADE).clip(1e-6, 1)) ** 2
+    running = torch.from_numpy(slopes).cumsum(0).numpy()  # unlike NumPy, torch adds in float64
+    from_edge = np.minimum(running, running[-1] - running) / (FADE * running[-1])
+    window = np.sin(np.pi / 2 * from_edge.clip(1e-6, 1)) ** 2
     faded = window * (samples[lag:] - np.average(samples[lag:], weights=window))
     return faded, np.count_nonzero(slopes > slopes.max() / 100) / rate
 

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from torchcrowd.data.audio import keeping_samples
 from torchcrowd.data.copies import fingerprints
 from torchcrowd.data.dataset import Dataset, load_dataset
 from torchcrowd.data.sheets.layouts import ONLY_TRAIT
@@ -134,11 +135,12 @@ def train(
     # Folds that cannot work need not wait for the features.
     split(dataset.groups, PLAIN_RUNTIME.say, PLAIN_RUNTIME.say)
 
-    # Copies in two groups are alike only until each group is normalised.
-    sounds = fingerprints(dataset)
     runtime = Runtime(device=device, executor=executor, progress=progress, warn=warn)
-    table = replace(extraction, normalise_groups=False).measure(dataset, runtime)
-    groups = group_copies(dataset, table, sounds, options, say)
+    decoded = replace(dataset, clips=dataset.clips and keeping_samples(dataset.clips))
+    # Copies in two groups are alike only until each group is normalised.
+    table = replace(extraction, normalise_groups=False).measure(decoded, runtime)
+    sounds = fingerprints(decoded)
+    groups = group_copies(decoded, table, sounds, options, say)
     fold = split(groups, say, warn)
     if options.normalise_groups:
         table = normalise_groups(table, dataset.groups)
@@ -161,7 +163,8 @@ def train(
     if options.can_denoise and (
         options.model == "auto" if options.denoise is None else options.denoise
     ):
-        learner = replace(learner, copies=measure_copies(extraction, dataset, table, runtime, seed))
+        learner = replace(learner, copies=measure_copies(extraction, decoded, table, runtime, seed))
+    del decoded  # the fits need its memory
     refitted = [] if reuses_fit else rows
     blend = learner.fit(examples, checkpoints, progress)
     clusters = find_clusters(blend, table, seed)
