@@ -58,7 +58,10 @@ class Ratings:
 
     @classmethod
     def read(cls, path: Paths, **options: Any) -> Ratings:
-        """Read a table in any layout, or merge several. The options are the label flags."""
+        """Read a table in any layout, or merge several. The options are the label flags.
+
+        Unlike `from_frame`, it makes all ids text, and leaves out the items that nobody rated.
+        """
         traits = ratings_by_trait(read_long_table(path, LabelOptions(**options)))
         # Arrow would keep the table's memory, which a large fit needs.
         pa.default_memory_pool().release_unused()

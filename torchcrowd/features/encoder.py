@@ -88,7 +88,8 @@ class EncoderFrames(FrameAnalysis):
     def layers(self) -> nn.ModuleList:
         """The transformer layers that are run, lowest first.
 
-        To train some: `layers[-2:].requires_grad_()`.
+        To train some: `layers[-2:].requires_grad_()`. Dropout stays off. A hook fires once for each
+        batch of clips; in Whisper it sees [frames, dims], with the clips end to end.
         """
         return self.encoder.layers
 

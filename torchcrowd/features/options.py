@@ -72,8 +72,9 @@ class FrameOptions(Options):
     )
     layer: int | list[int] | None = option(
         None,
-        "The encoder's layer, or a list of them; 0 is its input. Default: chosen for the model "
-        "and the command.",
+        "The encoder's layer, or a list of them; 0 is its input. Default: for Whisper, all "
+        "layers, or the last three in search and discover. For other models, the layer at a sixth "
+        "of the depth, or at half of it in search and discover.",
     )
     posteriorgram: bool = option(
         False, "Use a CTC encoder's output probabilities instead of a layer."
