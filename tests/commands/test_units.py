@@ -1,12 +1,15 @@
 """Ratings that several recordings share, and a prediction for each group."""
 
 import json
+import shutil
 
 import numpy as np
 import pandas as pd
 import pytest
 
 import torchcrowd
+from torchcrowd.data.dataset import load_dataset
+from torchcrowd.data.options import DatasetOptions
 
 FLAGS = {"scale": "continuous", "model": "gp", "folds": 3}
 
@@ -86,3 +89,47 @@ def test_nothing_may_part_a_unit(flag, clinic, command, save):
         "train", **inputs, unit="[patient,visit]", feature_columns="f", **FLAGS, refused=True
     )
     assert f"--{flag} parts the recordings of P" in error
+
+
+def test_a_patient_must_be_named_lest_their_visits_be_parted(clinic, command, save):
+    x, y = (frame.rename(columns={"patient": "mrn"}) for frame in clinic)
+    inputs = {"features": save("x", x), "labels": save("y", y), "feature_columns": "f", **FLAGS}
+    assert "--group" in command("train", **inputs, unit="[mrn,visit]", refused=True)
+
+
+def test_the_grades_of_two_sessions_are_not_pooled_as_retests(clinic, command, save):
+    x, y = (frame.rename(columns={"visit": "session"}) for frame in clinic)
+    y = y.rename(columns={"patient": "item"})
+    inputs = {"features": save("x", x), "labels": save("y", y), "feature_columns": "f", **FLAGS}
+    assert '--unit "[patient,session]"' in command("train", **inputs, refused=True)
+    run = command("train", **inputs, ignore_columns="session")
+    assert len(pd.read_csv(run / "consensus.csv")) == 20
+
+
+def test_a_numbered_visit_is_no_feature_anchors_hold_and_listen_refuses(clinic, command, save):
+    x, y = (frame.assign(visit=1 * (frame.visit == "after")) for frame in clinic)
+    run = command(
+        "train",
+        features=save("x", x.drop(columns="task")),
+        labels=save("y", y),
+        anchors=save("anchors", pd.DataFrame({"patient": ["P3"], "visit": 1, "label": 2.5})),
+        unit="[patient,visit]",
+        **FLAGS,
+    )
+    assert torchcrowd.load(run).columns == ["f"]
+    consensus = pd.read_csv(run / "consensus.csv", index_col="item")
+    assert consensus.expected["P3/1"] == pytest.approx(2.5, abs=0.01)
+    assert "share each rating" in command("listen", run, annotator="c", refused=True)
+
+
+def test_a_folder_is_named_as_it_is_seen_from_audio(study, tmp_path, save):
+    for k, path in enumerate(sorted((study / "audio").iterdir())[:8]):
+        folder = tmp_path / "clips" / f"P{k // 4}" / f"visit{k % 2}"
+        folder.mkdir(parents=True, exist_ok=True)
+        shutil.copy(path, folder)
+    visits = ["P0/visit0", "P0/visit1", "P1/visit0", "P1/visit1"]
+    labels = save("y", pd.DataFrame({"item": visits, "label": list("abba")}))
+    options = DatasetOptions(audio=tmp_path / "clips", labels=labels, unit="folder", group=r"P\d")
+    dataset = load_dataset(options, labelled=True)
+    assert list(dataset.units) == list(np.repeat(visits, 2))
+    assert dataset.traits["label"].votes().argmax(1).tolist() == [0, 0, 1, 1, 1, 1, 0, 0]

@@ -50,8 +50,8 @@ def run(config: PredictConfig, context: Context) -> Outcome:
         pooled = grader.grade_table(table, dataset, lambda _: None, explain=False, units=units)
         write_table(pooled, context.folder / "groups.csv")
         context.say(
-            "groups.csv has the mean prediction of each group's recordings. To keep a patient's "
-            'visits apart, name them in --unit, as in --unit "[patient,visit]".'
+            "groups.csv has the mean prediction of each --unit, or else of each group. To keep a "
+            'patient\'s visits apart, use --unit "[patient,visit]".'
         )
 
     results = {}

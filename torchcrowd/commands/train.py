@@ -56,7 +56,8 @@ def run(config: TrainConfig, context: Context) -> Outcome:
     if config.detect:
         return _run_detector(config, context)
     dataset = load_dataset(config, labelled=True, parts=config.parts, code=with_scores)
-    save_study(dataset.rated, config, context.folder)  # now, since it reads the user's files again
+    if dataset.units is None:  # a page plays single recordings
+        save_study(dataset.rated, config, context.folder)  # now: it reads the user's files again
     training = train(
         config,
         dataset=dataset,
@@ -124,6 +125,7 @@ def _method(training: Training, config: TrainConfig) -> dict[str, Any]:
         "winsorised": bool(robust),
         "screening": screening,
         "matched_marks": config.audio is not None and config.audio.name == MATCHED_FILE,
+        "units": training.dataset.units is not None,
         "preferences": PreferenceScores in map(type, training.dataset.rated.values()),
     }
 

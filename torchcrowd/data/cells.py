@@ -155,6 +155,7 @@ class Table:
             raise InputError(
                 f"{self}: no column is called {self.options.item_heading or 'item'}; the header "
                 f"reads {listing(self.columns)}. Name the column of ids with --item_column, or "
+                "with --unit if several recordings share each id, or "
                 "pass --layout by_rater if each row is a rater. If that row is data, add a header "
                 'row or, for ratings, pass one like --columns "[item,annotator,label]". Pairwise '
                 "preferences need the columns left, right and label, or winner and loser."

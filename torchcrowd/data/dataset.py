@@ -19,7 +19,14 @@ from torchcrowd.data.feature_table import (
     refuse_leaks,
     table_of_frame,
 )
-from torchcrowd.data.groups import Source, find_groups, find_parts, may_name_speakers, refuse_splits
+from torchcrowd.data.groups import (
+    Source,
+    find_groups,
+    find_parts,
+    may_name_speakers,
+    refuse_parted_units,
+    refuse_splits,
+)
 from torchcrowd.data.ids import match_ids, near_matches
 from torchcrowd.data.manifest import Manifest, read_manifest
 from torchcrowd.data.options import DatasetOptions, as_texts
@@ -148,8 +155,9 @@ def load_dataset(
     manifest = None if options.audio is None else read_manifest(options.audio, options)
     if manifest is not None and keep_samples:
         manifest = replace(manifest, clips=keeping_samples(manifest.clips))
+    listed = manifest.source if manifest else None
     if labelled:
-        labels = _read_labels(manifest, sheet, options, [options.group, *parts.values()], code)
+        labels = _read_labels(listed, sheet, options, [options.group, *parts.values()], code)
     rated, notes, traits = [], [], {}
     if labels is not None:
         rated, notes, traits = labels.columns, list(labels.notes), labels.traits
@@ -163,10 +171,10 @@ def load_dataset(
             columns = feature_columns(sheet, rated, parts, options, notes)
         features = read_features(sheet, columns, options, notes)
         offered["features"] = features.index
-    tables = [manifest.source if manifest else None, sheet]
-    units = _find_units(labels, offered, tables, manifest, options)
+    kind, ids = next(iter(offered.items()))
+    units = _find_units(labels, ids, listed or sheet, manifest and manifest.clips, options)
     if labels and units is not None:
-        labels, units = _shared(labels, units, next(iter(offered)), options, notes)
+        labels, units = _shared(labels, units, kind, options, notes)
     rows = _join(labels, offered, options, notes)
 
     sources = []  # any input may have a column of groups
@@ -174,14 +182,16 @@ def load_dataset(
     taken += filter(may_name_speakers, options.keep_features or [])
     if manifest is not None:
         rows, clips, infos = _with_usable_clips(rows, manifest, options, notes)
-        if manifest.source is not None:
-            sources.append(Source([manifest.source], manifest.items[rows.recording], taken, rated))
+        if listed:
+            sources.append(Source([listed], manifest.items[rows.recording], taken, rated))
     items = rows.index
+    of_items = None if units is None else units[items].to_numpy(object)
     joined = {}
     if labels is not None:
         joined = {trait: ratings.reindex(items) for trait, ratings in labels.traits.items()}
-        ids = items if units is None else pd.Index(units[items])
-        sources.append(Source(tables_of(rated), ids, taken, rated))
+        ids = items if units is None else pd.Index(of_items)
+        of_ratings = Source(tables_of(rated), ids, taken, rated)
+        sources.append(of_ratings)
     if sheet is not None and features is not None:
         sources.append(Source([sheet], features.index[rows.features], [*taken, *features], rated))
         if labelled:
@@ -194,17 +204,35 @@ def load_dataset(
         to_score = next(iter(joined.values()))
     groups, origin = find_groups(options.group, items, sources, clips, to_score)
     values = {flag: find_parts(parts[flag], flag, items, sources, clips)[0] for flag in parts}
+    if of_items is not None:
+        if groups is None or origin == "source files":
+            if labelled and options.group is None:
+                raise InputError(
+                    "No column says whose each --unit is, so one patient's visits could lie in "
+                    "different folds. Name the patient in --group, or pass --group none if each "
+                    "unit is of another patient."
+                )
+            groups, origin = of_items, "the units"
+        if labels:
+            refuse_parted_units(of_ratings, {"group": groups} | values, sources)
 
     from_clusters = any(map(_names_clusters, rated))
     dataset = Dataset(
-        items, joined, clips, infos, features, groups, notes, values, from_clusters, traits
+        items,
+        joined,
+        clips,
+        infos,
+        features,
+        groups,
+        notes,
+        values,
+        from_clusters,
+        traits,
+        of_items,
     )
-    if units is not None:
-        dataset = _with_units(dataset, units[items].to_numpy(object), origin)
-        origin = "the units" if dataset.groups is not groups else origin
     if options.clip_seconds is not None:
         dataset = _cut(dataset, options.clip_seconds, options)
-        origin = "recordings" if groups is None and units is None else origin
+        origin = "recordings" if groups is None else origin
     if labelled:
         for ratings in dataset.traits.values():
             refuse_one_class(ratings, options.labels_name or options.audio or options.features)
@@ -221,7 +249,7 @@ def load_dataset(
 
 
 def _read_labels(
-    manifest: Manifest | None,
+    manifest: Table | None,
     sheet: Table | None,
     options: DatasetOptions,
     reserved: Reserved,
@@ -232,7 +260,7 @@ def _read_labels(
         return read_labels(options.labels, options.of_units, reserved, other_inputs=True, code=code)
     wanted = [options.label_column] if options.label_column else names.MANIFEST_LABEL
     wanted = options.traits or wanted
-    for table in (manifest.source if manifest else None, sheet):
+    for table in manifest, sheet:
         if table and (column := table.find(wanted)):
             named = options if options.traits else replace(options, label_column=column)
             columns = find_rating_columns([table], table.path, named, reserved)
@@ -257,27 +285,25 @@ def _names_clusters(rated: RatingColumn) -> bool:
 
 def _find_units(
     labels: Labels | None,
-    offered: dict[str, pd.Index],
-    tables: list[Table | None],
-    manifest: Manifest | None,
+    ids: pd.Index,
+    table: Table | None,
+    clips: list[Clip] | None,
     options: DatasetOptions,
 ) -> pd.Series | None:
     """By id: what --unit names, or else the groups, if the ratings name them and no recording."""
-    ids, clips = next(iter(offered.values())), manifest.clips if manifest else None
-    sources = [Source([table], ids) for table in tables if table][:1]
+    sources = [Source([table], ids)] if table else []
     if options.unit:
         columns = [
             find_parts(name, "unit", ids, sources, clips)[0] for name in as_texts(options.unit)
         ]
-        return pd.Series(map("/".join, zip(*columns, strict=True)), ids)
-    if labels and not labels.items.isin(ids).any():
-        with suppress(InputError):  # the join says more clearly what is wrong
-            groups, _ = find_groups(options.group, ids, sources, clips, None)
-            if (
-                labels.items.isin(pd.Series(groups)).any()
-                and (match_ids(labels.items, ids, options) < 0).all()
-            ):
-                return pd.Series(groups, ids)
+        units = pd.Series(map("/".join, zip(*columns, strict=True)), ids)
+        root = options.audio or Path()  # a folder is named as it is seen from --audio
+        return units.str.removeprefix((root if root.is_dir() else root.parent).as_posix() + "/")
+    with suppress(InputError):  # the join says more clearly what is wrong
+        if labels and (match_ids(labels.items, ids, options) < 0).all():
+            units = pd.Series(find_groups(options.group, ids, sources, clips, None)[0], ids)
+            if units.isin(labels.items).any():
+                return units
     return None
 
 
@@ -285,28 +311,14 @@ def _shared(
     labels: Labels, units: pd.Series, kind: str, options: DatasetOptions, notes: list[str]
 ) -> tuple[Labels, pd.Series]:
     """Each recording with its unit's ratings, and the rated `units`, under the labels' ids."""
-    position, distinct = units.factorize()
-    found = _join(labels, {kind: distinct}, options, notes)[kind]
-    units = pd.Series(found.index, found).reindex(position).set_axis(units.index).dropna()
+    found = _join(labels, {kind: pd.Index(units.unique())}, options, notes)[kind]
+    units = units.map(pd.Series(found.index, units.unique()[found])).dropna()
     notes.append(f"{len(units):,} items share the ratings of {len(found):,} units.")
     traits = {
         trait: replace(ratings.reindex(pd.Index(units)), items=units.index)
         for trait, ratings in labels.traits.items()
     }
     return replace(labels, traits=traits), units
-
-
-def _with_units(dataset: Dataset, units: np.ndarray, origin: str) -> Dataset:
-    """A unit is scored as one, so neither groups nor folds nor --by may part it."""
-    groups = units if dataset.groups is None or origin == "source files" else dataset.groups
-    for flag, values in ({"group": groups} | dataset.parts).items():
-        counts = pd.Series(values).groupby(units).nunique()
-        if dataset.traits and len(torn := counts.index[counts > 1]):
-            raise InputError(
-                f"--{flag} parts the recordings of {listing(torn, 5)}, which share their ratings. "
-                f"Choose a --{flag} that keeps them together."
-            )
-    return replace(dataset, groups=groups, units=units)
 
 
 def _join(
@@ -331,8 +343,9 @@ def _join(
             others = len(items) - len(missing)
             if not (options.skip_missing and others):
                 skip = f", or pass --skip_missing true to go on with the other {others:,}"
+                unit = ", or pass --unit if several recordings share each id"
                 raise InputError(
-                    f"{fact}.{hint}\nAdd them, correct the ids{skip if others else ''}."
+                    f"{fact}.{hint}\nAdd them, correct the ids{skip if others else unit}."
                 )
             notes.append(f"{fact}, and are left out.{hint}")
         if len(unused):

@@ -9,7 +9,7 @@ import pandas as pd
 from torchcrowd.data import names
 from torchcrowd.data.cells import Table, parse_numbers
 from torchcrowd.data.groups import GROUPING, may_name_speakers
-from torchcrowd.data.options import DatasetOptions, LabelOptions, TableOptions
+from torchcrowd.data.options import DatasetOptions, LabelOptions, TableOptions, as_texts
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.data.sheets.layouts import RatingColumn
 from torchcrowd.data.sheets.spellings import (
@@ -63,7 +63,7 @@ def feature_columns(
     """
     folds, by = (table.find([parts.get(flag)]) for flag in ("folds", "by"))
     excluded = [*_NOT_FEATURES, folds, options.group, options.label_column, *options.item_columns]
-    excluded += (options.traits or []) + (options.ignore_columns or [])
+    excluded += as_texts(options.traits) + as_texts(options.ignore_columns) + as_texts(options.unit)
     try:
         table.numbers_or_nan(by)
     except InputError:

@@ -202,6 +202,36 @@ def refuse_splits(sources: list[Source], held_whole: list[str | None]) -> None:
                 )
 
 
+def refuse_parted_units(
+    ratings: Source, parts: dict[str, np.ndarray], sources: list[Source]
+) -> None:
+    """The ids of `ratings` are units. Each is scored as one, so no flag's `parts` may divide it.
+
+    Nor may a column that the ratings have too, such as the session: it may tell two grades apart.
+    """
+    units = ratings.ids
+
+    def parted(values: np.ndarray) -> str:
+        counts = pd.Series(values).groupby(units).nunique()
+        return listing(counts.index[counts > 1], 5)
+
+    for flag, values in parts.items():
+        if torn := parted(values):
+            raise InputError(
+                f"--{flag} parts the recordings of {torn}, which share their ratings. "
+                f"Choose a --{flag} that keeps them together."
+            )
+    for source in sources:
+        for column in names.among(source.spare_columns(), ratings.spare_columns()):
+            if source is not ratings and (torn := parted(source.parts(column, "by")[0])):
+                raise InputError(
+                    f"The recordings of {torn} would share their ratings, but differ in {column}, "
+                    f"which the ratings name too. If each {column} has its own grade, name it in "
+                    f'--unit, as in --unit "[patient,{column}]". If not, pass --ignore_columns '
+                    f"{column}."
+                )
+
+
 def _nests(inner: np.ndarray, outer: np.ndarray) -> bool:
     """Whether each of the `inner` groups lies whole in one of the `outer`."""
     return len(set(zip(inner, outer, strict=True))) == len(set(inner))

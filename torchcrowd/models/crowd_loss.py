@@ -40,7 +40,10 @@ class CrowdLoss(nn.Module):
 
     def __init__(self, ratings: Any, model: str = "auto", *, scale: Scale | None = None) -> None:
         super().__init__()
-        ratings = discount_retests(Ratings.coerce(ratings, scale=scale).with_scale(scale))
+        ratings = Ratings.coerce(ratings, scale=scale)
+        if not len(ratings.item):
+            raise InputError("There are no ratings to learn from. Check how they were sliced.")
+        ratings = discount_retests(ratings.with_scale(scale))
         self.items, self.classes = ratings.items, ratings.classes
         model, _ = resolve_model(model, ratings)
         if model == "glad":

@@ -157,6 +157,11 @@ def _train(config: TrainOptions, metrics: Metrics) -> Sentences:
     yield from _by_trait(metrics, _data)
     if metrics["matched_marks"]:
         yield "The items are events, into which the annotators' overlapping time marks are matched."
+    if metrics["units"]:
+        yield (
+            "Several recordings share each rating. The model learns from each, and is scored by "
+            "the mean of their predictions."
+        )
     if metrics["preferences"]:
         yield (
             "The labels are scores from paired comparisons (Bradley and Terry, 1952), which each "

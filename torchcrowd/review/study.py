@@ -85,6 +85,11 @@ def read_study(run: Path, audio: AudioOptions, device: str, say: Say) -> Study:
             f"{run} holds no ratings, and a page cannot ask for preferences, transcripts or time "
             "marks. Collect those in your own tool. To check marks, use --export."
         )
+    if metrics.get("units"):
+        raise InputError(
+            f"In {run}, several recordings share each rating, and a page plays one at a time. "
+            "Have the top of its review.csv rated in your own tool, and add that to --labels."
+        )
     if (run / MATCHED_FILE).exists():  # the items are the events that the marks were matched into
         config = replace(config, audio=run / MATCHED_FILE)
     path = run / STUDY_FILE
