@@ -84,3 +84,10 @@ def test_mismatched_batches_are_refused():
         loss(X[:2], Ratings.coerce([[1, 2], [2, 2]]))
     with pytest.raises(InputError, match="glad"):
         CrowdLoss([[0, 1]], "glad")
+
+
+@pytest.mark.parametrize("scale", ["continuous", "nominal"])
+def test_an_empty_slice_of_ratings_is_refused(scale):
+    ratings = Ratings.coerce(np.eye(3), scale=scale)
+    with pytest.raises(InputError, match="no ratings"):
+        CrowdLoss(ratings[:0])
