@@ -6,6 +6,14 @@ Say = Callable[[str], None]
 """Takes a note or a warning for the user."""
 
 
+class Finding(str):
+    """A note that is part of a run's result, and is shown with it."""
+
+
+class Detail(str):
+    """A note for the report, which the terminal shows only if the run fails."""
+
+
 class InputError(ValueError):
     """Something is wrong with the user's files or flags.
 

@@ -130,7 +130,7 @@ def test_the_summary_names_flagged_raters(sheet, aggregate, capsys):
         "stuck.csv", index=False
     )
     assert aggregate(labels="stuck.csv")["metrics"]["flagged"] == {"di": "uninformative"}
-    assert "1 of 4: di (uninformative)" in capsys.readouterr().out
+    assert "1 of 4 raters are flagged as unreliable: di (uninformative)." in capsys.readouterr().out
 
 
 def test_plain_labels_pass_through(aggregate):

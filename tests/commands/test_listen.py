@@ -32,7 +32,8 @@ def notes_of(run, kind="notes"):
 
 def go_on(run, saved, out):
     """Runs the command that `listen` printed."""
-    words = shlex.split(re.search("go on with: torchcrowd (.*)", notes_of(run))[1])
+    step = json.loads((run / "metrics.json").read_bytes())["next_step"]
+    words = shlex.split(step.partition("\n  torchcrowd ")[2])
     assert main([{"SAVED.csv": saved, "NEW_FOLDER": out}.get(word, word) for word in words]) == 0
     return out
 
@@ -71,7 +72,7 @@ def test_a_page_holds_the_queue_in_random_order_and_says_that_it_holds_recording
     )
     assert list(queue.reason[-3:]) != ["retest"] * 3
     assert form_of(run)["questions"][0]["options"] == [[grade, grade] for grade in "0123"]
-    assert "holds the recordings" in notes_of(run)
+    assert "holds the recordings" in (run / "report.html").read_text("utf-8")
     assert not re.search(
         "retest|unrated|priority|" + re.escape(str(study)), (run / "listen.html").read_text("utf-8")
     )

@@ -284,8 +284,7 @@ def test_graders_and_detectors_learn_from_raw_marks(study, command, tmp_path):
     pd.DataFrame({"item": events["item"][:2], "annotator": "eve", "label": "low"}).to_csv(
         "SAVED.csv", index=False
     )
-    advice = json.loads((page / "metrics.json").read_text())["notes"]
-    (step,) = (note.partition("torchcrowd ")[2] for note in advice if "go on with" in note)
+    step = json.loads((page / "metrics.json").read_text())["next_step"].partition("torchcrowd ")[2]
     assert main(shlex.split(step)) == 0
     assert "eve" in pd.read_csv("NEW_FOLDER/annotators.csv").annotator.array
     detector = command("train", audio="marks.csv", detect="true", steps=2, folds=0)

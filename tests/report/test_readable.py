@@ -221,8 +221,10 @@ def test_an_item_is_disputed_only_if_its_raters_differ():
 def test_train_opens_with_its_score_and_the_next_step(trained):
     rmse = rows_under("Result", (trained / "report.html").read_text("utf-8")).set_index("held out")
     text = opening(trained)
-    assert f"(RMSE) is {rmse.model['RMSE']}. That is clearly better" in text
-    assert text.endswith("run torchcrowd predict on this run's folder.")
+    plain = rmse["vote + logistic"]["RMSE"].split()[0]
+    assert f"(RMSE) is {rmse.model['RMSE']}, beside {plain} for a plain linear model." in text
+    assert "That is clearly better" in text
+    assert "torchcrowd predict $RUN --audio NEW_RECORDINGS" in text
 
 
 def test_each_trait_has_a_finding_and_a_useless_model_is_called_that(tmp_path):
@@ -233,8 +235,8 @@ def test_each_trait_has_a_finding_and_a_useless_model_is_called_that(tmp_path):
     files = {name: tmp_path / f"{name}.csv" for name in ("features", "labels")}
     run = torchcrowd.run("train", **files, traits=["luck", "sign"], model="lda", out=tmp_path / "r")
     assert re.fullmatch(
-        "luck: Tested .* is not clearly better .* sign: Tested .* is clearly better .* "
-        "luck: Before you rely on the model.*",
+        "luck: Tested .* is not clearly better .* before you rely on it. "
+        r"sign: Tested .* is clearly better .* predict \$RUN --features NEW_FEATURES.csv .*",
         opening(run),
     )
 
@@ -250,7 +252,7 @@ def test_other_commands_open_with_a_finding_and_the_next_step(
     one = study / "audio/voice000.wav"
     compared = opens("aggregate", **listening_test, by="system")
     assert re.match(r"By system, the mean is highest for a .* lowest for b .* p_holm", compared)
-    assert re.match(r"Of the 1 items.* predictions\.csv", opens("predict", run=trained, audio=one))
+    assert re.match(r"1 items were .* predictions\.csv", opens("predict", run=trained, audio=one))
     assert re.search(r"were measured .* features\.csv", opens("features", audio=one, sets=["mfcc"]))
     write_wav(tmp_path / "hiss.wav", np.random.default_rng(0).normal(0, 0.01, 16_000), 16_000)
     with pytest.warns(UserWarning, match="Nothing stands out"):

@@ -40,6 +40,10 @@ def form_of(run):
     return json.loads(re.search(r'id="form">(.*?)</script>', page)[1])
 
 
+def next_step(run):
+    return json.loads((run / "metrics.json").read_bytes())["next_step"].partition("\n")[2]
+
+
 def notes_of(run, kind="notes"):
     return "\n".join(json.loads((run / "metrics.json").read_bytes())[kind])
 
@@ -211,7 +215,7 @@ def test_answers_do_not_reach_other_recordings_of_the_same_names(
     again = command("segment", names=unnamed, audio=archive, **SEGMENT)
     assert set(read(again / "segments.csv").label) == set("ab")
     page = command("listen", segments, audio=archive)
-    assert len(form_of(page)["cards"]) == 2 and f"--audio {archive}" in notes_of(page)
+    assert len(form_of(page)["cards"]) == 2 and f"--audio {archive}" in next_step(page)
 
 
 def test_answers_reach_a_copy_under_other_names(answered, command, may, search):
@@ -317,7 +321,7 @@ def test_a_detectors_least_certain_events_are_asked_about(command, may, tmp_path
         [events[3:].nsmallest(2, "confidence"), events[:3].nlargest(2, "confidence")]
     )
     places = [sorted(rows.path + rows.start) for rows in (read(page / "queue.csv"), wanted)]
-    assert places[0] == places[1] and "--detect" in shlex.split(notes_of(page).split("with: ")[1])
+    assert places[0] == places[1] and "--detect" in shlex.split(next_step(page))
     assert "predict --detect" in command(
         "listen", command("predict", model, audio=marks), refused=True
     )
@@ -338,7 +342,7 @@ def test_verdicts_on_detections_go_back_to_train_and_are_not_asked_again(command
 
     page = page_of(model)
     saved = save(page, [*verdicts("yes", "no", "?"), {"verdict": "no", "label": "odd"}])
-    assert f"run {model / 'config.yaml'} --labels SAVED.csv" in notes_of(page)
+    assert f"run {model / 'config.yaml'} --labels SAVED.csv" in next_step(page)
     later = command("run", model / "config.yaml", labels=saved)
     assert "p_odd" in read(command("predict", later, **flags) / "recordings.csv")
     assert len(form_of(page_of(later))["cards"]) == 2

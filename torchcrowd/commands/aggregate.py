@@ -20,7 +20,7 @@ from torchcrowd.data.sheets.layouts import ONLY_TRAIT
 from torchcrowd.data.sheets.long_table import LongTable, read_long_table, tables_of
 from torchcrowd.data.spans import as_manifest, span_clips
 from torchcrowd.data.storage import load_bundle, save_bundle
-from torchcrowd.errors import InputError, listing
+from torchcrowd.errors import Finding, InputError, listing
 from torchcrowd.evaluation.metrics import (
     Reference,
     calibration_scores,
@@ -43,7 +43,7 @@ from torchcrowd.models.inputs import anchor_tensor
 from torchcrowd.options import changed_flags, subset
 from torchcrowd.raters.audit import FAULTS, AnswerAudit, Audit, describe_screening
 from torchcrowd.raters.systems import compare_systems
-from torchcrowd.report.page import Section, Tabular, TraitResults
+from torchcrowd.report.page import TraitResults
 from torchcrowd.report.raters import (
     LEADING_SCORES,
     answer_sections,
@@ -52,7 +52,6 @@ from torchcrowd.report.raters import (
     gold_section,
     marks_sections,
     rater_sections,
-    summary_table,
     systems_section,
 )
 from torchcrowd.review.study import add_expected_gain, save_study
@@ -61,6 +60,7 @@ from torchcrowd.runs.schema import AggregateConfig
 
 MODEL_FILE = "raters.safetensors"
 FORMAT = 3
+TITLE = "Consensus and rater audit"
 FITTING_FLAGS = ("model", "calibrate", "max_iter", "tol")
 # By name, since torchcrowd imports each on first use, and numba with it.
 AGGREGATORS = {"pairs": "BradleyTerry", "text": "WordVote"}
@@ -100,7 +100,7 @@ def run(config: AggregateConfig, context: Context) -> Outcome:
         for note in table.notes:
             context.say(note)
         results = {name: _of_answers(table, name, config, context) for name in table.traits}
-        return _outcome(results, context)
+        return write_traits(results, TITLE, context.folder)
     labels = labels_in(table, options)
     for note in labels.notes:
         context.say(note)
@@ -115,15 +115,7 @@ def run(config: AggregateConfig, context: Context) -> Outcome:
     for trait in traits:
         results[trait.name], states[trait.name] = _of_ratings(trait, design, config, context)
     save_bundle({"format": FORMAT, "traits": states}, context.folder / MODEL_FILE)
-    return _outcome(results, context)
-
-
-def _outcome(results: dict[str, TraitResults], context: Context) -> Outcome:
-    outcome = write_traits(results, "Consensus and rater audit", context.folder)
-    summary = summary_table(outcome.metrics.get("traits", {"value": outcome.metrics}))
-    sections = [Section("Result", [Tabular(summary)]), *outcome.sections]
-    shown = summary if outcome.summary is None else outcome.summary
-    return replace(outcome, summary=shown, sections=sections)
+    return write_traits(results, TITLE, context.folder)
 
 
 def _of_answers(
@@ -208,7 +200,7 @@ def _run_marks(
     if config.gold:
         headline |= fit.score(config.gold)
         scores = "event F is {event_f:.3f}, and {labelled_event_f:.3f} with the labels"
-        context.say(f"Against --gold, {scores.format(**headline)}.")
+        context.say(Finding(f"Against --gold, {scores.format(**headline)}."))
     metrics = {
         "scale": "nominal",
         "marks": len(fit.marks_),
@@ -216,9 +208,7 @@ def _run_marks(
         "agreement": audit.agreement,
         "instant_width": fit.width_ if (marks.start == marks.end).any() else None,
     }
-    results = TraitResults(
-        tables, metrics | headline, marks_sections(fit), audit.annotators, headline
-    )
+    results = TraitResults(tables, metrics | headline, marks_sections(fit), headline)
     return write_traits({ONLY_TRAIT: results}, "Consensus of time marks", context.folder)
 
 
@@ -326,7 +316,7 @@ def _of_ratings(
             _add_gold(results, *_score(belief, reference, ratings))
         else:
             context.warn("Nothing is scored: --gold answers no item that --anchors leaves open.")
-    add_expected_gain(results, trait.name, audit.posterior, config.seed, context)
+    add_expected_gain(results, audit.posterior, config.seed)
     if design:
         _add_comparison(results, audit, design, config, context)
     return results, model.export_state()
@@ -374,7 +364,7 @@ def _add_comparison(
     if screened_out:
         context.say(f"{name} leaves out the raters who fail the anchors: {listing(screened_out)}.")
         method += f" Those who fail are left out ({len(screened_out):,}: {listing(screened_out)})."
-    results.tables[name] = results.summary = comparison.means
+    results.tables[name] = comparison.means
     results.tables[name.replace("by_", "contrasts_", 1)] = comparison.contrasts
     results.metrics.update(method=method, paired_by=comparison.group, screened_out=screened_out)
     results.sections.insert(0, systems_section(comparison, method))

@@ -10,6 +10,7 @@ from torchcrowd.commands import train
 from torchcrowd.data.audio import write_wav
 from torchcrowd.data.tables import write_table
 from torchcrowd.data.voices import RATE, graded_vowel
+from torchcrowd.errors import Detail
 from torchcrowd.raters.simulate import simulate_ratings
 from torchcrowd.runs.context import Context, Outcome
 from torchcrowd.runs.schema import DemoConfig, TrainConfig
@@ -37,8 +38,13 @@ def run(config: DemoConfig, context: Context) -> Outcome:
         model="gp",
         seed=config.seed,
     )
-    at_home = replace(context, say=lambda note: context.say(note.replace(str(data), "data")))
-    return replace(train.run(training, at_home), title="Demo: a grader for synthetic voices")
+
+    def say(note: str) -> None:
+        """Nobody need check how files that were just generated are read."""
+        context.say(Detail(note.replace(str(data), "data")))
+
+    outcome = train.run(training, replace(context, say=say))
+    return replace(outcome, title="Demo: a grader for synthetic voices")
 
 
 def write_study(folder: Path, voices: int, seed: int) -> None:

@@ -1,7 +1,5 @@
 """`torchcrowd discover`: which words recur?"""
 
-import pandas as pd
-
 from torchcrowd.data.annotations.writing import Exporter, labelled_manifest
 from torchcrowd.data.tables import write_table
 from torchcrowd.dtw.options import DiscoveryOptions
@@ -38,6 +36,5 @@ def run(config: DiscoverConfig, context: Context) -> Outcome:
         title=f"{len(results.summary):,} terms from {len(results.pairs):,} pairs",
         metrics=results.figures | results.details,
         sections=term_sections(results),
-        summary=pd.DataFrame([results.figures]),
         headline=results.figures,
     )

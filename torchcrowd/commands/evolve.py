@@ -10,7 +10,7 @@ from torchcrowd.data.copies import fingerprints, groups_with_copies, same_sounds
 from torchcrowd.data.dataset import Dataset, load_dataset
 from torchcrowd.data.options import DatasetOptions
 from torchcrowd.data.tables import write_table
-from torchcrowd.errors import InputError, listing
+from torchcrowd.errors import Detail, InputError, listing
 from torchcrowd.evolve.formulas.fitness import TEAM
 from torchcrowd.evolve.formulas.protocol import (
     CallSplit,
@@ -32,7 +32,6 @@ from torchcrowd.grading.options import ModelOptions
 from torchcrowd.options import subset
 from torchcrowd.report.formulas import (
     MODELS,
-    comparison_table,
     example_section,
     formula_section,
     score_sections,
@@ -85,8 +84,10 @@ def run(config: EvolveConfig, context: Context) -> Outcome:
         per_class = config.train_share * split.distinct.sum() / len(set(labels[held_out]))
         if per_class < FEW_TRAINING_CALLS:
             context.say(
-                f"The paper's trees get only about {max(1, round(per_class))} of each call type, "
-                "so they score low."
+                Detail(
+                    f"The paper's trees get only about {max(1, round(per_class))} of each call "
+                    "type, so they score low."
+                )
             )
     return Outcome(
         title=f"{len(formulas)} formulas for {len(classes)} call types",
@@ -97,7 +98,6 @@ def run(config: EvolveConfig, context: Context) -> Outcome:
             formula_section(described, values, split),
             *score_sections(scores, classes, config.train_share),
         ],
-        summary=comparison_table(models) if models else described[["name", "formula", "meaning"]],
         headline={f"macro-F, {name}": score.macro_f.mean() for name, score in scores.items()},
     )
 
@@ -131,10 +131,6 @@ def _search(
     dataset: Dataset, held_out: np.ndarray, config: EvolveConfig, context: Context
 ) -> FormulaEvolver:
     searched = np.flatnonzero(~held_out)
-    context.say(
-        f"The search gets {len(searched):,} calls; {held_out.sum():,} are kept out to score its "
-        "formulas."
-    )
     evolver = FormulaEvolver(
         **asdict(subset(config, FormulaSearchOptions)),
         rate=config.rate,
@@ -147,7 +143,12 @@ def _search(
     groups = None if dataset.groups is None else dataset.groups[searched]
     evolver.fit(clips, ratings[searched], groups, progress=context.progress)
 
-    context.say(f"{evolver.evaluations_:,} formulas were tried, at {evolver.formulas_.rate} Hz.")
+    context.say(
+        Detail(
+            f"{evolver.evaluations_:,} formulas were tried on {len(searched):,} calls, at "
+            f"{evolver.formulas_.rate} Hz. The other {held_out.sum():,} calls were kept out."
+        )
+    )
     if evolver.cut_short_ == "work_budget":
         context.say(
             f"The search was shortened to fit --work_budget {config.work_budget:g}. For a fuller "

@@ -9,7 +9,7 @@ from torchcrowd.data.dataset import load_dataset
 from torchcrowd.data.options import DatasetOptions
 from torchcrowd.data.spans import BOX_COLUMNS, as_manifest, span_table
 from torchcrowd.data.tables import write_table
-from torchcrowd.errors import InputError, listing
+from torchcrowd.errors import Finding, InputError, listing
 from torchcrowd.features.extract import assemble_features
 from torchcrowd.features.formulas.formula_set import FormulaSet
 from torchcrowd.features.options import AUDIO_SETS, FeatureOptions
@@ -64,18 +64,20 @@ def run(config: FeaturesConfig, context: Context) -> Outcome:
     gaps = table.drop(columns=always_blank).isna()
     if len(incomplete := table.index[gaps.any(axis=1)]):
         context.say(
-            f"{len(incomplete):,} clips have undefined values, left blank "
-            f"({listing(incomplete, 5)})."
+            Finding(
+                f"{len(incomplete):,} clips have undefined values, left blank "
+                f"({listing(incomplete, 5)})."
+            )
         )
 
     statistics = _statistics(table, sets)
     by_set = statistics.missing.groupby("set", sort=False).agg(features="size", missing="sum")
     summary = by_set.reset_index()
-    finding = (
-        f"{table.shape[1]:,} features were measured on each of {len(table):,} clips. "
-        f"{len(incomplete):,} clips have undefined values."
+    finding = f"{table.shape[1]:,} features were measured on each of {len(table):,} clips."
+    advice = (
+        "Analyse features.csv, or learn from it:\n"
+        "  torchcrowd train --features $RUN/features.csv --labels LABELS.csv"
     )
-    advice = "Analyse features.csv, or pass it to `torchcrowd train` as `--features`."
     sections = [Section("Sets", [Tabular(summary)], finding, advice)]
     if len(incomplete):
         sections.append(Section("Most undefined values", [_incomplete_clips(gaps, clips)]))
@@ -87,7 +89,6 @@ def run(config: FeaturesConfig, context: Context) -> Outcome:
         title=f"Features of {len(table):,} clips",
         metrics={**counts, **recorded},
         sections=sections,
-        summary=summary,
         headline=counts,
     )
 

@@ -7,7 +7,7 @@ import pandas as pd
 from torchcrowd.data.tables import write_table
 from torchcrowd.errors import InputError, listing
 from torchcrowd.report.listening import prepare_sounds, write_form
-from torchcrowd.report.page import Preformatted, Section, Tabular
+from torchcrowd.report.page import Section, Tabular
 from torchcrowd.review.forms import make_form
 from torchcrowd.runs.context import Context, Outcome
 from torchcrowd.runs.schema import ListenConfig
@@ -38,26 +38,25 @@ def run(config: ListenConfig, context: Context) -> Outcome:
     write_table(queue, context.folder / "queue.csv")
 
     minutes, megabytes = sum(sound.seconds for sound in sounds.values()) / 60, size / 1e6
-    context.say(
-        f"listen.html holds the recordings themselves ({len(sounds):,} sounds, {minutes:,.1f} "
-        f"minutes, {megabytes:,.1f} MB): send it only to those who may hear them. It needs no "
-        "other file."
-    )
     if size > MAX_MAILED_BYTES:
         context.warn(
             "listen.html is too large for most e-mail. Share it in another way, or lower --count."
         )
     command = shlex.join(["torchcrowd", *map(str, form.next_step)])
-    context.say(f"With the file that it saves as SAVED.csv, go on with: {command}")
-    finding = f"listen.html holds {len(queue):,} items, and {minutes:,.1f} minutes of sound."
-    advice = "Open or send listen.html, and run the command below with the file that it saves."
+    finding = (
+        f"listen.html holds {len(queue):,} items, with {minutes:,.1f} minutes of sound "
+        f"({megabytes:,.1f} MB), and needs no other file. It holds the recordings themselves, so "
+        "send it only to those who may hear them."
+    )
+    advice = (
+        "Open or send $RUN/listen.html. With the file that it saves as SAVED.csv, "
+        f"go on with:\n  {command}"
+    )
+    legend = "In the page's order. Keep this from the raters."
     figures = {"items": len(queue), "minutes": minutes, "megabytes": megabytes}
     return Outcome(
         title=f"{len(queue):,} to listen to, in listen.html",
         metrics=figures,
-        sections=[
-            Section("Next", [Preformatted(command)], finding=finding, advice=advice),
-            Section("Queue", ["In the page's order. Keep this from the raters.", Tabular(queue)]),
-        ],
+        sections=[Section("Queue", [legend, Tabular(queue)], finding, advice)],
         headline=figures,
     )

@@ -82,10 +82,10 @@ def run(config: PredictConfig, context: Context) -> Outcome:
     if dataset.clips is not None:
         to_check["listen"] = to_check["item"].map({clip.item: clip for clip in dataset.clips})
     finding = (
-        f"Of the {counts['items']:,} items graded, {counts['unfamiliar']:,} are unlike the "
-        "training data. Such grades are not to be trusted."
+        f"{counts['items']:,} items were graded. {counts['unfamiliar']:,} are marked as unlike the "
+        "training data, and such grades are not to be trusted."
     )
-    advice = "Check the items under “Worth checking”, and take the grades from predictions.csv."
+    advice = "Take the grades from predictions.csv. The report lists those that are worth checking."
     legend = "Unfamiliar items first, then the least certain."
     return Outcome(
         title=f"Predictions for {len(table):,} items",
@@ -95,7 +95,6 @@ def run(config: PredictConfig, context: Context) -> Outcome:
             Section("Summary", [Tabular(summary)], finding, advice),
             Section("Worth checking", [legend, Tabular(to_check)]),
         ],
-        summary=outcome.summary if results else summary,
         headline=counts | outcome.headline,
     )
 

@@ -6,7 +6,7 @@ from torchcrowd.data.sheets.answers import YES
 from torchcrowd.data.spans import BOX_COLUMNS, as_manifest
 from torchcrowd.data.tables import write_table
 from torchcrowd.dtw.options import SearchOptions
-from torchcrowd.errors import InputError
+from torchcrowd.errors import Finding, InputError
 from torchcrowd.events.scoring import Gold
 from torchcrowd.options import subset
 from torchcrowd.report.terms import hit_sections, labelled_section
@@ -70,8 +70,10 @@ def run(config: SearchConfig, context: Context) -> Outcome:
         write_table(as_manifest(events[EVENT_COLUMNS]), context.folder / "events.csv")
         known = sum(events.own | (events.verdict == YES))
         context.say(
-            f"events.csv has {len(events):,} sounds: {known:,} that were marked or confirmed, and "
-            f"{len(events) - known:,} that nobody has checked."
+            Finding(
+                f"events.csv has {len(events):,} sounds: {known:,} that were marked or "
+                f"confirmed, and {len(events) - known:,} that nobody has checked."
+            )
         )
         scores = {"events": figures["events"]}
         if gold:
@@ -83,6 +85,5 @@ def run(config: SearchConfig, context: Context) -> Outcome:
         title=title,
         metrics=figures | details,
         sections=sections,
-        summary=summary,
         headline=figures,
     )

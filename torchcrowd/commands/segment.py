@@ -51,7 +51,6 @@ def run(config: SegmentConfig, context: Context) -> Outcome:
         title=f"{len(sounds):,} sounds in {len(dataset.items):,} recordings",
         metrics=headline | {"recordings": len(dataset.items), "time_scale": time_scale},
         sections=pages.repertoire_sections(sounds),
-        summary=pages.label_table(sounds) if len(sounds) else None,
         headline=headline,
     )
 
@@ -91,12 +90,7 @@ def run_detection(model: "Grader | Detector", config: PredictConfig, context: Co
     scales = list(detections.scales.values())
     labelled = scales in (["nominal"], ["ordinal"])  # a mark has one label, and it is a class
     scores = gold.score(sounds, labelled=labelled) if gold else {}
-    if len(rejected):
-        context.say(f"{len(rejected):,} sounds match no class well enough: see rejected.csv.")
     headline = {"sounds": len(sounds), "rejected": len(rejected)} | scores
-    summary = recordings.head(20)
-    if set(scales) == {"nominal"}:
-        summary = pages.label_table(detections.events)
     sections = pages.detection_sections(sounds, rejected, recordings)
     counted = sounds.assign(label="sounds") if "continuous" in scales else sounds
     sections[1:1] = _survey(with_times(counted), scanned, by, context)
@@ -104,7 +98,6 @@ def run_detection(model: "Grader | Detector", config: PredictConfig, context: Co
         title=f"{len(sounds):,} sounds in {len(dataset.items):,} recordings",
         metrics=headline | metrics,
         sections=sections,
-        summary=summary if len(sounds) else None,
         headline=headline,
     )
 

@@ -43,9 +43,9 @@ from torchcrowd.runs.schema import TrainConfig
 
 LISTED = 10  # clusters in metrics.json
 DENOISING = {
-    True: " It discounts a room's noise, echo and rumble.",
+    True: "discounts a room's noise, echo and rumble.",
     False: (
-        " It marks noisy recordings, but does not discount the noise: that lowers the held-out "
+        "marks noisy recordings, but does not discount the noise: that lowers the held-out "
         "score, as when noise is what is rated. To discount it anyway, pass --denoise true."
     ),
 }
@@ -92,16 +92,21 @@ def _results(training: Training, trait: str, config: TrainConfig, context: Conte
         design = _describe_folds(evaluation, config.parts.get("folds"), training.reused_fit)
         results = score_results(evaluation, trait, "held out", design, config.by, context)
         _add_explanation(results, training, trait)
-    description = _add_model(results, training, trait)
+    _add_model(results, training, trait, config)
+    if results.metrics.get("denoises") is False:
+        context.say(of_trait(trait, f"The model {DENOISING[False]}"))
     audit = training.consensus[trait].audit
-    for note in [description, *audit.notes]:
+    for note in audit.notes:
         context.say(of_trait(trait, note))
+    leading = len(results.sections)
     _add_consensus(results, training, trait)
 
     posterior: Any = audit.posterior
     if config.clip_seconds:  # a recording's clips share its ratings, so one counts
         posterior = posterior[~recordings_of(training.dataset.by_unit().items).duplicated()]
-    add_expected_gain(results, trait, posterior, config.seed, context)
+    add_expected_gain(results, posterior, config.seed)
+    # The result is the model's score, so what is found of the ratings stays in their sections.
+    results.sections[leading:] = [replace(part, finding="") for part in results.sections[leading:]]
     return results
 
 
@@ -171,8 +176,7 @@ def _add_explanation(results: TraitResults, training: Training, trait: str) -> N
     )
 
 
-def _add_model(results: TraitResults, training: Training, trait: str) -> str:
-    """Gives the sentence that describes it."""
+def _add_model(results: TraitResults, training: Training, trait: str, config: TrainConfig) -> None:
     blend = training.grader.blend
     components = blend.components_of(trait)
     weights = {f"{part.model} on {part.features}": weight for part, weight in components}
@@ -182,10 +186,15 @@ def _add_model(results: TraitResults, training: Training, trait: str) -> str:
     main, _ = components[0]
     if main.denoiser:
         results.metrics["denoises"] = main.denoiser.is_active
-        description += DENOISING[main.denoiser.is_active]
+        description += f" It {DENOISING[main.denoiser.is_active]}"
     blocks: list[Block] = [description]
-    advice = "To grade new recordings, run `torchcrowd predict` on this run's folder."
-    results.sections.append(Section("Model", blocks, description, advice))
+    advice = "Grade new items with this model:\n  torchcrowd predict $RUN"
+    if training.dataset.clips:
+        advice += " --audio NEW_RECORDINGS"
+    if config.features:
+        advice += " --features NEW_FEATURES.csv"
+    finding = "" if results.sections else f"{description} It has no held-out score."
+    results.sections.append(Section("Model", blocks, finding, advice))
     results.metrics |= {"model": weights, "estimators": [main.model]}
     if blend.leaderboard is not None:
         leaderboard = blend.leaderboard[blend.leaderboard.trait == trait].drop(columns="trait")
@@ -212,7 +221,6 @@ def _add_model(results: TraitResults, training: Training, trait: str) -> str:
     if main.model == "ensemble":
         results.tables["networks.csv"] = main.estimator.front_
         results.sections += ensemble_sections(main.estimator)
-    return description
 
 
 def _add_consensus(results: TraitResults, training: Training, trait: str) -> None:
@@ -271,6 +279,5 @@ def _run_detector(config: TrainConfig, context: Context) -> Outcome:
         title="A trained detector",
         metrics=headline | {"detector": detector.network.settings | {"steps": training.steps}},
         sections=detector_sections(training, stretches, scored=config.folds > 0),
-        summary=pd.DataFrame([headline]),
         headline=headline,
     )

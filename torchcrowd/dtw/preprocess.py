@@ -28,7 +28,7 @@ from torchcrowd.dtw.tracks import (
     speech_mask,
     speech_segments,
 )
-from torchcrowd.errors import InputError, Say
+from torchcrowd.errors import Detail, InputError, Say
 from torchcrowd.options import POSITIVE, check_choice, check_range
 from torchcrowd.parallel import Progress, no_progress
 from torchcrowd.pca import principal_axes
@@ -135,10 +135,10 @@ def prepare(
         )
         progress("Learning a projection", 1, 1)
         if projection is None:
-            say("The corpus has too few repeats to learn a projection from, so none is used.")
+            say(Detail("The corpus has too few repeats to learn a projection from."))
         else:
             width = projection.matrix.shape[1]
-            say(f"Frames are projected to {width} values, learnt from the corpus's own repeats.")
+            say(Detail(f"Frames are projected to {width} values, learnt from the corpus itself."))
             # In place, since the allocator would not reuse what many small files free.
             frames = [x[:, :width].copy_(projection(x)) for x in frames]
 

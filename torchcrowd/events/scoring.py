@@ -16,7 +16,7 @@ from torchcrowd.data.locating import Recordings
 from torchcrowd.data.manifest import read_marks
 from torchcrowd.data.options import AudioOptions
 from torchcrowd.data.spans import overlaps, span_table
-from torchcrowd.errors import InputError, listing
+from torchcrowd.errors import Finding, InputError, listing
 from torchcrowd.options import subset
 from torchcrowd.parallel import PLAIN_RUNTIME, Runtime
 
@@ -128,7 +128,7 @@ class Gold:
                     "errors. If a class is background, name it with --background."
                 )
         summary = summary.format(**scores).replace("nan", "undefined")
-        self.say(f"Against the annotations, {summary}.")
+        self.say(Finding(f"Against the annotations, {summary}."))
         return scores
 
     def _without_background(self, spans: pd.DataFrame, noun: str) -> pd.DataFrame:

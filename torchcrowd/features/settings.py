@@ -9,7 +9,7 @@ import numpy as np
 
 from torchcrowd.data.audio import AudioInfo, Clip, read_clips
 from torchcrowd.data.cache import FeatureCache
-from torchcrowd.errors import InputError, listing
+from torchcrowd.errors import Detail, InputError, listing
 from torchcrowd.features.frontend import analysis_band
 from torchcrowd.features.options import (
     AUDIO_SETS,
@@ -80,7 +80,7 @@ def describe_settings(settings: FrameOptions) -> str:
     low, high = analysis_band(settings)
     encoder = f", encoder {settings.encoder}" if settings.encoder else ""
     pauses = PAUSE_WORDS[analysis_of(settings)["pauses"]]
-    return f"Analysis rate {settings.rate} Hz, band {low:g}-{high:g} Hz{encoder}{pauses}."
+    return Detail(f"Analysis rate {settings.rate} Hz, band {low:g}-{high:g} Hz{encoder}{pauses}.")
 
 
 def narrowing_notes(

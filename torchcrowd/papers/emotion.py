@@ -140,12 +140,11 @@ class OuterFold:
 def _write(scores: pd.DataFrame, recorded: dict[str, Any], context: Context) -> Outcome:
     write_table(scores, context.folder / "scores.csv")
     cells = [f"{row.accuracy:.3f} ({row.size:.0f})" for row in scores.itertuples()]
-    sections, grids = [], []
+    sections = []
     for table, rows in scores.assign(cell=cells).groupby("table", sort=False):
         title, file, size = TABLES[table]
         grid = rows.pivot_table("cell", "method", "set", aggfunc="first", sort=False).reset_index()
         write_table(grid, context.folder / file)
-        grids.append(grid)
         sections.append(
             Section(title, [Tabular(grid, f"Held-out accuracy (mean number of {size})")])
         )
@@ -162,6 +161,5 @@ def _write(scores: pd.DataFrame, recorded: dict[str, Any], context: Context) -> 
         title="Selection and ensembles by feature set",
         metrics={"scores": scores.to_dict("records")} | recorded,
         sections=[*sections, all_scores],
-        summary=pd.concat(grids, ignore_index=True),
         headline=best.add_prefix("best_").to_dict(),
     )

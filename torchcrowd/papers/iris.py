@@ -64,7 +64,7 @@ def run(config: IrisConfig, context: Context) -> Outcome:
         "A model learnt the species from simulated raters with a held-out accuracy of "
         f"{summary.accuracy.min():.2f} to {summary.accuracy.max():.2f}, depending on the panel."
     )
-    advice = "Compare each row with the published figure beside it."
+    advice = "Compare each row of experiments.csv with the published figure beside it."
     write_table(scores, context.folder / "trials.csv")
     write_table(summary, context.folder / "experiments.csv")
     return Outcome(
@@ -72,9 +72,6 @@ def run(config: IrisConfig, context: Context) -> Outcome:
         metrics={"experiments": summary.to_dict("records")},
         sections=[
             Section("Experiments", [Tabular(summary, caption)], finding=finding, advice=advice)
-        ],
-        summary=summary[
-            ["model", "raters", "accuracy", "published_accuracy", "auc", "published_auc"]
         ],
         headline=summary[["accuracy", "auc"]].mean().to_dict(),
     )

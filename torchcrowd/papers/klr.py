@@ -62,13 +62,12 @@ def run(config: LearningCurveConfig, context: Context) -> Outcome:
         [picture, Tabular(grid, caption)],
         finding=f"With {sizes[-1]:,} training items a class, {NAMES[best.idxmax()]} is the most "
         f"accurate, at {best.max():.2f}.",
-        advice="Where a curve still rises, more labelled items would help.",
+        advice="Where a curve in the report still rises, more labelled items would help.",
     )
     return Outcome(
         title="Learning curves",
         metrics={"curve": curve.to_dict("records")} | recorded,
         sections=[section],
-        summary=grid,
         headline=best.add_suffix("_accuracy").to_dict(),
     )
 

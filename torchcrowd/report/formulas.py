@@ -15,11 +15,6 @@ MAX_PLOTTED_CLASSES = 40
 MODELS = {"tree": "the tree in tree.txt", "default_train": "the default `train`"}
 
 
-def comparison_table(models: dict[str, TreeScores]) -> pd.DataFrame:
-    rows = [(MODELS[key], score.accuracy, score.macro_f[0]) for key, score in models.items()]
-    return pd.DataFrame(rows, columns=["model", "held-out accuracy", "macro-F"])
-
-
 def tree_text(tree: ReadableTree, formulas: pd.DataFrame) -> str:
     """The rules, then what each formula in them means."""
     lines = [tree.text, ""]
@@ -33,7 +28,7 @@ def tree_section(
     tree: ReadableTree, models: dict[str, TreeScores], formulas: pd.DataFrame, classes: pd.Index
 ) -> Section:
     """`models` has the held-out scores of those MODELS that have any."""
-    finding = "The tree is grown on the calls that the search had. None were kept out to score it."
+    finding = f"{len(formulas):,} formulas were found. No calls were kept out to score them."
     blocks: list[Block] = []
     if tree.scores:
         count = tree.scores.confusion.sum()
@@ -45,13 +40,20 @@ def tree_section(
             f"Each model learns from the searched calls, and names {count:,.0f} others. `train` "
             "uses many standard measurements, and gives no rules that you can read."
         )
-        blocks = [method, Tabular(comparison_table(models))]
+        if "default_train" in models:
+            finding += f" The default `train` is right on {models['default_train'].accuracy:.0%}."
+        rows = [(MODELS[key], score.accuracy, score.macro_f[0]) for key, score in models.items()]
+        table = pd.DataFrame(rows, columns=["model", "held-out accuracy", "macro-F"])
+        blocks = [method, Tabular(table)]
     blocks += [
         Tabular(formulas.head(TEAM)[["name", "meaning", "unit", "formula"]]),
         Preformatted(tree.text),
     ]
     blocks += [_score_card(MODELS[key], score, classes) for key, score in models.items()]
-    advice = "Read its rules below. To use them, pass formulas.json to `train` as `--formulas`."
+    advice = (
+        "Read the tree's rules in tree.txt. `train` takes the formulas as `--formulas`. To measure "
+        "calls with them:\n  torchcrowd features --formulas $RUN/formulas.json --audio CALLS"
+    )
     return Section("Tree", blocks, finding, advice)
 
 

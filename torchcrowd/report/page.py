@@ -14,12 +14,11 @@ import numpy as np
 import pandas as pd
 
 from torchcrowd.data.audio import Clip
-from torchcrowd.data.sheets.layouts import ONLY_TRAIT
-from torchcrowd.errors import InputError
-from torchcrowd.evaluation.prediction import of_trait
+from torchcrowd.errors import Finding, InputError
 from torchcrowd.report.excerpts import Spectrogram, draw, encode_excerpt, grey_png
 from torchcrowd.report.figures import Picture, save_figure, text_width
 
+RUN = "$RUN"  # stands for the run folder, in the command of the next step
 MAX_AUDIO_BYTES = 8 * 2**20
 MAX_TABLE_ROWS = 200
 GOLDEN_ANGLE = 137.5  # between successive hues, so that any number of labels stay apart
@@ -79,15 +78,15 @@ Block = str | Tabular | Heatmap | Picture | Shading | Preformatted | Card | Clip
 class Section:
     """A heading and its blocks. A string is a paragraph; a `Clip` is an audio player.
 
-    A report opens with the first `finding` on each `trait`, and then with the first `advice` on
-    what to do next. Each is a sentence for someone who did not make the run.
+    The report and the terminal open with each `finding`, and give the first `advice` as the next
+    step. Both are sentences for someone who did not make the run. Advice may end with a command,
+    on a line of its own.
     """
 
     title: str
     blocks: Sequence[Block] = ()
     finding: str = ""
     advice: str = ""
-    trait: str = ONLY_TRAIT
 
 
 @dataclass
@@ -97,8 +96,14 @@ class TraitResults:
     tables: dict[str, pd.DataFrame] = field(default_factory=dict)
     metrics: dict[str, Any] = field(default_factory=dict)
     sections: list[Section] = field(default_factory=list)
-    summary: pd.DataFrame | None = None
     headline: dict[str, Any] = field(default_factory=dict)
+
+
+def opening(sections: Sequence[Section], notes: Sequence[str] = ()) -> tuple[list[str], str]:
+    """A run's findings, and its next step."""
+    findings = [section.finding for section in sections if section.finding]
+    findings += [note for note in notes if isinstance(note, Finding)]
+    return findings, next((section.advice for section in sections if section.advice), "")
 
 
 def render_page(
@@ -131,7 +136,7 @@ def render_page(
         notes=notes,
         warnings=warnings,
         cell=format_cell,
-        of_trait=of_trait,
+        opening=opening(sections, notes),
         save=partial(save_figure, figures),
         draw=draw if audio else lambda _: [],  # a spectrogram is the recording too
         hue=lambda label: hues.setdefault(label, round(210 + GOLDEN_ANGLE * len(hues)) % 360),
@@ -142,7 +147,7 @@ def render_page(
 
 
 def format_cell(value: Any) -> str:
-    """A value as tables show it, on the page and in the terminal."""
+    """A value as tables show it."""
     if pd.isna(value) is True:
         return ""
     if not isinstance(value, float | np.floating):

@@ -29,6 +29,7 @@ MAX_NAMED = 3
 MAX_CONTRASTS = 30
 EVENTS_A_STRETCH, MAX_PICTURES = 12, 6
 
+LISTEN = "\n  torchcrowd listen $RUN --audio RECORDINGS"
 AGREEMENT_NAMES = {
     "pairwise_event_f": "Event F",
     "krippendorff_alpha": "Krippendorff's alpha",
@@ -68,13 +69,14 @@ def rater_sections(
     """
     if ratings.anonymous and ratings.totals().max() <= 1:
         finding = "Each item has one label and no named rater, so there is nothing to compare."
-        advice = "To measure the labels' quality, have some items rated by two people."
+        advice = f"To measure the labels' quality, have some items rated by two people:{LISTEN}"
         return [Section("Agreement", [finding], finding, advice)]
     legends = list(audit.notes)
     if ratings.classes is not None and ratings.class_count == 2:
         legends.append(f"Sensitivity is the accuracy on the class {ratings.classes[1]}.")
+    advice = f"Take the labels from consensus.csv. To have the most doubtful rated again:{LISTEN}"
     return [
-        _agreement_section(audit, len(ratings)),
+        _agreement_section(audit, len(ratings), advice),
         *_raters_section(audit.annotators, legends, audit.counts, ratings.classes),
         _review_section(audit, ratings, clips),
     ]
@@ -83,6 +85,7 @@ def rater_sections(
 def answer_sections(audit: AnswerAudit) -> list[Section]:
     """For preferences or transcripts."""
     table, legends = audit.review, []
+    advice = "Take the results from consensus.csv. More answers help most at the top of review.csv."
     if "marked" in table:
         legend = "A word in doubt is in braces, before its rivals. An empty place means no word."
         result = Section("Most in doubt", [legend, Tabular(table.head(MAX_REVIEWED))])
@@ -91,7 +94,7 @@ def answer_sections(audit: AnswerAudit) -> list[Section]:
         ranking = table.sort_values([*table.filter(["group"]), "expected"], ascending=False)
         legend = "The most preferred come first. The score is expected, and sd is its error."
         result = Section("Ranking", [*audit.notes, legend, Tabular(ranking)])
-    agreement = _agreement_section(audit, len(table))
+    agreement = _agreement_section(audit, len(table), advice)
     return [result, agreement, *_raters_section(audit.annotators, legends)]
 
 
@@ -103,7 +106,11 @@ def marks_sections(fit: TimeMarks) -> list[Section]:
         "rejected. Event F between annotators: "
         f"{_format_agreement(audit.agreement['pairwise_event_f'])}."
     )
-    advice = "Take the events from consensus.csv. Check the most disputed stretches, below."
+    advice = (
+        "Check the most disputed stretches in the report, and take the events from consensus.csv. "
+        "To learn a detector from them:\n"
+        "  torchcrowd train --audio $RUN/consensus.csv --detect true"
+    )
     legend = (
         "Event F is the chance that an event marked by one annotator is marked by another. The "
         "others measure agreement on its label."
@@ -139,12 +146,6 @@ def marks_sections(fit: TimeMarks) -> list[Section]:
         Section("Annotators", annotators),
         Section("The most disputed stretches", cards),
     ]
-
-
-def summary_table(metrics: dict[str, dict[str, Any]]) -> pd.DataFrame:
-    """A column for each entry of `metrics`, which holds one trait's."""
-    columns = {name: _summary(trait) for name, trait in metrics.items()}
-    return pd.DataFrame(columns).reset_index(names="result")
 
 
 def gold_section(gold: dict[str, Any], reliability: pd.DataFrame | None) -> Section:
@@ -218,7 +219,7 @@ def systems_section(comparison: Comparison, method: str) -> Section:
             legend += " Here each is set against the next; the file of contrasts has all pairs."
         p_values = contrasts[["p", "p_holm"]].map(lambda p: "<0.001" if p < 0.001 else p)
         blocks += [legend, Tabular(contrasts.assign(**p_values))]
-    advice = "Before you rank two of them, check below that their p_holm is under 0.05."
+    advice = "Before you rank two of them, check in the report that their p_holm is under 0.05."
     return Section(f"By {keys[0]}", blocks, finding, advice)
 
 
@@ -231,18 +232,23 @@ def _agreement_table(audit: Audit | AnswerAudit) -> Tabular:
     return Tabular(values.rename(AGREEMENT_NAMES).rename_axis("statistic").reset_index())
 
 
-def _agreement_section(audit: Audit | AnswerAudit, items: int) -> Section:
+def _agreement_section(audit: Audit | AnswerAudit, items: int, advice: str) -> Section:
     legend = "1 is perfect agreement and 0 is chance. Between raters, retests are left out."
     alpha = audit.agreement["krippendorff_alpha"]
-    finding = f"The raters' agreement on {items:,} items "
+    finding = f"{items:,} items have a consensus. The raters' agreement "
     if "reason" in alpha:
         finding += "cannot be measured."
     else:
-        finding += f"is {alpha['value']:.2f} (Krippendorff's alpha: 1 is perfect, 0 is chance)."
-    if len(audit.annotators):
-        flagged = audit.annotators.verdict.isin(FAULTS)
-        finding += f" Flagged as unreliable: {flagged.sum():,} of {len(flagged):,} raters."
-    advice = "Take the labels from consensus.csv. More ratings help most at the top of review.csv."
+        finding += (
+            f"is {format_score(alpha)} by Krippendorff's alpha, where 1 is perfect and 0 is chance."
+        )
+    if len(raters := audit.annotators):
+        flagged = raters[raters.verdict.isin(FAULTS)].sort_values("ratings", ascending=False)
+        names = listing(map("{} ({})".format, flagged.annotator, flagged.verdict), MAX_NAMED)
+        finding += (
+            f" {len(flagged):,} of {len(raters):,} raters are flagged as unreliable"
+            f"{names and ': '}{names}."
+        )
     return Section("Agreement", [legend, _agreement_table(audit)], finding, advice)
 
 
@@ -325,21 +331,3 @@ def _answers(given: pd.DataFrame) -> str:
         for label, total in totals.items()
     ]
     return listing(parts, MAX_ANSWERS_SHOWN)
-
-
-def _summary(metrics: dict[str, Any]) -> dict[str, str]:
-    alpha = metrics["agreement"]["krippendorff_alpha"]
-    rows = {
-        "model": metrics["model"],
-        "Krippendorff's alpha": "undefined" if "reason" in alpha else format_score(alpha),
-    }
-    if metrics["raters"]:
-        flagged = [f"{rater} ({verdict})" for rater, verdict in metrics["flagged"].items()]
-        names = f": {listing(flagged, MAX_NAMED)}" if flagged else ""
-        rows["raters flagged"] = f"{len(flagged):,} of {metrics['raters']:,}{names}"
-    gold = metrics.get("gold", {"scores": {}})
-    for name, rule in LEADING_SCORES.items():
-        if name in gold["scores"]:
-            rows[f"{name} on gold"] = format_score(gold["scores"][name])
-            rows[f"{name} of {rule}"] = format_score(gold["plain"][name])
-    return rows

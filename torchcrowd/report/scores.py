@@ -23,7 +23,7 @@ from torchcrowd.evaluation.metrics import (
     reliability_table,
     take,
 )
-from torchcrowd.evaluation.prediction import of_trait, stack_traits
+from torchcrowd.evaluation.prediction import stack_traits
 from torchcrowd.grading.explain import Explanation
 from torchcrowd.grading.scores import (
     CLUSTERS,
@@ -68,7 +68,6 @@ def score_results(
     """`heading` says what the items are, and `design` how they were kept from the model."""
     reference, scores = evaluation.reference, evaluation.scores
     method = _describe_method(evaluation, design)
-    runtime.say(of_trait(trait, method))
     if reference.name == CLUSTERS:
         runtime.warn(
             f"{CLUSTER_CAVEAT} To measure that, label a random sample one by one, and pass it as "
@@ -83,25 +82,21 @@ def score_results(
             "meant to, the model may have learnt how or where the classes were recorded."
         )
     titles = _titles(evaluation.ratings)
-    summary = _metric_rows(heading, {titles[name]: formatted(scores[name]) for name in scores})
-    blocks: list[Block] = [Tabular(summary), method]
+    table = _metric_rows(heading, {titles[name]: formatted(scores[name]) for name in scores})
+    blocks: list[Block] = [Tabular(table), method]
     results = TraitResults(
         tables={"held_out.csv": evaluation.to_frame()},
         metrics={"scored_against": reference.name, "method": method, "scores": scores},
         sections=[Section("Result", blocks)],
-        summary=summary,
         headline={metric: score["value"] for metric, score in scores[MODEL].items()},
     )
     if reference.known.any():
         blocks += _plots(evaluation)
-        results.sections[0] = Section("Result", blocks, *_opening(evaluation, trait))
-        for sentence in _add_comparisons(results, evaluation):
-            runtime.say(of_trait(trait, sentence))
+        results.sections[0] = Section("Result", blocks, _finding(evaluation))
+        _add_comparisons(results, evaluation)
         if by is not None:
             values, held_out = evaluation.parts["by"], results.tables["held_out.csv"]
             add_subsets(results, by, held_out, values, evaluation.groups, evaluation)
-            if finding := results.sections[-1].finding:
-                runtime.say(of_trait(trait, finding))
     return results
 
 
@@ -189,8 +184,8 @@ def explanation_pictures(explanation: Explanation, ratings: Ratings) -> list[Pic
     return pictures
 
 
-def _opening(evaluation: Evaluation, trait: str) -> tuple[str, str]:
-    """The finding, and advice if the model is no clear gain on one answer for all."""
+def _finding(evaluation: Evaluation) -> str:
+    """The leading score, beside those of a plain model and of one answer for all."""
     reference, scores = evaluation.reference, evaluation.scores
     gaps = evaluation.differences()[CONSTANT]
     if "rmse" in gaps:
@@ -199,11 +194,17 @@ def _opening(evaluation: Evaluation, trait: str) -> tuple[str, str]:
         metric, name, is_better = "accuracy", "accuracy", gaps["accuracy"]["low"] > 0
     finding = (
         f"Tested on {reference.known.sum():,} items against {reference.name}, the model's {name} "
-        f"is {format_score(scores[MODEL][metric])}. That is {'' if is_better else 'not '}clearly "
-        f"better than giving every item the same answer ({scores[CONSTANT][metric]['value']:.3f})."
+        f"is {format_score(scores[MODEL][metric])}"
     )
-    advice = "Before you rely on the model, train it on more items or on other features."
-    return finding, "" if is_better else of_trait(trait, advice)
+    if CONTROL in scores:
+        finding += f", beside {scores[CONTROL][metric]['value']:.3f} for a plain linear model"
+    constant = f"giving every item the same answer ({scores[CONSTANT][metric]['value']:.3f})"
+    if is_better:
+        return f"{finding}. That is clearly better than {constant}."
+    return (
+        f"{finding}. That is not clearly better than {constant}, so train it on more items or on "
+        "other features before you rely on it."
+    )
 
 
 def _describe_method(evaluation: Evaluation, design: str) -> str:
@@ -216,8 +217,8 @@ def _describe_method(evaluation: Evaluation, design: str) -> str:
     return f"{text} Brackets hold 95% jackknife intervals over {units}."
 
 
-def _add_comparisons(results: TraitResults, evaluation: Evaluation) -> list[str]:
-    """Add the model minus each baseline, and beside one rater. Gives a sentence on each."""
+def _add_comparisons(results: TraitResults, evaluation: Evaluation) -> None:
+    """Add the model minus each baseline, and beside one rater."""
     titles = _titles(evaluation.ratings)
     results.metrics["differences"] = differences = evaluation.differences()
     columns = {titles[name]: formatted(gaps, signed=True) for name, gaps in differences.items()}
@@ -228,33 +229,26 @@ def _add_comparisons(results: TraitResults, evaluation: Evaluation) -> list[str]
     if evaluation.ratings.scale != "nominal":
         legend += " For RMSE, lower is better."
     blocks: list[Block] = [Tabular(_metric_rows("model minus", columns)), legend]
-    strongest, gaps = next(iter(columns.items()))
-    metric = _leading_metric(gaps)
-    sentences = [f"The model's {metric} minus that of '{strongest}' is {gaps[metric]}."]
 
     if ceiling := evaluation.ceiling():
         results.metrics["ceiling"] = ceiling
         differences = differences | {"rater": ceiling["difference"]}
         against = "gold" if evaluation.reference.name == "gold" else "the other raters"
-        model, rater = formatted(ceiling[MODEL]), formatted(ceiling["rater"])
-        gaps = formatted(ceiling["difference"], signed=True)
-        columns = {"model": model, "one rater": rater, "model minus rater": gaps}
+        columns = {
+            "model": formatted(ceiling[MODEL]),
+            "one rater": formatted(ceiling["rater"]),
+            "model minus rater": formatted(ceiling["difference"], signed=True),
+        }
         blocks += [
             Tabular(_metric_rows(f"against {against}", columns)),
             f"The human ceiling: each rating is scored against {against}, and so is the model in "
             "its place.",
         ]
-        metric = _leading_metric(model)
-        sentences.append(
-            f"Against {against}, one rater's {metric} is {rater[metric] or 'undefined'}, and the "
-            f"model's {model[metric] or 'undefined'}."
-        )
     rows = [
         row for name in differences for row in _difference_rows(differences[name], against=name)
     ]
     results.tables[DIFFERENCES] = pd.DataFrame(rows)
     results.sections.append(Section("Is the model better?", blocks))
-    return sentences
 
 
 def add_subsets(
@@ -312,8 +306,6 @@ def add_subsets(
     )
     results.tables[by_file_name(column)] = table
     results.sections.append(Section(f"By {column}", [Tabular(words), legend], finding))
-    if not evaluation:
-        results.summary = words.sort_values("rank") if "rank" in words else words
 
 
 def _difference_rows(gaps: Scores, **names: str) -> list[dict[str, Any]]:
@@ -330,10 +322,6 @@ def _titles(ratings: Ratings) -> dict[str, str]:
         METADATA: "duration, rate, folder",
         CONSTANT: "overall mean" if ratings.classes is None else "commonest class",
     }
-
-
-def _leading_metric(scores: dict[str, str]) -> str:
-    return next(metric for metric in ("correlation", "RMSE", "accuracy") if metric in scores)
 
 
 def _metric_rows(heading: str, columns: dict[str, dict[str, str]]) -> pd.DataFrame:

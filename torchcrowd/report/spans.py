@@ -40,7 +40,10 @@ def label_table(sounds: pd.DataFrame) -> pd.DataFrame:
 
 def repertoire_sections(sounds: pd.DataFrame) -> list[Section]:
     if sounds.empty:
-        advice = "For faint sounds, run `torchcrowd segment` again with their `--band`."
+        advice = (
+            "For faint sounds, run again with their band, in Hz:\n"
+            "  torchcrowd run $RUN/config.yaml --band LOW HIGH --out $RUN --overwrite true"
+        )
         return [Section("Repertoire", [NOTHING], NOTHING, advice)]
     cards = [
         span_card(label, spans[:CLOSE_UPS], len(spans), number < MAX_DRAWN)
@@ -48,8 +51,8 @@ def repertoire_sections(sounds: pd.DataFrame) -> list[Section]:
     ]
     finding = f"{len(sounds):,} sounds were found, and fall into {len(cards):,} clusters."
     advice = (
-        "Name the clusters with `torchcrowd listen` or in segments.csv. Its rows are then examples "
-        "for `train`."
+        "Name the clusters, so that `train` can learn them. Edit segments.csv, or do it by ear:\n"
+        "  torchcrowd listen $RUN"
     )
     legend = (
         "Each cluster's most typical sounds. To name a cluster, replace its label in segments.csv; "
@@ -63,14 +66,16 @@ def repertoire_sections(sounds: pd.DataFrame) -> list[Section]:
 def detection_sections(
     sounds: pd.DataFrame, rejected: pd.DataFrame, recordings: pd.DataFrame
 ) -> list[Section]:
+    finding = "" if len(sounds) else NOTHING
     advice = "Check that these recordings are like those that the model learnt from."
-    sections = [Section("Recordings", [Tabular(recordings)], NOTHING, advice)]
+    sections = [Section("Recordings", [Tabular(recordings)], finding, advice)]
     if len(sounds):
         counts = sounds.label.value_counts()
-        finding = f"Sounds were found in {sounds['item'].nunique():,} of the recordings."
+        finding = f"{len(sounds):,} sounds were found, in {sounds['item'].nunique():,} recordings."
+        advice = "Listen to the least certain in the report, before you rely on events.csv."
         if "confidence" in sounds:
             finding += f" The commonest label is “{counts.index[0]}” ({counts.iloc[0]:,} sounds)."
-        advice = "Listen to the least certain, below, before you rely on events.csv."
+            advice = "Check some before you rely on events.csv:\n  torchcrowd listen $RUN"
         uncertainty = -sounds.confidence if "confidence" in sounds else sounds.sd
         least_certain = sounds.loc[uncertainty.nlargest(MAX_PLAYED).index]
         sections[:0] = [
@@ -80,12 +85,9 @@ def detection_sections(
         ]
     if len(rejected):
         sample = rejected[:: len(rejected) // MAX_PLAYED + 1]
-        count = (
-            f"{len(rejected):,} sounds match no class well enough, and are in rejected.csv. Here "
-            "are some."
-        )
+        finding = f"{len(rejected):,} sounds match no class well enough, and are in rejected.csv."
         players = playable(sample, *PREDICTED)
-        sections.append(Section("Rejected", [count, players, *close_ups(sample)]))
+        sections.append(Section("Some of the rejected", [players, *close_ups(sample)], finding))
     return sections
 
 
@@ -211,7 +213,7 @@ def detector_sections(
     training: "DetectorTraining", stretches: pd.DataFrame, *, scored: bool
 ) -> list[Section]:
     finding = f"The detector keeps the calls of confidence {training.detector.threshold:g} or more."
-    advice = "To scan new recordings, run `torchcrowd predict` on this folder with `--detect true`."
+    advice = "Scan new recordings:\n  torchcrowd predict $RUN --detect true --audio NEW_RECORDINGS"
     used = Section("Stretches that were used", [Tabular(stretches)], finding, advice)
     if not scored:
         return [used]

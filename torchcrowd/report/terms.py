@@ -32,14 +32,17 @@ def hit_sections(
         for number, query in enumerate(summary["query"][:QUERIES_PLAYED])
     ]
     finding = (
-        f"Of the hits found, {len(confirmed):,} are confirmed, and {len(new):,} are new and not "
-        "yet judged."
+        f"{len(summary):,} queries have {len(hits):,} hits. Of these, {len(confirmed):,} are "
+        f"confirmed, and {len(new):,} are new and not yet judged."
     )
-    advice = "Take them from hits.csv, or run again with `--export` for Raven, Praat or ELAN."
+    advice = (
+        "Take the hits from hits.csv, or export them for Raven, Praat or ELAN:\n"
+        "  torchcrowd run $RUN/config.yaml --export raven --out NEW_FOLDER"
+    )
     if len(new):
         advice = (
-            "Judge the new hits with `torchcrowd listen`, or write yes or no as their verdict in "
-            "hits.csv. Then search again with this run as `--queries`."
+            "Judge the new hits, and search again with this run as `--queries`. Write yes or no as "
+            "their verdict in hits.csv, or judge them by ear:\n  torchcrowd listen $RUN"
         )
     elif confirmed.empty:
         advice = "Search again with more examples, or with a higher `--top_k` or `--threshold`."
@@ -68,7 +71,7 @@ def term_sections(results: DiscoveryResults) -> list[Section]:
         for row, (term, count) in enumerate(summary.occurrences.head(TERMS_PLAYED).items())
     ]
     finding = f"{len(summary):,} words or other sounds recur, {len(terms):,} times in all."
-    advice = "Name these terms with `torchcrowd listen`, or in terms.csv."
+    advice = "Name these terms in terms.csv, or by ear:\n  torchcrowd listen $RUN"
     if terms.empty:
         advice = "Run again with more recordings, or with a higher `--seed_quantile`."
     legend = (

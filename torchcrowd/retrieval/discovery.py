@@ -13,6 +13,7 @@ from torchcrowd.dtw.options import DiscoveryOptions
 from torchcrowd.dtw.preprocess import merge_stride, projected_width
 from torchcrowd.dtw.scan import check_frame_pairs, scan_seconds
 from torchcrowd.dtw.tracks import speech_once
+from torchcrowd.errors import Detail
 from torchcrowd.evaluation.purity import (
     LARGE_TERM,
     SIDE,
@@ -73,8 +74,10 @@ def discover_corpus(
     minutes = scan_seconds(frames, width, settings) / 60
     wait = "under a minute" if minutes < 1 else f"about {minutes:,.0f} min"
     runtime.say(
-        f"{corpus} Comparing them should take {wait} on one core. Pauses, more cores and a GPU "
-        "shorten that."
+        Detail(
+            f"{corpus} Comparing them should take {wait} on one core. Pauses, more cores and a GPU "
+            "shorten that."
+        )
     )
 
     tracks = corpus.tracks(form, settings.min_seconds)
@@ -102,8 +105,10 @@ def discover_corpus(
     else:
         seed, extend = discovery.thresholds
         runtime.say(
-            f"{speech_seconds / 60:,.1f} minutes were compared. A match starts at a frame distance "
-            f"under {seed:.3g}, and goes on under {extend:.3g}."
+            Detail(
+                f"{speech_seconds / 60:,.1f} minutes were compared. A match starts at a frame "
+                f"distance under {seed:.3g}, and goes on under {extend:.3g}."
+            )
         )
         if pairs.empty:
             runtime.warn("Nothing recurs. Raise --seed_quantile, or lower --min_seconds.")

@@ -16,7 +16,7 @@ from torchcrowd.dtw.options import DEFAULT_TOP_K, ENCODER_FEEDBACK, SearchOption
 from torchcrowd.dtw.overlaps import keep_disjoint
 from torchcrowd.dtw.searching import MAX_QUERY_FRAMES, Searcher
 from torchcrowd.dtw.tracks import sound_extent
-from torchcrowd.errors import InputError, listing
+from torchcrowd.errors import Finding, InputError, listing
 from torchcrowd.evaluation.purity import average_precisions, words_of_queries
 from torchcrowd.features.frames import log_mel_spectra
 from torchcrowd.features.frontend import Framing, analysis_rate
@@ -134,8 +134,11 @@ def search_corpus(
         summary["average_precision"] = precisions
         figures["mean_average_precision"] = precisions.mean()
         corpus.runtime.say(
-            f"Mean average precision {precisions.mean():.3f} at {SCORED_HITS:,} hits a query, over "
-            f"the {precisions.count():,} queries whose word occurs elsewhere in the alignments."
+            Finding(
+                f"Mean average precision is {precisions.mean():.3f} at {SCORED_HITS:,} hits a "
+                f"query, over the {precisions.count():,} queries whose word occurs elsewhere in "
+                "the alignments."
+            )
         )
     details = {
         "verdicts": verdicts.verdict.value_counts().to_dict(),

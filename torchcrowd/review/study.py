@@ -24,13 +24,11 @@ from torchcrowd.data.sheets.spellings import TAG_CLASSES
 from torchcrowd.data.storage import load_bundle, save_bundle
 from torchcrowd.data.tables import open_table
 from torchcrowd.errors import InputError, Say, listing
-from torchcrowd.evaluation.prediction import of_trait
 from torchcrowd.events.marks import MATCHED_FILE
 from torchcrowd.options import changed_flags, subset
 from torchcrowd.raters.priority import IN_DOUBT, LabelPosterior, label_posterior
 from torchcrowd.report.page import Section, TraitResults
 from torchcrowd.runs.config import read_config
-from torchcrowd.runs.context import Context
 from torchcrowd.runs.schema import AggregateConfig, TrainConfig
 
 STUDY_FILE = "study.safetensors"
@@ -150,9 +148,7 @@ def systems_of(manifest: Manifest) -> pd.Series:
     return pd.Series([str(clip.path.parent) for clip in manifest.clips], table.index)
 
 
-def add_expected_gain(
-    results: TraitResults, trait: str, posterior: LabelPosterior, seed: int, context: Context
-) -> None:
+def add_expected_gain(results: TraitResults, posterior: LabelPosterior, seed: int) -> None:
     """Say what more ratings would gain, in the terminal, the report and metrics.json."""
     gain = posterior.expected_gain(seed)
     if gain is not None:
@@ -168,9 +164,8 @@ def add_expected_gain(
             "No item has two raters, so it is unknown how many labels are wrong. Have some items "
             "rated by two."
         ]
-    context.say(of_trait(trait, paragraphs[0]))
     results.metrics["doubt"] = gain
-    results.sections.append(Section("Labels in doubt", [*paragraphs]))
+    results.sections.append(Section("Labels in doubt", [*paragraphs], paragraphs[0]))
 
 
 def _describe_gain(labels: int, more_ratings: int, in_doubt: int, **errors: float) -> str:

@@ -5,8 +5,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import pandas as pd
-
 from torchcrowd.data.sheets.layouts import ONLY_TRAIT
 from torchcrowd.data.tables import write_table
 from torchcrowd.evaluation.prediction import of_trait, stack_traits
@@ -19,8 +17,8 @@ class Context(Runtime):
     """`folder` takes the outputs and starts empty.
 
     `scratch` takes checkpoints: it survives an interruption, is offered again only to the same
-    config and inputs, and is deleted at the end. What is passed to `say` (what was inferred) and
-    `warn` is printed and listed in the report.
+    config and inputs, and is deleted at the end. What is passed to `say` (how the input was read)
+    and `warn` is printed after the result, and listed in the report.
     """
 
     device: str
@@ -30,39 +28,34 @@ class Context(Runtime):
 
 @dataclass(frozen=True, kw_only=True)
 class Outcome:
-    """`metrics` becomes metrics.json (NumPy values and NaN are fine); `sections` the report;
-    `summary` is printed. `headline` holds the few figures by which a sweep compares its runs.
+    """`metrics` becomes metrics.json (NumPy values and NaN are fine); `sections` the report and
+    what the terminal shows. `headline` holds the few figures by which a sweep compares its runs.
     """
 
     title: str
     metrics: dict[str, Any]
     sections: list[Section]
-    summary: pd.DataFrame | None = None
     headline: dict[str, Any] = field(default_factory=dict)
 
 
 def write_traits(results: dict[str, TraitResults], title: str, folder: Path) -> Outcome:
     """Write each table with its traits stacked, and join the rest under the traits' names."""
     tables: dict[str, dict] = defaultdict(dict)
-    sections, summaries, metrics = [], {}, {}
+    sections, metrics = [], {}
     headline: dict[str, Any] = {}
     for trait, found in results.items():
         for name, table in found.tables.items():
             tables[name][trait] = table
-        sections += [
-            replace(section, title=of_trait(trait, section.title), trait=trait)
-            for section in found.sections
-        ]
+        for section in found.sections:
+            finding = section.finding and of_trait(trait, section.finding)
+            sections.append(replace(section, title=of_trait(trait, section.title), finding=finding))
         headline |= {of_trait(trait, name): value for name, value in found.headline.items()}
         metrics[trait] = found.metrics
-        if found.summary is not None:
-            summaries[trait] = found.summary
     for name, frames in tables.items():
         write_table(stack_traits(frames), folder / name)
     return Outcome(
         title=title,
         metrics=metrics[ONLY_TRAIT] if list(results) == [ONLY_TRAIT] else {"traits": metrics},
         sections=sections,
-        summary=stack_traits(summaries) if summaries else None,
         headline=headline,
     )

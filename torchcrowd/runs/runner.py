@@ -28,12 +28,12 @@ from torchcrowd.data.paths import as_paths, with_suffixes
 from torchcrowd.data.tables import TABLE_SUFFIXES, write_table
 from torchcrowd.devices import gpu_allocations, resolve_device, within_memory
 from torchcrowd.dtw.options import DiscoveryOptions, PreprocessOptions
-from torchcrowd.errors import DeviceWarning, InputError, Say, listing
+from torchcrowd.errors import Detail, DeviceWarning, InputError, Say, listing
 from torchcrowd.features.options import FrameOptions, SegmentOptions
 from torchcrowd.options import changed_flags, refuse_unused, subset, unused_flags, values_of
 from torchcrowd.parallel import ALL_GPUS, Progress, Runtime, counted, map_tasks, open_executor
 from torchcrowd.report.methods import describe_run
-from torchcrowd.report.page import Section, Tabular, render_page
+from torchcrowd.report.page import RUN, Section, Tabular, format_cell, opening, render_page
 from torchcrowd.runs.config import (
     Flags,
     Request,
@@ -157,8 +157,9 @@ def _with_pinned_encoder(request: Request, progress: Progress) -> Request:
 def _write_record(
     request: Request, config: RunOptions, outcome: Outcome, facts: dict, folder: Path
 ) -> None:
-    metrics = outcome.metrics | {"headline": outcome.headline} | facts
     sections = outcome.sections
+    _, advice = opening(sections)
+    metrics = outcome.metrics | {"headline": outcome.headline, "next_step": advice} | facts
     # Strict JSON has no NaN. `tolist` is for NumPy's arrays and scalars.
     as_json = to_json(metrics, indent=2, inf_nan_mode="null", fallback=methodcaller("tolist"))
     files = {"config.yaml": config_text(request), "metrics.json": as_json.decode()}
@@ -242,7 +243,7 @@ def _run_on_device(
     note = f"Device: {used}."
     if (flag, used) == ("auto", "cpu") and torch.cuda.device_count():
         note += " The GPU would not have been faster, or could not be used."
-    context.say(note)
+    context.say(Detail(note))
     return outcome, used
 
 
@@ -284,9 +285,8 @@ def _sweep(request: Request, config: RunOptions, context: Context) -> Outcome:
         for out, swept in runs
         if not is_run(out)
     }
-    skipped = len(set(folders)) - len(waiting)
-    resumed = f"; {skipped} finished earlier and are skipped" if skipped else ""
-    context.say(f"A sweep of {len(runs)} runs{resumed}.")
+    if skipped := len(set(folders)) - len(waiting):
+        context.say(f"Of the sweep's {len(runs)} runs, {skipped} finished earlier and are skipped.")
     finished = map_tasks(_run_one, waiting.values(), context.executor)
     list(counted(finished, context.progress, "Sweep", len(waiting)))
 
@@ -301,26 +301,29 @@ def _sweep(request: Request, config: RunOptions, context: Context) -> Outcome:
         rows.append({"run": name} | settings | metrics["headline"])
     comparison = pd.DataFrame(rows)
     write_table(comparison, context.folder / "comparison.csv")
-    caution = (
-        "The best of many runs scores a little better than it will on new data. Each run has its "
-        "own report."
-    )
     finding = (
         f"{len(rows):,} runs of `{request.command}` are compared, by their "
         f"{listing(request.sweep)}."
     )
-    sections = [Section("Comparison", [Tabular(comparison)], finding=finding, advice=caution)]
+    figures = comparison.set_index("run").filter(metrics["headline"]).select_dtypes("number")
+    for figure, values in figures.loc[:, figures.nunique() > 1].iloc[:, :1].items():
+        finding += (
+            f" The figure '{figure}' is highest for {values.idxmax()} "
+            f"({format_cell(values.max())}) and lowest for {values.idxmin()} "
+            f"({format_cell(values.min())})."
+        )
+    advice = (
+        "Choose a run from comparison.csv; the best of many scores a little better than it will on "
+        f"new data. Each run has its own report and next step. This is that of {name}. "
+        + metrics["next_step"].replace(RUN, f"{RUN}/{name}")
+    )
+    sections = [Section("Comparison", [Tabular(comparison)], finding, advice)]
     if request.command in ("train", "predict"):
         # scikit-learn and the baselines would cost other commands 0.5 s.
         from torchcrowd.report.scores import compare_runs
 
         sections += compare_runs(list(comparison.run), context.folder, context.say)
-    return Outcome(
-        title=f"A sweep of {request.command}",
-        metrics={"runs": rows},
-        sections=sections,
-        summary=comparison.drop(columns="run"),
-    )
+    return Outcome(title=f"A sweep of {request.command}", metrics={"runs": rows}, sections=sections)
 
 
 def _run_one(task: tuple[Request, Flags]) -> None:

@@ -1,10 +1,14 @@
 """What a person at a terminal sees of a run."""
 
+import re
+import shlex
 import sys
+from contextlib import nullcontext
 from datetime import timedelta
+from pathlib import Path
 
-from rich import box
-from rich.console import Console
+from rich.console import Console, Group
+from rich.live import Live
 from rich.progress import (
     BarColumn,
     MofNCompleteColumn,
@@ -14,15 +18,16 @@ from rich.progress import (
     TaskID,
     TextColumn,
 )
-from rich.table import Table
 from rich.text import Text
 
+from torchcrowd.errors import Detail, Finding
 from torchcrowd.parallel import Runtime
-from torchcrowd.report.page import format_cell
+from torchcrowd.report.page import RUN, opening
 from torchcrowd.runs.config import Request
 from torchcrowd.runs.runner import launch
 
-MAX_SUMMARY_ROWS = 25
+MAX_FINDINGS = 6
+LATEST = 4  # notes, and warnings, above the bars: more might push those off the screen
 
 
 class TimeLeft(ProgressColumn):
@@ -41,19 +46,16 @@ class TimeLeft(ProgressColumn):
 
 
 def run_in_terminal(request: Request) -> None:
-    """Notes go to standard output. Warnings and progress bars go to standard error."""
-    errors = _console(stderr=True)
-    bars = Progress(
-        TextColumn("{task.description}", markup=False),
-        BarColumn(),
-        MofNCompleteColumn(),
-        TimeLeft(),
-        console=errors,
-        transient=True,
-        disable=not errors.is_terminal,
-        redirect_stdout=sys.stdout.isatty(),
-    )
+    """Print the result, the warnings, the notes, the run folder and the next step, in that order.
+
+    Until then, the latest notes and warnings show above the progress bars, on standard error.
+    """
+    screen = Console(stderr=True, markup=False, highlight=False, emoji=False)
+    title = TextColumn("{task.description}", markup=False)
+    bars = Progress(title, BarColumn(), MofNCompleteColumn(), TimeLeft())
     stages: dict[str, TaskID] = {}
+    notes: list[str] = []
+    warnings: list[str] = []
 
     def progress(stage: str, done: int, total: int) -> None:
         if stage not in stages:
@@ -64,25 +66,40 @@ def run_in_terminal(request: Request) -> None:
         elapsed = task.elapsed or 0.0
         bars.update(task.id, completed=done, total=total, visible=done < total, reached_at=elapsed)
 
-    runtime = Runtime(
-        say=lambda text: print(text, flush=True),
-        warn=lambda text: errors.print(f"Warning: {text}", style="yellow", soft_wrap=True),
-        progress=progress,
+    def tell(notes: list[str]) -> None:
+        for warning in warnings:
+            screen.print(_shortened(f"Warning: {warning}"), style="yellow", soft_wrap=True)
+        for note in notes:
+            _show(f"Note: {note}")
+
+    live = Live(
+        get_renderable=lambda: Group(*notes[-LATEST:], *warnings[-LATEST:], bars),
+        console=screen,
+        transient=True,
+        redirect_stdout=sys.stdout.isatty(),
     )
-    with bars:
-        folder, outcome = launch(request, runtime)
-    summary = outcome.summary
-    if summary is not None and len(summary):
-        table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
-        for heading in summary:
-            table.add_column(str(heading), overflow="fold")
-        for row in summary.head(MAX_SUMMARY_ROWS).itertuples(index=False):
-            table.add_row(*map(format_cell, row))
-        _console(stderr=False).print(table)
-    page = "listen.html" if (folder / "listen.html").exists() else "report.html"
-    print(f"Wrote {folder}. Open {page} in it.")
+    runtime = Runtime(say=notes.append, warn=warnings.append, progress=progress)
+    try:
+        with live if screen.is_terminal else nullcontext():
+            folder, outcome = launch(request, runtime)
+    except BaseException:  # there is no report to hold them, and they may explain the error
+        tell(notes)
+        raise
+    findings, advice = opening(outcome.sections, notes)
+    if findings[MAX_FINDINGS:]:
+        findings[MAX_FINDINGS:] = ["The report has the other results."]
+    _show(*findings)
+    tell([note for note in notes if not isinstance(note, Detail | Finding)])
+    _show(
+        f"Wrote {folder}. The details are in {folder / 'report.html'}.",
+        f"Next: {advice.replace(RUN, shlex.quote(str(folder)))}",
+    )
 
 
-def _console(stderr: bool) -> Console:
-    width = None if sys.stdout.isatty() else 200
-    return Console(stderr=stderr, markup=False, highlight=False, emoji=False, width=width)
+def _show(*lines: str) -> None:
+    print(*map(_shortened, lines), sep="\n", flush=True)
+
+
+def _shortened(text: str) -> str:
+    """With each path relative to the working folder, if it lies there."""
+    return re.sub(rf"(?<![^\s']){re.escape(f'{Path.cwd()}/')}(?!-)", "", text)

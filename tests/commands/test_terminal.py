@@ -1,0 +1,91 @@
+"""What a run prints: its result first, and its next step last."""
+
+import contextlib
+import io
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from rich.progress import Progress
+
+from torchcrowd.cli import main
+from torchcrowd.runs.terminal import TimeLeft
+
+
+@pytest.fixture(autouse=True)
+def tables(study, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(study / "ratings.csv", tmp_path)
+    gold = pd.read_csv(shutil.copy(study / "gold.csv", tmp_path), index_col="item").label
+    noise = np.random.default_rng(0).normal(0, 0.3, (2, len(gold)))
+    pd.DataFrame({"x": gold + noise[0], "y": noise[1]}).to_csv("NEW_FEATURES.csv")
+
+
+def printed(line, status=0):
+    """The lines of both streams, as a terminal would mix them."""
+    text = io.StringIO()
+    with contextlib.redirect_stdout(text), contextlib.redirect_stderr(text):
+        assert main(shlex.split(line)) == status, text.getvalue()
+    return text.getvalue().splitlines()
+
+
+def test_train_leads_with_its_score_and_ends_with_a_command_that_runs():
+    flags = "--features NEW_FEATURES.csv --labels ratings.csv --model lda --folds 2"
+    result, *notes, wrote, _, command = printed(f"train {flags} --out 'my model'")
+    assert re.match(r"Tested on 60 .* accuracy is 0\.\d+ \(.* to .*\), beside 0\.\d+ for a", result)
+    assert all(note.startswith("Note: ") for note in notes)
+    assert notes[0].startswith("Note: ratings.csv: ratings in the long layout")
+    assert wrote == "Wrote my model. The details are in my model/report.html."
+    assert command == "  torchcrowd predict 'my model' --features NEW_FEATURES.csv"
+    assert printed(command.removeprefix("  torchcrowd"))[0].startswith("60 items were graded.")
+
+
+def test_warnings_follow_the_result_and_details_stay_in_the_report():
+    ratings = pd.read_csv("ratings.csv")
+    ratings.assign(system=ratings["item"].str[-1].astype(int) % 2).to_csv("by.csv", index=False)
+    lines = printed("aggregate --labels by.csv --scale continuous --by system --out run")
+    assert lines[0].startswith("By system, the mean is highest")
+    kinds = " ".join(line.split()[0] for line in lines)
+    assert re.search(r"(Warning: )+(Note: )+Wrote Next:$", kinds)
+    assert "Device:" not in "".join(lines) and "Device:" in Path("run/report.html").read_text()
+
+
+def test_a_failed_run_shows_how_it_read_its_input():
+    *notes, error = printed("aggregate --labels ratings.csv --gold absent.csv", status=2)
+    assert "absent.csv" in error and "(item: item; rater: annotator; label: label)" in notes[0]
+
+
+def test_a_sweep_names_its_extremes_and_the_next_step_of_a_run():
+    Path("sweep.yaml").write_text(
+        "job: aggregate\nlabels: ratings.csv\ngold: gold.csv\nsweep: {model: [majority, shrunk]}"
+    )
+    result, *_, command = printed("run sweep.yaml --out sweep")
+    accuracy = pd.read_csv("sweep/comparison.csv", index_col="run").accuracy
+    assert f"'accuracy' is highest for {accuracy.idxmax()} ({accuracy.max():.3f})" in result
+    assert command == "  torchcrowd listen sweep/002-shrunk --audio RECORDINGS"
+
+
+def test_a_terminal_gets_the_same_result_after_its_bars(monkeypatch, capsys):
+    words = ["aggregate", "--labels", "ratings.csv", "--overwrite", "true"]
+    assert main(words) == 0
+    plain = capsys.readouterr()
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    assert main(words) == 0
+    live = capsys.readouterr()
+    assert live.out == plain.out and not plain.err and "Device: cpu." in live.err
+
+
+def test_one_slow_step_gives_an_estimate_that_counts_down():
+    now = [0.0]
+    bars = Progress(get_time=lambda: now[0], disable=True)
+    stage = bars.add_task("Cross-validating", total=5)
+    now[0] = 90.0
+    assert TimeLeft().render(bars.tasks[0]).plain == "0:01:30 so far"
+    bars.update(stage, completed=1, reached_at=100.0)
+    now[0] = 130.0
+    assert TimeLeft().render(bars.tasks[0]).plain == "about 0:06:10 left"
