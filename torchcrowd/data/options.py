@@ -96,7 +96,9 @@ class LabelOptions(TableOptions):
     )
     ignore_columns: list[str] | None = option(None, "Columns to give no role, such as [split].")
     missing: list[str] | str | None = option(
-        None, "Markers of a missing value, such as 9,99; [] if there is none."
+        None,
+        "Markers of a missing value, such as 9,99; [] if there is none. A feature column keeps a "
+        "small marker that fits its other values, such as a count of 9.",
     )
     annotator_column: str | None = option(
         None, "Column of rater ids, where it is not `annotator` or a usual name."

@@ -51,7 +51,9 @@ class RunOptions(Options):
 
 class AggregateConfig(RunOptions, ExportOptions, LabelOptions):
     model: Model = option(
-        "auto", "The rater model. auto is shrunk, ordinal or gaussian, by the scale."
+        "auto",
+        "The rater model. auto is shrunk, ordinal or gaussian, by the scale. It is one_coin above "
+        "20 million raters x classes², and majority without rater ids.",
     )
     gold: Path | None = option(None, "Known answers (`item,label`) that only score the consensus.")
     anchors: Path | None = option(
