@@ -205,6 +205,20 @@ def test_under_autocast_only_networks_lose_digits(build, name):
         assert_same(found, wanted, 1e-12)
 
 
+@pytest.mark.parametrize("name", ["mfcc", "voice", *ENCODERS])
+def test_it_hears_the_waves_that_a_network_gives_under_autocast(build, name):
+    module, (waves,) = build(name)
+    rounded = [wave.bfloat16() for wave in waves]
+    assert_same(module(rounded), module([wave.float() for wave in rounded]))
+
+
+@pytest.mark.parametrize("name", ENCODERS)
+def test_an_encoder_may_be_kept_in_half_precision(build, name):
+    module, inputs = build(name)
+    wanted = flat(module(*inputs))
+    assert 0 < (flat(module.bfloat16()(*inputs)) - wanted).norm() < 0.05 * wanted.norm()
+
+
 def test_its_hooks_fire_and_so_do_those_of_its_layers(build, name):
     module, inputs = build(name)
     parts, called = [module, *getattr(module, "layers", [])], []

@@ -133,3 +133,10 @@ def test_a_folder_is_named_as_it_is_seen_from_audio(study, tmp_path, save):
     dataset = load_dataset(options, labelled=True)
     assert list(dataset.units) == list(np.repeat(visits, 2))
     assert dataset.traits["label"].votes().argmax(1).tolist() == [0, 0, 1, 1, 1, 1, 0, 0]
+
+
+def test_a_mistyped_visit_does_not_lose_its_recording(clinic, command, save):
+    x, y = clinic
+    x.loc[0, "visit"] = "Before"
+    inputs = {"features": save("x", x), "labels": save("y", y), "feature_columns": "f", **FLAGS}
+    assert "P0/Before" in command("train", **inputs, unit="[patient,visit]", refused=True)

@@ -34,6 +34,7 @@ from torchcrowd.data.ratings import Ratings, ratings_by_trait, refuse_one_class
 from torchcrowd.data.sheets.labels import Coding, Labels, labels_in, read_answers, read_labels
 from torchcrowd.data.sheets.layouts import RatingColumn, Reserved, find_rating_columns
 from torchcrowd.data.sheets.long_table import refuse_unknown_columns, tables_of, to_long_table
+from torchcrowd.data.sheets.spellings import twins_among
 from torchcrowd.data.tables import open_table
 from torchcrowd.errors import InputError, Say, listing
 
@@ -172,7 +173,7 @@ def load_dataset(
         features = read_features(sheet, columns, options, notes)
         offered["features"] = features.index
     kind, ids = next(iter(offered.items()))
-    units = _find_units(labels, ids, listed or sheet, manifest and manifest.clips, options)
+    units = _find_units(labels, ids, listed or sheet, manifest, options)
     if labels and units is not None:
         labels, units = _shared(labels, units, kind, options, notes)
     rows = _join(labels, offered, options, notes)
@@ -287,11 +288,12 @@ def _find_units(
     labels: Labels | None,
     ids: pd.Index,
     table: Table | None,
-    clips: list[Clip] | None,
+    manifest: Manifest | None,
     options: DatasetOptions,
 ) -> pd.Series | None:
     """By id: what --unit names, or else the groups, if the ratings name them and no recording."""
     sources = [Source([table], ids)] if table else []
+    clips = manifest.clips if manifest else None
     if options.unit:
         columns = [
             find_parts(name, "unit", ids, sources, clips)[0] for name in as_texts(options.unit)
@@ -311,8 +313,14 @@ def _shared(
     labels: Labels, units: pd.Series, kind: str, options: DatasetOptions, notes: list[str]
 ) -> tuple[Labels, pd.Series]:
     """Each recording with its unit's ratings, and the rated `units`, under the labels' ids."""
-    found = _join(labels, {kind: pd.Index(units.unique())}, options, notes)[kind]
-    units = units.map(pd.Series(found.index, units.unique()[found])).dropna()
+    distinct = pd.Index(units.unique())
+    for twin, unit in twins_among(distinct).items():  # it would pass for one that is not rated
+        raise InputError(
+            f"The units {unit} and {twin} differ only in case or typing. Correct one in "
+            f"{options.audio or options.features}."
+        )
+    found = _join(labels, {kind: distinct}, options, notes)[kind]
+    units = units.map(pd.Series(found.index, distinct[found])).dropna()
     notes.append(f"{len(units):,} items share the ratings of {len(found):,} units.")
     traits = {
         trait: replace(ratings.reindex(pd.Index(units)), items=units.index)

@@ -23,6 +23,8 @@ from torchcrowd.features.options import FeatureOptions, FrameOptions
 from torchcrowd.features.ragged import Ragged, batches
 from torchcrowd.parallel import side_by_side
 
+HALF_TYPES = torch.float16, torch.bfloat16
+
 Results = Sequence[Tensor] | Tensor
 """For each clip, [names] from a feature set, or else [frames, names]."""
 Segments = list[list[int]]
@@ -62,6 +64,8 @@ class Analysis(nn.Module, ABC):
         """The results for mono clips of any lengths, at the analysis rate."""
         if torch.compiler.is_compiling():  # every batch has other shapes, so would compile anew
             return torch.compiler.disable(Analysis.forward)(self, waves)
+        # Under autocast, an earlier network gives waves in half precision, which no FFT takes.
+        waves = [wave.float() if wave.dtype in HALF_TYPES else wave for wave in waves]
         needs_gradient = torch.is_grad_enabled() and any(wave.requires_grad for wave in waves)
         if needs_gradient and not self.differentiable:
             raise InputError(

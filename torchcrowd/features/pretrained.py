@@ -162,7 +162,7 @@ class SpeechEncoder(nn.Module):
         states: list[Tensor] = []
         before = _passed_states.set(states)
         try:
-            output = self.model(inputs, **mask)
+            output = self.model(inputs.to(self.model.dtype), **mask)
             states.append(output.last_hidden_state if self.outputs else output.logits.softmax(-1))
         except _LayerReachedError:
             pass

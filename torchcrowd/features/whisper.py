@@ -45,14 +45,14 @@ def whisper_states(
     """
     with torch.autocast(waves[0].device.type, enabled=False):
         mel = _log_mel(waves, extractor, model.conv2.stride[0])
-    frames = _convolve(model.conv2, _convolve(model.conv1, mel))
+    frames = _convolve(model.conv2, _convolve(model.conv1, mel.like(mel.values.to(model.dtype))))
     states = [frames.values + model.embed_positions.weight[frames.positions()]]
     attend = _attention(frames)
     for layer in model.layers:
         states.append(layer(states[-1], attend))
     if len(model.layers) == model.config.encoder_layers:
         states[-1] = model.layer_norm(states[-1])
-    return frames.like(torch.cat([states[layer] for layer in layers], dim=1))
+    return frames.like(torch.cat([states[layer] for layer in layers], dim=1).to(mel.values))
 
 
 def _log_mel(waves: Sequence[Tensor], extractor: Any, multiple: int) -> Ragged:
