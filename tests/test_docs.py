@@ -1,5 +1,4 @@
 import re
-import shlex
 import shutil
 import subprocess
 import sys
@@ -9,23 +8,12 @@ from pathlib import Path
 import nbformat
 import pytest
 import reference
+from examples import ROOT, blocks, run_shell
 from nbclient import NotebookClient
 
 import torchcrowd
-from torchcrowd.cli import main
 
-ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-COMMAND = re.compile(r"^(?:torchcrowd|scripts/run) (.*)$", re.M)
-
-
-def run_shell(text):
-    """torchcrowd's own commands run in this process, which saves importing torch for each."""
-    for number, part in enumerate(COMMAND.split(text.replace("\\\n", " "))):
-        if number % 2:
-            assert main(shlex.split(part, comments=True)) == 0, part
-        else:
-            subprocess.run(["bash", "-ec", part], check=True)
 
 
 def assert_links_lead_somewhere(page, text):
@@ -47,7 +35,7 @@ def test_a_pages_examples_run_and_its_links_lead_somewhere(page, study, tmp_path
     assert_links_lead_somewhere(page, text)
     monkeypatch.chdir(shutil.copytree(study, tmp_path / "data"))
     shutil.copytree(ROOT / "configs", "configs")
-    for language, file, block in re.findall(r"^```(\w*) ?(\S*)\n(.*?)^```", text, re.M | re.S):
+    for language, file, block in blocks(text):
         if file:  # an input, as in ```csv marks.csv
             Path(file).write_text(block, encoding="utf-8")
         elif language == "bash":
