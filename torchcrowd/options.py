@@ -24,7 +24,8 @@ Group = TypeVar("Group", bound="Options")
 # An `int` or a `float` field's smallest and largest value.
 Limits = tuple[float, float]
 POSITIVE: Limits = (math.ulp(0.0), math.inf)
-# Flags, joined by spaces, and in words what they need.
+# What a group's `unmet_needs` yields: flags that have no effect beside the other settings, joined
+# by spaces, and in words what they need. Those of its base classes hold too.
 Needs = Iterator[tuple[str, str]]
 
 hints_of: Callable[[type], dict[str, Any]] = cache(get_type_hints)
@@ -47,7 +48,7 @@ class Options:
     """A group of settings. Making one checks each field's `Literal` choices and its limits.
 
     Every subclass is a frozen dataclass that takes keywords. A group with rules between its fields
-    extends `__post_init__`, or `unmet_needs`.
+    extends `__post_init__`, or defines `unmet_needs`.
     """
 
     def __init_subclass__(cls) -> None:
@@ -61,10 +62,6 @@ class Options:
                     check_choice(entry.name, part, choices)
                 if within := entry.metadata.get("within"):
                     check_range(entry.name, part, *within)
-
-    def unmet_needs(self) -> Needs:
-        """The flags that have no effect beside the other settings."""
-        yield from ()
 
 
 def values_of(given: Any) -> list:
@@ -96,7 +93,13 @@ def changed_flags(options: Options) -> list[str]:
 
 def unused_flags(options: Options) -> dict[str, str]:
     """The changed flags that have no effect, and what each needs."""
-    needs = {flag: need for flags, need in options.unmet_needs() for flag in flags.split()}
+    needs = {
+        flag: need
+        for group in reversed(type(options).__mro__)
+        if (rule := vars(group).get("unmet_needs"))
+        for flags, need in rule(options)
+        for flag in flags.split()
+    }
     return {flag: needs[flag] for flag in changed_flags(options) if flag in needs}
 
 

@@ -95,6 +95,35 @@ def test_systems_are_ranked_without_labels_and_compared_with_them(trained, comma
     assert metrics(run)["rank_correlation"] == pytest.approx(wanted) and wanted < 0.9
 
 
+def test_preferences_are_no_test_labels_and_the_error_says_what_is(trained, command, tmp_path):
+    new = voices(20, 1)
+    features = saved(tmp_path, "new", new.drop(columns="label"))
+    best_first = new.sort_values("label", ascending=False)["item"].to_numpy()
+    pairs = saved(
+        tmp_path, "pairs", pd.DataFrame({"winner": best_first[:-1], "loser": best_first[1:]})
+    )
+    error = command("predict", trained, features=features, labels=pairs, refused=True)
+    assert "seems to hold preferences" in error and "consensus.csv" in error
+    scores = command("aggregate", labels=pairs) / "consensus.csv"
+    run = command("predict", trained, features=features, labels=scores)
+    assert metrics(run)["scores"]["model"]["correlation"]["value"] > 0.3
+
+
+def test_each_trait_is_averaged_by_site(command, tmp_path):
+    old = voices(40, 0)
+    labels = old[["item"]].assign(ill=old.label > 1.5, mild=np.where(old.label > 1, "b", "a"))
+    features = saved(tmp_path, "x", old.drop(columns="label"))
+    labels = saved(tmp_path, "y", labels)
+    model = command(
+        "train", features=features, labels=labels, traits="ill,mild", model="lda", folds=0
+    )
+    features = saved(tmp_path, "new", old.drop(columns="label").assign(site=["x", "y"] * 20))
+    run = command("predict", model, features=features, by="site")
+    predicted = pd.read_csv(run / "predictions.csv").query("trait == 'mild'")
+    by = pd.read_csv(run / "by_site.csv").query("trait == 'mild'")
+    np.testing.assert_allclose(by.p_a, predicted.p_a.groupby(np.arange(40) % 2).mean(), atol=1e-4)
+
+
 def test_classes_by_site_are_mean_probabilities_and_gold_may_have_notes(command, tmp_path):
     old, new = (voices(60, seed) for seed in (0, 1))
     old["label"] = np.where(old.label > 1.5, "ill", "well")

@@ -41,7 +41,7 @@ def test_train_leads_with_its_score_and_ends_with_a_command_that_runs():
     assert notes[0].startswith("Note: ratings.csv: ratings in the long layout")
     assert wrote == "Wrote my model. The details are in my model/report.html."
     assert command == "  torchcrowd predict 'my model' --features NEW_FEATURES.csv"
-    assert printed(command.removeprefix("  torchcrowd"))[0].startswith("60 items were graded.")
+    assert printed(command.removeprefix("  torchcrowd"))[0].startswith("60 items were graded,")
 
 
 def test_warnings_follow_the_result_and_details_stay_in_the_report():

@@ -61,8 +61,10 @@ def test_the_needs_name_real_flags(name):
     opposite |= {"fitted": "a", "run": "a", "threshold": 1, "holdout": 0, "folds": 0}
     opposite |= {"model": "majority", "audio": "a"}
     for flags in ({}, {flag: opposite[flag] for flag in known & opposite.keys()}):
-        for needing, _ in build_config(name, flags).unmet_needs():
-            assert set(needing.split()) <= known
+        config = build_config(name, flags)
+        for group in type(config).__mro__:
+            for needing, _ in vars(group).get("unmet_needs", lambda _: ())(config):
+                assert set(needing.split()) <= known
 
 
 def test_every_shipped_config_uses_its_flags(request):

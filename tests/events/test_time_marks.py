@@ -288,6 +288,7 @@ def test_graders_and_detectors_learn_from_raw_marks(study, command, tmp_path):
     assert main(shlex.split(step)) == 0
     assert "eve" in pd.read_csv("NEW_FOLDER/annotators.csv").annotator.array
     detector = command("train", audio="marks.csv", detect="true", steps=2, folds=0)
+    assert "time marks are matched" in (detector / "methods.txt").read_text()
     assert pd.read_csv(detector / "matched.csv").start.tolist() == events.start.tolist()
 
 

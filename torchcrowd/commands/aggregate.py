@@ -16,7 +16,6 @@ from torchcrowd.data.manifest import are_clips, read_annotators
 from torchcrowd.data.options import OTHER_ANSWERS, DatasetOptions
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.data.sheets.labels import Labels, labels_in, read_answers, read_known
-from torchcrowd.data.sheets.layouts import ONLY_TRAIT
 from torchcrowd.data.sheets.long_table import LongTable, read_long_table, tables_of
 from torchcrowd.data.spans import as_manifest, span_clips
 from torchcrowd.data.storage import load_bundle, save_bundle
@@ -43,7 +42,7 @@ from torchcrowd.models.inputs import anchor_tensor
 from torchcrowd.options import changed_flags, subset
 from torchcrowd.raters.audit import FAULTS, AnswerAudit, Audit, describe_screening
 from torchcrowd.raters.systems import compare_systems
-from torchcrowd.report.page import TraitResults
+from torchcrowd.report.page import Outcome
 from torchcrowd.report.raters import (
     LEADING_SCORES,
     answer_sections,
@@ -55,7 +54,7 @@ from torchcrowd.report.raters import (
     systems_section,
 )
 from torchcrowd.review.study import add_expected_gain, save_study
-from torchcrowd.runs.context import Context, Outcome, write_traits
+from torchcrowd.runs.context import Context, join_traits
 from torchcrowd.runs.schema import AggregateConfig
 
 MODEL_FILE = "raters.safetensors"
@@ -100,7 +99,7 @@ def run(config: AggregateConfig, context: Context) -> Outcome:
         for note in table.notes:
             context.say(note)
         results = {name: _of_answers(table, name, config, context) for name in table.traits}
-        return write_traits(results, TITLE, context.folder)
+        return join_traits(results, TITLE)
     labels = labels_in(table, options)
     for note in labels.notes:
         context.say(note)
@@ -115,12 +114,10 @@ def run(config: AggregateConfig, context: Context) -> Outcome:
     for trait in traits:
         results[trait.name], states[trait.name] = _of_ratings(trait, design, config, context)
     save_bundle({"format": FORMAT, "traits": states}, context.folder / MODEL_FILE)
-    return write_traits(results, TITLE, context.folder)
+    return join_traits(results, TITLE)
 
 
-def _of_answers(
-    table: LongTable, trait: str, config: AggregateConfig, context: Context
-) -> TraitResults:
+def _of_answers(table: LongTable, trait: str, config: AggregateConfig, context: Context) -> Outcome:
     """For a trait whose answers are no ratings."""
     model = getattr(torchcrowd, AGGREGATORS[str(table.scale)])()
     _refuse(config, RATINGS_FLAGS, OTHER_ANSWERS[model.scale])
@@ -144,7 +141,7 @@ def _of_answers(
 
 def _audited(
     model: Consensus | Aggregator, consensus: pd.DataFrame, audit: Audit | AnswerAudit, answers: int
-) -> TraitResults:
+) -> Outcome:
     """The tables and metrics that answers of every kind have."""
     raters = audit.annotators
     flagged = raters[raters.verdict.isin(FAULTS)].sort_values("ratings", ascending=False)
@@ -161,11 +158,11 @@ def _audited(
         "flagged": dict(zip(flagged.annotator.astype(str), flagged.verdict, strict=True)),
     }
     alpha = audit.agreement["krippendorff_alpha"]["value"]
-    return TraitResults(tables, metrics, headline={"krippendorff_alpha": alpha})
+    return Outcome(TITLE, tables, metrics, headline={"krippendorff_alpha": alpha})
 
 
 def _add_gold(
-    results: TraitResults, gold: dict[str, Any], reliability: pd.DataFrame | None = None
+    results: Outcome, gold: dict[str, Any], reliability: pd.DataFrame | None = None
 ) -> None:
     results.metrics["gold"], scores = gold, gold["scores"]
     results.sections.insert(0, gold_section(gold, reliability))
@@ -208,8 +205,9 @@ def _run_marks(
         "agreement": audit.agreement,
         "instant_width": fit.width_ if (marks.start == marks.end).any() else None,
     }
-    results = TraitResults(tables, metrics | headline, marks_sections(fit), headline)
-    return write_traits({ONLY_TRAIT: results}, "Consensus of time marks", context.folder)
+    return Outcome(
+        "Consensus of time marks", tables, metrics | headline, marks_sections(fit), headline
+    )
 
 
 def _load_fitted(run: Path) -> dict[str, Consensus]:
@@ -282,7 +280,7 @@ def _read_design(labels: Labels, by: str, config: AggregateConfig) -> Design:
 
 def _of_ratings(
     trait: _Trait, design: Design | None, config: AggregateConfig, context: Context
-) -> tuple[TraitResults, dict[str, Any]]:
+) -> tuple[Outcome, dict[str, Any]]:
     """The results, and the model's state."""
     ratings = trait.ratings.to(consensus_device(context.device, trait.ratings))
     anchors = anchor_tensor(trait.anchors, ratings)
@@ -341,7 +339,7 @@ def _score(
 
 
 def _add_comparison(
-    results: TraitResults, audit: Audit, design: Design, config: AggregateConfig, context: Context
+    results: Outcome, audit: Audit, design: Design, config: AggregateConfig, context: Context
 ) -> None:
     """From the ratings and not the consensus, so that anchors only screen."""
     systems, groups = design

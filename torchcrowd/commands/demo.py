@@ -12,7 +12,8 @@ from torchcrowd.data.tables import write_table
 from torchcrowd.data.voices import RATE, graded_vowel
 from torchcrowd.errors import Detail
 from torchcrowd.raters.simulate import simulate_ratings
-from torchcrowd.runs.context import Context, Outcome
+from torchcrowd.report.page import Outcome
+from torchcrowd.runs.context import Context
 from torchcrowd.runs.schema import DemoConfig, TrainConfig
 
 GRADES = [0, 1, 2, 3]

@@ -1,15 +1,15 @@
 """`torchcrowd discover`: which words recur?"""
 
 from torchcrowd.data.annotations.writing import Exporter, labelled_manifest
-from torchcrowd.data.tables import write_table
 from torchcrowd.dtw.options import DiscoveryOptions
 from torchcrowd.errors import InputError
 from torchcrowd.options import subset
+from torchcrowd.report.page import Outcome
 from torchcrowd.report.terms import term_sections
 from torchcrowd.retrieval.corpus import CorpusSettings, read_corpus
 from torchcrowd.retrieval.discovery import discover_corpus
 from torchcrowd.review.clusters import carry_over, recall_clusters
-from torchcrowd.runs.context import Context, Outcome
+from torchcrowd.runs.context import Context
 from torchcrowd.runs.schema import DiscoverConfig
 
 
@@ -29,11 +29,10 @@ def run(config: DiscoverConfig, context: Context) -> Outcome:
         **vars(subset(config, DiscoveryOptions)),
     )
 
-    write_table(results.pairs, context.folder / "pairs.csv")
-    write_table(labelled_manifest(results.terms, ["cluster"]), context.folder / "terms.csv")
     exporter.write(results.terms, context.folder, config.out)
     return Outcome(
-        title=f"{len(results.summary):,} terms from {len(results.pairs):,} pairs",
+        f"{len(results.summary):,} terms from {len(results.pairs):,} pairs",
+        {"pairs.csv": results.pairs, "terms.csv": labelled_manifest(results.terms, ["cluster"])},
         metrics=results.figures | results.details,
         sections=term_sections(results),
         headline=results.figures,

@@ -9,7 +9,6 @@ import pandas as pd
 from torchcrowd.data.copies import fingerprints, groups_with_copies, same_sounds
 from torchcrowd.data.dataset import Dataset, load_dataset
 from torchcrowd.data.options import DatasetOptions
-from torchcrowd.data.tables import write_table
 from torchcrowd.errors import Detail, InputError, listing
 from torchcrowd.evolve.formulas.fitness import TEAM
 from torchcrowd.evolve.formulas.protocol import (
@@ -38,7 +37,8 @@ from torchcrowd.report.formulas import (
     tree_section,
     tree_text,
 )
-from torchcrowd.runs.context import Context, Outcome
+from torchcrowd.report.page import Outcome
+from torchcrowd.runs.context import Context
 from torchcrowd.runs.schema import EvolveConfig
 
 FEW_TRAINING_CALLS = 3  # of each type
@@ -61,7 +61,6 @@ def run(config: EvolveConfig, context: Context) -> Outcome:
         clips, device=context.device, progress=context.progress, warn=context.warn
     )
     calls = pd.DataFrame({"label": classes[labels], "held_out": held_out}, values.index)
-    write_table(calls.join(values), context.folder / "calls.csv")
     write_evolved_on(formulas, dataset, context.folder)
     tree = readable_tree(values.iloc[:, :TEAM], labels, classes, held_out, config.seed)
     (context.folder / "tree.txt").write_text(tree_text(tree, described), encoding="utf-8")
@@ -90,7 +89,8 @@ def run(config: EvolveConfig, context: Context) -> Outcome:
                 )
             )
     return Outcome(
-        title=f"{len(formulas)} formulas for {len(classes)} call types",
+        f"{len(formulas)} formulas for {len(classes)} call types",
+        {"calls.csv": calls.join(values)},
         metrics=_metrics(evolver, split, scores, models),
         sections=[
             tree_section(tree, models, described, classes),

@@ -8,7 +8,6 @@ from torchcrowd.data.audio import Clip
 from torchcrowd.data.dataset import load_dataset
 from torchcrowd.data.options import DatasetOptions
 from torchcrowd.data.spans import BOX_COLUMNS, as_manifest, span_table
-from torchcrowd.data.tables import write_table
 from torchcrowd.errors import Finding, InputError, listing
 from torchcrowd.features.extract import assemble_features
 from torchcrowd.features.formulas.formula_set import FormulaSet
@@ -20,8 +19,8 @@ from torchcrowd.features.settings import (
     resolve_settings,
 )
 from torchcrowd.options import subset
-from torchcrowd.report.page import Section, Tabular
-from torchcrowd.runs.context import Context, Outcome
+from torchcrowd.report.page import Outcome, Section, Tabular
+from torchcrowd.runs.context import Context
 from torchcrowd.runs.schema import FeaturesConfig
 
 DEFAULT_SETS = ["mfcc", "voice"]
@@ -47,14 +46,14 @@ def run(config: FeaturesConfig, context: Context) -> Outcome:
         for note in narrowing_notes(options, settings, clips, infos):
             context.warn(note)
     table = assemble_features(dataset, settings, formulas, context)
-    write_table(table, context.folder / "features.csv")
+    tables = {"features.csv": table}
     if formulas:
         from torchcrowd.grading.leakage import write_evolved_on  # SciPy: 0.4 s
 
         write_evolved_on(formulas, dataset, context.folder)
     if config.clip_seconds is not None:
         manifest = as_manifest(span_table(clips).drop(columns=BOX_COLUMNS))
-        write_table(manifest.assign(group=dataset.groups), context.folder / "clips.csv")
+        tables["clips.csv"] = manifest.assign(group=dataset.groups)
 
     always_blank = table.columns[table.isna().all() & (len(table) > 1)]
     if len(always_blank):
@@ -86,8 +85,9 @@ def run(config: FeaturesConfig, context: Context) -> Outcome:
     missing = int(summary.missing.sum())
     counts = {"items": len(table), "features": table.shape[1], "missing_values": missing}
     return Outcome(
-        title=f"Features of {len(table):,} clips",
-        metrics={**counts, **recorded},
+        f"Features of {len(table):,} clips",
+        tables,
+        metrics=counts | recorded,
         sections=sections,
         headline=counts,
     )

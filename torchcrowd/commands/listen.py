@@ -4,12 +4,11 @@ import shlex
 
 import pandas as pd
 
-from torchcrowd.data.tables import write_table
 from torchcrowd.errors import InputError, listing
 from torchcrowd.report.listening import prepare_sounds, write_form
-from torchcrowd.report.page import Section, Tabular
+from torchcrowd.report.page import Outcome, Section, Tabular
 from torchcrowd.review.forms import make_form
-from torchcrowd.runs.context import Context, Outcome
+from torchcrowd.runs.context import Context
 from torchcrowd.runs.schema import ListenConfig
 
 MAX_MAILED_BYTES = 18e6  # attachments grow by a third, and 25 MB is a usual limit
@@ -35,7 +34,6 @@ def run(config: ListenConfig, context: Context) -> Outcome:
     write_form(form, sounds, config.annotator, page, context.progress)
     size = page.stat().st_size
     queue = pd.DataFrame(card.about for card in form.cards)
-    write_table(queue, context.folder / "queue.csv")
 
     minutes, megabytes = sum(sound.seconds for sound in sounds.values()) / 60, size / 1e6
     if size > MAX_MAILED_BYTES:
@@ -55,7 +53,8 @@ def run(config: ListenConfig, context: Context) -> Outcome:
     legend = "In the page's order. Keep this from the raters."
     figures = {"items": len(queue), "minutes": minutes, "megabytes": megabytes}
     return Outcome(
-        title=f"{len(queue):,} to listen to, in listen.html",
+        f"{len(queue):,} to listen to, in listen.html",
+        {"queue.csv": queue},
         metrics=figures,
         sections=[Section("Queue", [legend, Tabular(queue)], finding, advice)],
         headline=figures,

@@ -5,16 +5,15 @@ import pandas as pd
 
 from torchcrowd.commands.segment import run_detection
 from torchcrowd.data.options import DatasetOptions
-from torchcrowd.data.tables import write_table
+from torchcrowd.data.sheets.layouts import ONLY_TRAIT
 from torchcrowd.errors import InputError
 from torchcrowd.events.detector import load_detector
 from torchcrowd.options import subset
-from torchcrowd.report.page import Section, Tabular, TraitResults
-from torchcrowd.runs.context import Context, Outcome, write_traits
+from torchcrowd.report.page import Outcome, Section, Tabular
+from torchcrowd.runs.context import Context, join_traits
 from torchcrowd.runs.schema import PredictConfig
 
 MAX_PLAYED = 30
-NO_OUTCOME = Outcome(title="", metrics={}, sections=[])
 
 
 def run(config: PredictConfig, context: Context) -> Outcome:
@@ -44,17 +43,18 @@ def run(config: PredictConfig, context: Context) -> Outcome:
         )
     table = grader.extraction.measure(dataset, context)
     predictions = with_spans(grader.grade_table(table, dataset, context.warn), dataset)
-    write_table(predictions, context.folder / "predictions.csv")
+    tables = {"predictions.csv": predictions}
     units = dataset.groups if dataset.units is None else dataset.units
     if units is not None:
-        pooled = grader.grade_table(table, dataset, lambda _: None, explain=False, units=units)
-        write_table(pooled, context.folder / "groups.csv")
+        tables["groups.csv"] = grader.grade_table(
+            table, dataset, lambda _: None, explain=False, units=units
+        )
         context.say(
             "groups.csv has the mean prediction of each --unit, or else of each group. To keep a "
             'patient\'s visits apart, use --unit "[patient,visit]".'
         )
 
-    results = {}
+    results = {ONLY_TRAIT: Outcome()}
     if test_set is not None:
         from torchcrowd.report.scores import save_jackknives, score_results  # as above
 
@@ -69,11 +69,14 @@ def run(config: PredictConfig, context: Context) -> Outcome:
     elif config.by:
         from torchcrowd.report.scores import add_subsets  # as above
 
-        for trait, prediction in grader.forecast(table).items():
-            results[trait] = TraitResults()
-            frame = prediction.to_frame(dataset.items, pd.Index(grader.classes[trait] or []))
-            add_subsets(results[trait], config.by, frame, dataset.parts["by"], dataset.groups)
-    outcome = write_traits(results, "", context.folder) if results else NO_OUTCOME
+        results = {trait: Outcome() for trait in grader.scales}
+        for trait, found in results.items():
+            rows = (
+                predictions[predictions.trait == trait] if "trait" in predictions else predictions
+            )
+            rows = rows.dropna(axis=1, how="all")  # the other traits' columns
+            add_subsets(found, config.by, rows, dataset.parts["by"], dataset.groups)
+    scored = join_traits(results, "")
 
     is_unfamiliar = predictions.unfamiliar != ""
     counts = {"items": len(table), "unfamiliar": predictions["item"][is_unfamiliar].nunique()}
@@ -82,20 +85,21 @@ def run(config: PredictConfig, context: Context) -> Outcome:
     if dataset.clips is not None:
         to_check["listen"] = to_check["item"].map({clip.item: clip for clip in dataset.clips})
     finding = (
-        f"{counts['items']:,} items were graded. {counts['unfamiliar']:,} are marked as unlike the "
-        "training data, and such grades are not to be trusted."
+        f"{counts['items']:,} items were graded, of which {counts['unfamiliar'] or 'none'} are "
+        "marked as unlike the training data."
     )
     advice = "Take the grades from predictions.csv. The report lists those that are worth checking."
-    legend = "Unfamiliar items first, then the least certain."
+    legend = "First the unfamiliar items, whose grades are not to be trusted. Then the least sure."
     return Outcome(
-        title=f"Predictions for {len(table):,} items",
-        metrics=counts | outcome.metrics | grader.extraction.analysis(),
+        f"Predictions for {len(table):,} items",
+        tables | scored.tables,
+        metrics=counts | scored.metrics | grader.extraction.analysis(),
         sections=[
-            *outcome.sections,
+            *scored.sections,
             Section("Summary", [Tabular(summary)], finding, advice),
             Section("Worth checking", [legend, Tabular(to_check)]),
         ],
-        headline=counts | outcome.headline,
+        headline=counts | scored.headline,
     )
 
 

@@ -4,16 +4,16 @@ from torchcrowd.data.annotations.writing import Exporter, labelled_manifest
 from torchcrowd.data.locating import with_digests
 from torchcrowd.data.sheets.answers import YES
 from torchcrowd.data.spans import BOX_COLUMNS, as_manifest
-from torchcrowd.data.tables import write_table
 from torchcrowd.dtw.options import SearchOptions
 from torchcrowd.errors import Finding, InputError
 from torchcrowd.events.scoring import Gold
 from torchcrowd.options import subset
+from torchcrowd.report.page import Outcome
 from torchcrowd.report.terms import hit_sections, labelled_section
 from torchcrowd.retrieval.corpus import CorpusSettings, read_corpus
 from torchcrowd.retrieval.search import search_corpus
 from torchcrowd.review.answers import recall_search
-from torchcrowd.runs.context import Context, Outcome
+from torchcrowd.runs.context import Context
 from torchcrowd.runs.schema import SearchConfig
 
 HIT_COLUMNS = [
@@ -60,14 +60,15 @@ def run(config: SearchConfig, context: Context) -> Outcome:
         **vars(subset(config, SearchOptions)),
     )
 
-    write_table(with_digests(as_manifest(hits.filter(HIT_COLUMNS))), context.folder / "hits.csv")
-    review = labelled_manifest(hits, ["cost", "score", "own", "verdict"])
-    write_table(review, context.folder / "review.csv")
+    tables = {
+        "hits.csv": with_digests(as_manifest(hits.filter(HIT_COLUMNS))),
+        "review.csv": labelled_manifest(hits, ["cost", "score", "own", "verdict"]),
+    }
     exporter.write(hits if events is None else events, context.folder, config.out)
     title = f"{len(hits):,} hits for {len(summary):,} queries"
     sections = hit_sections(summary, examples, hits)
     if events is not None:
-        write_table(as_manifest(events[EVENT_COLUMNS]), context.folder / "events.csv")
+        tables["events.csv"] = as_manifest(events[EVENT_COLUMNS])
         known = sum(events.own | (events.verdict == YES))
         context.say(
             Finding(
@@ -81,9 +82,4 @@ def run(config: SearchConfig, context: Context) -> Outcome:
         title = f"{len(events):,} events and {title}"
         sections.insert(0, labelled_section(events, scores))
         figures |= scores
-    return Outcome(
-        title=title,
-        metrics=figures | details,
-        sections=sections,
-        headline=figures,
-    )
+    return Outcome(title, tables, figures | details, sections, headline=figures)

@@ -12,16 +12,15 @@ from torchcrowd.data.groups import by_file_name
 from torchcrowd.data.locating import with_digests
 from torchcrowd.data.options import DatasetOptions
 from torchcrowd.data.spans import span_table, with_times
-from torchcrowd.data.tables import write_table
-from torchcrowd.errors import InputError, listing
+from torchcrowd.errors import InputError, Say, listing
 from torchcrowd.events.detector import Detector, event_table
 from torchcrowd.events.repertoire import segment_manifest
 from torchcrowd.events.scoring import Gold
 from torchcrowd.options import subset
 from torchcrowd.report import spans as pages
-from torchcrowd.report.page import Section
+from torchcrowd.report.page import Outcome, Section
 from torchcrowd.review.segmenting import segment_dataset
-from torchcrowd.runs.context import Context, Outcome
+from torchcrowd.runs.context import Context
 from torchcrowd.runs.schema import EventOptions, PredictConfig, SegmentConfig
 
 if TYPE_CHECKING:
@@ -43,12 +42,12 @@ def run(config: SegmentConfig, context: Context) -> Outcome:
             f"({listing(empty, 5)}). For faint sounds, pass their --band."
         )
 
-    write_table(with_digests(segment_manifest(sounds)), context.folder / "segments.csv")
     exporter.write(sounds, context.folder, config.out)
     scores = gold.score(sounds) if gold else {}
     headline = {"sounds": len(sounds), "clusters": sounds.label.nunique()} | scores
     return Outcome(
-        title=f"{len(sounds):,} sounds in {len(dataset.items):,} recordings",
+        f"{len(sounds):,} sounds in {len(dataset.items):,} recordings",
+        {"segments.csv": with_digests(segment_manifest(sounds))},
         metrics=headline | {"recordings": len(dataset.items), "time_scale": time_scale},
         sections=pages.repertoire_sections(sounds),
         headline=headline,
@@ -82,10 +81,9 @@ def run_detection(model: "Grader | Detector", config: PredictConfig, context: Co
     recordings = detections.recordings.join(scanned.filter([by, "recorded_at"]), on="item")
     rejected = detections.rejected.drop_duplicates("event")
 
-    for name, events in {"events": detections.events, "rejected": detections.rejected}.items():
-        table = event_table(events).join(sites, on="item")
-        write_table(with_digests(table), context.folder / f"{name}.csv")
-    write_table(recordings, context.folder / "recordings.csv")
+    tables = {"recordings.csv": recordings}
+    for name, events in ("events.csv", detections.events), ("rejected.csv", detections.rejected):
+        tables[name] = with_digests(event_table(events).join(sites, on="item"))
     exporter.write(sounds, context.folder, config.out)
     scales = list(detections.scales.values())
     labelled = scales in (["nominal"], ["ordinal"])  # a mark has one label, and it is a class
@@ -93,13 +91,12 @@ def run_detection(model: "Grader | Detector", config: PredictConfig, context: Co
     headline = {"sounds": len(sounds), "rejected": len(rejected)} | scores
     sections = pages.detection_sections(sounds, rejected, recordings)
     counted = sounds.assign(label="sounds") if "continuous" in scales else sounds
-    sections[1:1] = _survey(with_times(counted), scanned, by, context)
-    return Outcome(
-        title=f"{len(sounds):,} sounds in {len(dataset.items):,} recordings",
-        metrics=headline | metrics,
-        sections=sections,
-        headline=headline,
-    )
+    activity = _activity(with_times(counted), scanned, by, context.warn)
+    if activity and len(sounds):
+        *_, finest = activity.values()
+        sections.insert(1, Section("Activity", pages.activity_pictures(finest, by)))
+    title = f"{len(sounds):,} sounds in {len(dataset.items):,} recordings"
+    return Outcome(title, tables | activity, headline | metrics, sections, headline)
 
 
 def _scanned(dataset: Dataset, by: str | None, is_folder: bool) -> pd.DataFrame:
@@ -114,25 +111,20 @@ def _scanned(dataset: Dataset, by: str | None, is_folder: bool) -> pd.DataFrame:
     return scanned
 
 
-def _survey(
-    sounds: pd.DataFrame, scanned: pd.DataFrame, by: str | None, context: Context
-) -> list[Section]:
-    """Write the counts by site and by hour, where these are known. The last table is plotted."""
+def _activity(
+    sounds: pd.DataFrame, scanned: pd.DataFrame, by: str | None, warn: Say
+) -> dict[str, pd.DataFrame]:
+    """By file name: the counts by site and then by hour, where these are known."""
     keys = [by] if by else []
     files = {f"{by}.csv": keys} if by else {}
     if "recorded_at" in sounds:
         files["hourly.csv"] = [*keys, "hour"]
         if len(untimed := scanned.index[scanned.recorded_at.isna()]):
-            context.warn(
+            warn(
                 f"{len(untimed):,} recordings have no time stamp in their names, so hourly.csv "
                 f"leaves them out ({listing(untimed, 5)})."
             )
-    for name, columns in files.items():
-        table = pages.activity_table(sounds, scanned, columns)
-        write_table(table, context.folder / name)
-    if not files or sounds.empty:
-        return []
-    return [Section("Activity", pages.activity_pictures(table, by))]
+    return {name: pages.activity_table(sounds, scanned, keys) for name, keys in files.items()}
 
 
 def _read(

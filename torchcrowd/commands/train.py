@@ -12,7 +12,6 @@ from torchcrowd.data.dataset import load_dataset, recordings_of
 from torchcrowd.data.manifest import read_listing
 from torchcrowd.data.options import AudioOptions
 from torchcrowd.data.spans import as_manifest
-from torchcrowd.data.tables import write_table
 from torchcrowd.errors import InputError
 from torchcrowd.evaluation.prediction import of_trait
 from torchcrowd.events.learning import train_detector
@@ -26,7 +25,7 @@ from torchcrowd.models.preferences import PreferenceScores, with_scores
 from torchcrowd.models.preprocess import RANKS
 from torchcrowd.options import subset
 from torchcrowd.report.evolution import ensemble_sections, selection_sections
-from torchcrowd.report.page import Block, Section, Tabular, TraitResults
+from torchcrowd.report.page import Block, Outcome, Section, Tabular
 from torchcrowd.report.raters import rater_sections
 from torchcrowd.report.scores import (
     METRIC_NAMES,
@@ -38,7 +37,7 @@ from torchcrowd.report.scores import (
 from torchcrowd.report.spans import detector_sections
 from torchcrowd.review.answers import recall_verdicts
 from torchcrowd.review.study import add_expected_gain, save_study
-from torchcrowd.runs.context import Context, Outcome, write_traits
+from torchcrowd.runs.context import Context, join_traits
 from torchcrowd.runs.schema import TrainConfig
 
 LISTED = 10  # clusters in metrics.json
@@ -53,8 +52,12 @@ DENOISING = {
 
 def run(config: TrainConfig, context: Context) -> Outcome:
     config = with_matched_marks(config, context.folder, context.say, detect=config.detect)
-    if config.detect:
-        return _run_detector(config, context)
+    outcome = _run_detector(config, context) if config.detect else _run_grader(config, context)
+    outcome.metrics["matched_marks"] = config.audio == context.folder / MATCHED_FILE
+    return outcome
+
+
+def _run_grader(config: TrainConfig, context: Context) -> Outcome:
     dataset = load_dataset(config, labelled=True, parts=config.parts, code=with_scores)
     if dataset.units is None:  # a page plays single recordings
         save_study(dataset.rated, config, context.folder)  # now: it reads the user's files again
@@ -81,13 +84,14 @@ def run(config: TrainConfig, context: Context) -> Outcome:
         (folder / "selected.txt").write_text("\n".join(names) + "\n", encoding="utf-8")
 
     results = {trait: _results(training, trait, config, context) for trait in dataset.traits}
-    outcome = write_traits(results, "A trained grader", folder)
-    return replace(outcome, metrics=outcome.metrics | _method(training, config))
+    outcome = join_traits(results, "A trained grader")
+    outcome.metrics |= _method(training, config)
+    return outcome
 
 
-def _results(training: Training, trait: str, config: TrainConfig, context: Context) -> TraitResults:
+def _results(training: Training, trait: str, config: TrainConfig, context: Context) -> Outcome:
     """One trait's scores, model, what that relies on, and consensus."""
-    results = TraitResults()
+    results = Outcome()
     if evaluation := training.evaluations.get(trait):
         design = _describe_folds(evaluation, config.parts.get("folds"), training.reused_fit)
         results = score_results(evaluation, trait, "held out", design, config.by, context)
@@ -129,7 +133,6 @@ def _method(training: Training, config: TrainConfig) -> dict[str, Any]:
         "search_points": search_points,
         "winsorised": bool(robust),
         "screening": screening,
-        "matched_marks": config.audio is not None and config.audio.name == MATCHED_FILE,
         "units": training.dataset.units is not None,
         "preferences": PreferenceScores in map(type, training.dataset.rated.values()),
     }
@@ -154,7 +157,7 @@ def _describe_folds(evaluation: Evaluation, column: str | None, reused_fit: bool
     return text
 
 
-def _add_explanation(results: TraitResults, training: Training, trait: str) -> None:
+def _add_explanation(results: Outcome, training: Training, trait: str) -> None:
     blocks: list[Block] = []
     results.sections.append(Section("Why this grade", blocks))
     if training.reused_fit:
@@ -176,7 +179,7 @@ def _add_explanation(results: TraitResults, training: Training, trait: str) -> N
     )
 
 
-def _add_model(results: TraitResults, training: Training, trait: str, config: TrainConfig) -> None:
+def _add_model(results: Outcome, training: Training, trait: str, config: TrainConfig) -> None:
     blend = training.grader.blend
     components = blend.components_of(trait)
     weights = {f"{part.model} on {part.features}": weight for part, weight in components}
@@ -223,7 +226,7 @@ def _add_model(results: TraitResults, training: Training, trait: str, config: Tr
         results.sections += ensemble_sections(main.estimator)
 
 
-def _add_consensus(results: TraitResults, training: Training, trait: str) -> None:
+def _add_consensus(results: Outcome, training: Training, trait: str) -> None:
     rated, consensus = training.dataset.by_unit(), training.consensus[trait]
     ratings = rated.traits[trait]
     audit = consensus.audit
@@ -269,14 +272,14 @@ def _run_detector(config: TrainConfig, context: Context) -> Outcome:
     detector = training.detector
     detector.save(context.folder / "model")
     stretches = as_manifest(training.known[["path", "start", "end", "channel", "held_out"]])
-    write_table(stretches, context.folder / "stretches.csv")
 
-    headline = {"threshold": detector.threshold}
+    tables, headline = {"stretches.csv": stretches}, {"threshold": detector.threshold}
     if config.folds:
         headline = training.scores | headline
-        write_table(training.classes, context.folder / "classes.csv")
+        tables["classes.csv"] = training.classes
     return Outcome(
-        title="A trained detector",
+        "A trained detector",
+        tables,
         metrics=headline | {"detector": detector.network.settings | {"steps": training.steps}},
         sections=detector_sections(training, stretches, scored=config.folds > 0),
         headline=headline,

@@ -152,6 +152,12 @@ class Table:
     def item_column(self) -> str:
         column = self.find_item_column()
         if column is None:
+            if any(len(names.among(self.columns, sides)) == 2 for sides in names.SIDES):
+                raise InputError(
+                    f"{self} seems to hold preferences, and a label for each item is needed here. "
+                    "Give it to aggregate, without --scale, and pass the consensus.csv of that "
+                    "run instead. If it holds ratings, name its ids with --item_column."
+                )
             raise InputError(
                 f"{self}: no column is called {self.options.item_heading or 'item'}; the header "
                 f"reads {listing(self.columns)}. Name the column of ids with --item_column, or "

@@ -179,7 +179,6 @@ class DatasetOptions(LabelOptions, AudioOptions):
         return replace(self, item_column=self.item_column or self.unit)
 
     def unmet_needs(self) -> Needs:
-        yield from super().unmet_needs()
         if self.audio is None:
             yield RECORDING_FLAGS, "--audio"
         if self.features is None:

@@ -49,7 +49,6 @@ class PreprocessOptions(Options):
     )
 
     def unmet_needs(self) -> Needs:
-        yield from super().unmet_needs()
         if not self.normalises:
             yield "normalise_seconds", "--normalise true"
 

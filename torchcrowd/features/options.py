@@ -82,7 +82,6 @@ class FrameOptions(Options):
     pad_whisper = False  # not a flag: see `StoredSettings`
 
     def unmet_needs(self) -> Needs:
-        yield from super().unmet_needs()
         if self.encoder and not isinstance(self, FeatureOptions):  # which may measure both
             yield "frame hop mfcc_count mel_bands", "MFCCs, not --encoder"
 
@@ -104,7 +103,6 @@ class FeatureOptions(FrameOptions):
     )
 
     def unmet_needs(self) -> Needs:
-        yield from super().unmet_needs()
         possible = self._possible_sets()
         for flags, sets in SET_FLAGS.items():
             if possible.isdisjoint(sets.split()):

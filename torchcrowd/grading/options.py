@@ -79,7 +79,6 @@ class ModelOptions(EvolutionOptions):
     )
 
     def unmet_needs(self) -> Needs:
-        yield from super().unmet_needs()
         for flags, models in MODEL_FLAGS.items():
             if self.model not in models.split():
                 yield flags, f"--model {models}"
@@ -144,7 +143,6 @@ class TrainOptions(DatasetOptions, FeatureOptions, ModelOptions):
     )
 
     def unmet_needs(self) -> Needs:
-        yield from super().unmet_needs()
         if not self.can_denoise:
             yield "denoise", "--audio, without --select or --normalise_groups"
         if not self.labels:

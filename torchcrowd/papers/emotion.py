@@ -9,7 +9,6 @@ import numpy as np
 import pandas as pd
 
 from torchcrowd.data.storage import Checkpoint
-from torchcrowd.data.tables import write_table
 from torchcrowd.evaluation.folds import assign_folds
 from torchcrowd.evaluation.metrics import Reference, score_prediction
 from torchcrowd.evaluation.prediction import Prediction
@@ -20,8 +19,8 @@ from torchcrowd.models.logistic.estimators import CrowdSoftmax
 from torchcrowd.models.preprocess import Examples, Inputs, principal_axes
 from torchcrowd.options import subset
 from torchcrowd.papers.data import load_classes, measure_examples, run_all
-from torchcrowd.report.page import Section, Tabular
-from torchcrowd.runs.context import Context, Outcome
+from torchcrowd.report.page import Outcome, Section, Tabular
+from torchcrowd.runs.context import Context
 from torchcrowd.runs.schema import EmotionTablesConfig
 
 SELECTION, NETWORKS = "selection", "networks"
@@ -69,7 +68,7 @@ def run(config: EmotionTablesConfig, context: Context) -> Outcome:
     by_method = results.groupby(["set", "table", "method"], sort=False)
     scores = by_method.apply(accuracy)
     scores[["size", "inner_accuracy"]] = by_method[["size", "inner"]].mean()
-    return _write(scores.reset_index(), recorded, context)
+    return _outcome(scores.reset_index(), recorded)
 
 
 @dataclass(frozen=True)
@@ -137,14 +136,14 @@ class OuterFold:
                 yield NETWORKS, method, held_out, len(front), front["accuracy"].max()
 
 
-def _write(scores: pd.DataFrame, recorded: dict[str, Any], context: Context) -> Outcome:
-    write_table(scores, context.folder / "scores.csv")
+def _outcome(scores: pd.DataFrame, recorded: dict[str, Any]) -> Outcome:
+    tables = {"scores.csv": scores}
     cells = [f"{row.accuracy:.3f} ({row.size:.0f})" for row in scores.itertuples()]
     sections = []
     for table, rows in scores.assign(cell=cells).groupby("table", sort=False):
         title, file, size = TABLES[table]
         grid = rows.pivot_table("cell", "method", "set", aggfunc="first", sort=False).reset_index()
-        write_table(grid, context.folder / file)
+        tables[file] = grid
         sections.append(
             Section(title, [Tabular(grid, f"Held-out accuracy (mean number of {size})")])
         )
@@ -158,7 +157,8 @@ def _write(scores: pd.DataFrame, recorded: dict[str, Any], context: Context) -> 
         "recordings.",
     )
     return Outcome(
-        title="Selection and ensembles by feature set",
+        "Selection and ensembles by feature set",
+        tables,
         metrics={"scores": scores.to_dict("records")} | recorded,
         sections=[*sections, all_scores],
         headline=best.add_prefix("best_").to_dict(),

@@ -9,15 +9,14 @@ from sklearn.datasets import load_iris
 from sklearn.metrics import roc_auc_score
 from sklearn.preprocessing import scale
 
-from torchcrowd.data.tables import write_table
 from torchcrowd.evaluation.folds import assign_folds
 from torchcrowd.models.gp.estimators import CrowdGP
 from torchcrowd.models.logistic.estimators import CrowdSoftmax
 from torchcrowd.papers.data import run_all
 from torchcrowd.raters.gaussian import Normal, grade_probabilities
 from torchcrowd.raters.simulate import simulate_ratings
-from torchcrowd.report.page import Section, Tabular
-from torchcrowd.runs.context import Context, Outcome
+from torchcrowd.report.page import Outcome, Section, Tabular
+from torchcrowd.runs.context import Context
 from torchcrowd.runs.schema import IrisConfig
 
 MUDDLED = [[0.3, 0.3, 0.4], [0.4, 0.3, 0.3], [0.3, 0.4, 0.3]]
@@ -65,10 +64,9 @@ def run(config: IrisConfig, context: Context) -> Outcome:
         f"{summary.accuracy.min():.2f} to {summary.accuracy.max():.2f}, depending on the panel."
     )
     advice = "Compare each row of experiments.csv with the published figure beside it."
-    write_table(scores, context.folder / "trials.csv")
-    write_table(summary, context.folder / "experiments.csv")
     return Outcome(
-        title="Simulated raters on Iris",
+        "Simulated raters on Iris",
+        {"trials.csv": scores, "experiments.csv": summary},
         metrics={"experiments": summary.to_dict("records")},
         sections=[
             Section("Experiments", [Tabular(summary, caption)], finding=finding, advice=advice)

@@ -13,15 +13,14 @@ from sklearn.preprocessing import MinMaxScaler
 from sklearn.svm import SVC
 
 from torchcrowd.data.ratings import Ratings
-from torchcrowd.data.tables import write_table
 from torchcrowd.errors import InputError, listing
 from torchcrowd.evaluation.folds import assign_folds, inner_folds
 from torchcrowd.models.logistic.estimators import CrowdSoftmax, KernelLogistic
 from torchcrowd.models.preprocess import Examples
 from torchcrowd.papers.data import load_classes, measure_examples, run_all
 from torchcrowd.report.figures import Picture, new_figure
-from torchcrowd.report.page import Section, Tabular
-from torchcrowd.runs.context import Context, Outcome
+from torchcrowd.report.page import Outcome, Section, Tabular
+from torchcrowd.runs.context import Context
 from torchcrowd.runs.schema import LearningCurveConfig
 
 TEST_FOLDS = 4
@@ -47,7 +46,6 @@ def run(config: LearningCurveConfig, context: Context) -> Outcome:
     curve = pd.DataFrame({"accuracy": by_point.mean(), "sd": by_point.std(ddof=0)}).reset_index()
     grid = by_point.mean().unstack().rename(columns=str).reset_index()
     picture = _plot(curve)
-    write_table(curve, context.folder / "curve.csv")
     picture.figure.savefig(context.folder / "curve.png", dpi=150)
     caption = (
         "Mean test accuracy against the labels, or the raters' plain vote, by items per class. "
@@ -65,7 +63,8 @@ def run(config: LearningCurveConfig, context: Context) -> Outcome:
         advice="Where a curve in the report still rises, more labelled items would help.",
     )
     return Outcome(
-        title="Learning curves",
+        "Learning curves",
+        {"curve.csv": curve},
         metrics={"curve": curve.to_dict("records")} | recorded,
         sections=[section],
         headline=best.add_suffix("_accuracy").to_dict(),

@@ -151,12 +151,12 @@ def _detector(config: Any, metrics: Metrics) -> Sentences:
 
 
 def _train(config: TrainOptions, metrics: Metrics) -> Sentences:
+    if metrics["matched_marks"]:
+        yield "The annotators' overlapping time marks are matched into events."
     if "detector" in metrics:
         yield from _detector(config, metrics)
         return
     yield from _by_trait(metrics, _data)
-    if metrics["matched_marks"]:
-        yield "The items are events, into which the annotators' overlapping time marks are matched."
     if metrics["units"]:
         yield (
             "Several recordings share each rating. The model learns from each, and is scored by "

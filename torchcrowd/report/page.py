@@ -90,9 +90,15 @@ class Section:
 
 
 @dataclass
-class TraitResults:
-    """One trait's part of a run's outcome, and its `tables` by file name."""
+class Outcome:
+    """What a command found, or one trait's part of that. The runner writes it all.
 
+    `tables` are by file name. `metrics` becomes metrics.json (NumPy values and NaN are fine), and
+    `sections` the report and what the terminal shows. `headline` holds the few figures by which a
+    sweep compares its runs.
+    """
+
+    title: str = ""
     tables: dict[str, pd.DataFrame] = field(default_factory=dict)
     metrics: dict[str, Any] = field(default_factory=dict)
     sections: list[Section] = field(default_factory=list)

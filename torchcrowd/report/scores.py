@@ -13,7 +13,6 @@ from torchcrowd.data.groups import by_file_name
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.data.sheets.layouts import ONLY_TRAIT
 from torchcrowd.data.storage import load_bundle, save_bundle
-from torchcrowd.data.tables import write_table
 from torchcrowd.errors import Say
 from torchcrowd.evaluation.metrics import (
     Jackknife,
@@ -36,7 +35,7 @@ from torchcrowd.grading.scores import (
 )
 from torchcrowd.parallel import Runtime
 from torchcrowd.report.figures import Picture, calibration_picture, new_figure, short_label
-from torchcrowd.report.page import Block, Card, Heatmap, Section, Tabular, TraitResults
+from torchcrowd.report.page import Block, Card, Heatmap, Outcome, Section, Tabular
 
 JACKKNIFE = "jackknife.safetensors"  # what a sweep needs to pair its runs
 DIFFERENCES = "differences.csv"
@@ -64,7 +63,7 @@ MAX_LINES = 3  # classes in an effect curve
 
 def score_results(
     evaluation: Evaluation, trait: str, heading: str, design: str, by: str | None, runtime: Runtime
-) -> TraitResults:
+) -> Outcome:
     """`heading` says what the items are, and `design` how they were kept from the model."""
     reference, scores = evaluation.reference, evaluation.scores
     method = _describe_method(evaluation, design)
@@ -84,7 +83,7 @@ def score_results(
     titles = _titles(evaluation.ratings)
     table = _metric_rows(heading, {titles[name]: formatted(scores[name]) for name in scores})
     blocks: list[Block] = [Tabular(table), method]
-    results = TraitResults(
+    results = Outcome(
         tables={"held_out.csv": evaluation.to_frame()},
         metrics={"scored_against": reference.name, "method": method, "scores": scores},
         sections=[Section("Result", blocks)],
@@ -101,7 +100,7 @@ def score_results(
 
 
 def save_jackknives(evaluations: dict[str, Evaluation], folder: Path) -> None:
-    """For `compare_runs`."""
+    """For `add_differences`."""
     stored = {
         trait: {"digest": evaluation.digest(), "jackknife": asdict(evaluation.jackknives[MODEL])}
         for trait, evaluation in evaluations.items()
@@ -111,8 +110,8 @@ def save_jackknives(evaluations: dict[str, Evaluation], folder: Path) -> None:
         save_bundle(stored, folder / JACKKNIFE)
 
 
-def compare_runs(runs: list[str], folder: Path, say: Say) -> list[Section]:
-    """Write the paired differences between the `runs` in `folder` that score the same thing."""
+def add_differences(sweep: Outcome, runs: pd.Series, folder: Path, say: Say) -> None:
+    """Add the paired differences between the `runs` in `folder` that score the same thing."""
     comparable: dict[tuple[str, str], dict[str, Jackknife]] = {}
     for run in runs:
         if (path := folder / run / JACKKNIFE).is_file():
@@ -137,16 +136,14 @@ def compare_runs(runs: list[str], folder: Path, say: Say) -> list[Section]:
                 {"run": later, "minus": earlier, "trait": trait} | formatted(gaps, signed=True)
             )
     if not shown:
-        return []
-    write_table(
-        stack_traits({trait: pd.DataFrame(rows[trait]) for trait in rows}), folder / DIFFERENCES
-    )
+        return
+    sweep.tables[DIFFERENCES] = stack_traits({trait: pd.DataFrame(rows[trait]) for trait in rows})
     table = pd.DataFrame(shown).drop(columns="trait" if len(rows) == 1 else [])
     legend = (
         "Paired differences between runs that score the same items against the same answers, with "
         "95% jackknife intervals over groups. They are not corrected for the number of comparisons."
     )
-    return [Section("Differences", [Tabular(table), legend])]
+    sweep.sections.append(Section("Differences", [Tabular(table), legend]))
 
 
 def formatted(scores: Scores, signed: bool = False) -> dict[str, str]:
@@ -217,7 +214,7 @@ def _describe_method(evaluation: Evaluation, design: str) -> str:
     return f"{text} Brackets hold 95% jackknife intervals over {units}."
 
 
-def _add_comparisons(results: TraitResults, evaluation: Evaluation) -> None:
+def _add_comparisons(results: Outcome, evaluation: Evaluation) -> None:
     """Add the model minus each baseline, and beside one rater."""
     titles = _titles(evaluation.ratings)
     results.metrics["differences"] = differences = evaluation.differences()
@@ -252,7 +249,7 @@ def _add_comparisons(results: TraitResults, evaluation: Evaluation) -> None:
 
 
 def add_subsets(
-    results: TraitResults,
+    results: Outcome,
     column: str,
     predictions: pd.DataFrame,
     values: np.ndarray,
@@ -287,12 +284,16 @@ def add_subsets(
             row[f"{metric}_low"], row[f"{metric}_high"] = score["low"], score["high"]
         rows.append(row)
     table, words = pd.DataFrame(rows), pd.DataFrame(shown)
-    finding = ""
+    finding = f"{by_file_name(column)} compares the {len(names):,} values of {column}."
     if "mean" in table:
         table["rank"] = words["rank"] = (
             table["mean"].rank(ascending=False, method="min").astype(int)
         )
-        finding = f"By {column}, {names[table['mean'].argmax()]} has the highest mean prediction."
+        first, last = table["mean"].argmax(), table["mean"].argmin()
+        finding = (
+            f"By {column}, the mean prediction is highest for {names[first]}, at "
+            f"{words['mean'][first]}, and lowest for {names[last]}, at {words['mean'][last]}."
+        )
     if "reference_mean" in table and len(table) > 2:
         correlation = table["rank"].corr(-table.reference_mean, method="spearman")
         results.metrics["rank_correlation"] = results.headline["rank_correlation"] = correlation

@@ -27,7 +27,7 @@ from torchcrowd.errors import InputError, Say, listing
 from torchcrowd.events.marks import MATCHED_FILE
 from torchcrowd.options import changed_flags, subset
 from torchcrowd.raters.priority import IN_DOUBT, LabelPosterior, label_posterior
-from torchcrowd.report.page import Section, TraitResults
+from torchcrowd.report.page import Outcome, Section
 from torchcrowd.runs.config import read_config
 from torchcrowd.runs.schema import AggregateConfig, TrainConfig
 
@@ -148,7 +148,7 @@ def systems_of(manifest: Manifest) -> pd.Series:
     return pd.Series([str(clip.path.parent) for clip in manifest.clips], table.index)
 
 
-def add_expected_gain(results: TraitResults, posterior: LabelPosterior, seed: int) -> None:
+def add_expected_gain(results: Outcome, posterior: LabelPosterior, seed: int) -> None:
     """Say what more ratings would gain, in the terminal, the report and metrics.json."""
     gain = posterior.expected_gain(seed)
     if gain is not None:

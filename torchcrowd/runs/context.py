@@ -1,15 +1,13 @@
-"""What the runner gives a job, and what the job hands back, for one trait or several."""
+"""What the runner gives a job, and how the job joins what it finds of several traits."""
 
 from collections import defaultdict
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from torchcrowd.data.sheets.layouts import ONLY_TRAIT
-from torchcrowd.data.tables import write_table
 from torchcrowd.evaluation.prediction import of_trait, stack_traits
 from torchcrowd.parallel import Runtime
-from torchcrowd.report.page import Section, TraitResults
+from torchcrowd.report.page import Outcome
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,36 +24,19 @@ class Context(Runtime):
     scratch: Path
 
 
-@dataclass(frozen=True, kw_only=True)
-class Outcome:
-    """`metrics` becomes metrics.json (NumPy values and NaN are fine); `sections` the report and
-    what the terminal shows. `headline` holds the few figures by which a sweep compares its runs.
-    """
-
-    title: str
-    metrics: dict[str, Any]
-    sections: list[Section]
-    headline: dict[str, Any] = field(default_factory=dict)
-
-
-def write_traits(results: dict[str, TraitResults], title: str, folder: Path) -> Outcome:
-    """Write each table with its traits stacked, and join the rest under the traits' names."""
+def join_traits(results: dict[str, Outcome], title: str) -> Outcome:
+    """Each table with its traits stacked, and the rest under the traits' names."""
+    if list(results) == [ONLY_TRAIT]:
+        return replace(results[ONLY_TRAIT], title=title)
+    joined = Outcome(title, metrics={"traits": {name: results[name].metrics for name in results}})
     tables: dict[str, dict] = defaultdict(dict)
-    sections, metrics = [], {}
-    headline: dict[str, Any] = {}
     for trait, found in results.items():
         for name, table in found.tables.items():
             tables[name][trait] = table
         for section in found.sections:
             finding = section.finding and of_trait(trait, section.finding)
-            sections.append(replace(section, title=of_trait(trait, section.title), finding=finding))
-        headline |= {of_trait(trait, name): value for name, value in found.headline.items()}
-        metrics[trait] = found.metrics
-    for name, frames in tables.items():
-        write_table(stack_traits(frames), folder / name)
-    return Outcome(
-        title=title,
-        metrics=metrics[ONLY_TRAIT] if list(results) == [ONLY_TRAIT] else {"traits": metrics},
-        sections=sections,
-        headline=headline,
-    )
+            title = of_trait(trait, section.title)
+            joined.sections.append(replace(section, title=title, finding=finding))
+        joined.headline |= {of_trait(trait, name): value for name, value in found.headline.items()}
+    joined.tables = {name: stack_traits(frames) for name, frames in tables.items()}
+    return joined

@@ -33,7 +33,7 @@ from torchcrowd.features.options import FrameOptions, SegmentOptions
 from torchcrowd.options import changed_flags, refuse_unused, subset, unused_flags, values_of
 from torchcrowd.parallel import ALL_GPUS, Progress, Runtime, counted, map_tasks, open_executor
 from torchcrowd.report.methods import describe_run
-from torchcrowd.report.page import RUN, Section, Tabular, format_cell, opening, render_page
+from torchcrowd.report.page import RUN, Outcome, Section, Tabular, format_cell, opening, render_page
 from torchcrowd.runs.config import (
     Flags,
     Request,
@@ -43,7 +43,7 @@ from torchcrowd.runs.config import (
     settings_of,
     without,
 )
-from torchcrowd.runs.context import Context, Outcome
+from torchcrowd.runs.context import Context
 from torchcrowd.runs.folder import command_of, is_run, writing_run
 from torchcrowd.runs.schema import COMMANDS, RunOptions
 
@@ -157,6 +157,8 @@ def _with_pinned_encoder(request: Request, progress: Progress) -> Request:
 def _write_record(
     request: Request, config: RunOptions, outcome: Outcome, facts: dict, folder: Path
 ) -> None:
+    for name, table in outcome.tables.items():
+        write_table(table, folder / name)
     sections = outcome.sections
     _, advice = opening(sections)
     metrics = outcome.metrics | {"headline": outcome.headline, "next_step": advice} | facts
@@ -300,7 +302,6 @@ def _sweep(request: Request, config: RunOptions, context: Context) -> Outcome:
         settings = {flag: _shown(value) for flag, value in swept.items()}
         rows.append({"run": name} | settings | metrics["headline"])
     comparison = pd.DataFrame(rows)
-    write_table(comparison, context.folder / "comparison.csv")
     finding = (
         f"{len(rows):,} runs of `{request.command}` are compared, by their "
         f"{listing(request.sweep)}."
@@ -317,13 +318,18 @@ def _sweep(request: Request, config: RunOptions, context: Context) -> Outcome:
         f"new data. Each run has its own report and next step. This is that of {name}. "
         + metrics["next_step"].replace(RUN, f"{RUN}/{name}")
     )
-    sections = [Section("Comparison", [Tabular(comparison)], finding, advice)]
+    outcome = Outcome(
+        f"A sweep of {request.command}",
+        tables={"comparison.csv": comparison},
+        metrics={"runs": rows},
+        sections=[Section("Comparison", [Tabular(comparison)], finding, advice)],
+    )
     if request.command in ("train", "predict"):
         # scikit-learn and the baselines would cost other commands 0.5 s.
-        from torchcrowd.report.scores import compare_runs
+        from torchcrowd.report.scores import add_differences
 
-        sections += compare_runs(list(comparison.run), context.folder, context.say)
-    return Outcome(title=f"A sweep of {request.command}", metrics={"runs": rows}, sections=sections)
+        add_differences(outcome, comparison.run, context.folder, context.say)
+    return outcome
 
 
 def _run_one(task: tuple[Request, Flags]) -> None:

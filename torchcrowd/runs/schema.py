@@ -84,7 +84,6 @@ class AggregateConfig(RunOptions, ExportOptions, LabelOptions):
     )
 
     def unmet_needs(self) -> Needs:
-        yield from super().unmet_needs()
         if self.model == "gaussian" or self.scale == "continuous":
             yield "calibrate", "a --model of classes"
         if self.model == "majority":
@@ -113,7 +112,6 @@ class FeaturesConfig(RunOptions, FeatureOptions, AudioOptions):
     )
 
     def unmet_needs(self) -> Needs:
-        yield from super().unmet_needs()
         if not self.features:
             yield "skip_missing", "--features"
 
@@ -129,7 +127,6 @@ class TrainConfig(TrainOptions, RunOptions):
     DETECTOR_FLAGS = ("folds", "group", "band", "encoder", "steps")
 
     def unmet_needs(self) -> Needs:
-        yield from super().unmet_needs()
         if self.detect:
             used = {*vars(AudioOptions()), *self.DETECTOR_FLAGS, "labels"}
             yield " ".join(vars(TrainOptions()).keys() - used), "--detect false"
@@ -150,7 +147,6 @@ class EventOptions(ExportOptions, RunOptions):
     )
 
     def unmet_needs(self) -> Needs:
-        yield from super().unmet_needs()
         if not self.gold:
             yield "background", "--gold"
 
@@ -208,7 +204,6 @@ class PredictConfig(EventOptions, ScaleOptions, LabelOptions):
     )
 
     def unmet_needs(self) -> Needs:
-        yield from super().unmet_needs()
         if not self.audio:
             yield RECORDING_FLAGS, "--audio"
         if not self.labels:
@@ -260,7 +255,6 @@ class SearchConfig(CorpusOptions, EventOptions, SearchOptions):
     )
 
     def unmet_needs(self) -> Needs:
-        yield from super().unmet_needs()
         if self.threshold is not None and self.top_k is None:
             yield "per", "--top_k beside --threshold"
 
@@ -296,7 +290,6 @@ class EvolveConfig(RunOptions, FormulaSearchOptions, LabelOptions, AudioOptions)
     )
 
     def unmet_needs(self) -> Needs:
-        yield from super().unmet_needs()
         if not self.holdout:
             yield "train_share repeats", "a --holdout above 0"
 
@@ -343,7 +336,6 @@ class ListenConfig(RunOptions, AudioOptions):
                 )
 
     def unmet_needs(self) -> Needs:
-        yield from super().unmet_needs()
         if not self.audio:
             yield "tier media rename", "--audio"
         if self.run:
