@@ -26,11 +26,11 @@ def tables(study, tmp_path, monkeypatch):
 
 
 def printed(line, status=0):
-    """The lines of both streams, as a terminal would mix them."""
+    """The lines of both streams that are not blank, as a terminal would mix them."""
     text = io.StringIO()
     with contextlib.redirect_stdout(text), contextlib.redirect_stderr(text):
         assert main(shlex.split(line)) == status, text.getvalue()
-    return text.getvalue().splitlines()
+    return list(filter(None, text.getvalue().splitlines()))
 
 
 def test_train_leads_with_its_score_and_ends_with_a_command_that_runs():

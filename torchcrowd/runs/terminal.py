@@ -88,10 +88,10 @@ def run_in_terminal(request: Request) -> None:
     findings, advice = opening(outcome.sections, notes)
     if findings[MAX_FINDINGS:]:
         findings[MAX_FINDINGS:] = ["The report has the other results."]
-    _show(*findings)
+    _show(*findings, "")
     tell([note for note in notes if not isinstance(note, Detail | Finding)])
     _show(
-        f"Wrote {folder}. The details are in {folder / 'report.html'}.",
+        f"Wrote {folder}. The details are in {folder / 'report.html'}.\n",
         f"Next: {advice.replace(RUN, shlex.quote(str(folder)))}",
     )
 
