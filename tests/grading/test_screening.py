@@ -79,3 +79,16 @@ def test_a_blend_stays_only_once_there_is_evidence_for_it(repeats, members):
     log_likelihoods = np.log([[0.7, 0.3], [0.3, 0.7]])[:, observed]
     weights = blend_or_best(log_likelihoods, np.ones(len(observed)), None)
     assert np.count_nonzero(weights) == members and weights.argmax() == 0
+
+
+@pytest.mark.parametrize(("mirrored", "fitted"), [(False, {"lda"}), (True, {"lda", "klr"})])
+def test_only_a_rival_that_does_well_on_a_sample_is_fitted_to_all_items(mirrored, fitted):
+    rng, label = np.random.default_rng(0), np.arange(720) % 12
+    # No linear model can tell classes that lie on both sides of the origin.
+    side = rng.choice([-1, 1], (720, 1)) if mirrored else 1
+    x = rng.normal(0, 0.7, (12, 20))[label] * side + rng.normal(size=(720, 20))
+    table = pd.DataFrame(x).add_prefix("f")
+    examples = Examples(table, {"table": list(table)}, {"label": Ratings.coerce(label)})
+    blend = Learner(ModelOptions(), [("table",)], "cpu").fit(examples)
+    assert set(blend.leaderboard.model) - {""} == fitted
+    assert blend.components_of("label")[0][0].model == ("klr" if mirrored else "lda")

@@ -1,7 +1,7 @@
 """Learning a blend from examples: fitting a named model, or the choice that `auto` makes.
 
-`auto` screens the ways to prepare the features by kernel ridge regression, stacks the models of
-each finalist, and averages the finalists.
+`auto` screens the ways to prepare the features by kernel ridge regression, and tries the slower
+models on a sample. It then stacks the models of each finalist, and averages the finalists.
 """
 
 from collections.abc import Iterator
@@ -58,8 +58,14 @@ CONTENDERS = {
 }
 # With more classes, tuning a softmax takes minutes or hours. With more grades the GP is as good.
 MAX_TUNED_CLASSES = {"nominal": 50, "ordinal": 5}
-MANY_COLUMNS = 300  # over more than this, and than half the items, a tuned softmax is slow
-FEW_ITEMS = 500  # fits are then cheap
+# Over more columns than this, and than half the items, a rival is slow and no better. A sample
+# would not show that, so only a nominal scale with few items gets them.
+MANY_COLUMNS, FEW_ITEMS = 300, 500
+# A rival's trial is a rough fit to a sample. It must come within a standard error of this gain.
+WORTHWHILE = 0.02  # nats per rating
+ROUGH = {"cv": 2, "max_centres": 200, "tol": 0.01}
+TRIAL_ITEMS, TRIAL_ITEMS_PER_CLASS = 400, 20
+MIN_TRIAL_CELLS = 1500  # items x classes; with fewer, a trial saves no time
 # The flags that are parameters of the same name, for each estimator that has one.
 MODEL_FLAGS = ("class_weight", "penalty", "kernel", "gamma", "multiclass")
 GP_FLAGS = ("ard", "bias", "residual", "input_noise", "robust", "search_points")
@@ -99,12 +105,12 @@ class Learner:
         fold = usable_folds(examples, self.seed) if self.options.model == "auto" else None
         return _Fitting(self, examples, checkpoints, progress).blend(fold)
 
-    def make_estimator(self, model: str) -> Any:
-        """An unfitted estimator, with the flags that were given as its parameters."""
+    def make_estimator(self, model: str, **parameters: Any) -> Any:
+        """An unfitted estimator, with those of the flags and `parameters` that it takes."""
         kind = estimator_class(model)
         estimator = kind.from_options(self.options) if model == "ensemble" else kind()
         flags = {flag: getattr(self.options, flag) for flag in MODEL_FLAGS + GP_FLAGS}
-        flags.update(device=self.device, random_state=self.seed)
+        flags.update(parameters, device=self.device, random_state=self.seed)
         flags["raters"] = self.options.rater_model  # as a flag, --raters picks columns of the sheet
         if self.options.model == "auto":
             flags.update(search_points=GP_SEARCH_POINTS, robust=True)
@@ -165,9 +171,7 @@ class _Fitting:
 
         rows: list = []
         for choice in finalists:
-            rows += self._stack(
-                self._fit_all(self._candidates(choice, fold is not None), choice), fold
-            )
+            rows += self._stack(self._fit_all(self._candidates(choice, fold), choice), fold)
         board = pd.DataFrame(rows, columns=BOARD)
         board["weight"] /= len(finalists)
 
@@ -212,22 +216,46 @@ class _Fitting:
             components.append(part.fit(self.examples, **options))
         return components
 
-    def _candidates(self, choice: Choice, compares: bool) -> list[Candidate]:
-        """Each trait's first model, and if it `compares`, the others that are quick enough."""
+    def _candidates(self, choice: Choice, fold: np.ndarray | None) -> list[Candidate]:
+        """Each trait's first model and, given inner folds, its promising rivals."""
         options = self.learner.options
-        items, columns = len(self.examples), len(self.examples.columns_of(choice.sets))
-        is_narrow = options.select or columns <= max(MANY_COLUMNS, items / 2)
-        is_short = items <= FEW_ITEMS
-        # The GP makes good use of the grades' order, so is rivalled only where that is quickest.
-        is_rivalled = {"nominal": is_narrow or is_short, "ordinal": is_narrow and is_short}
         candidates: list[Candidate] = []
         for trait, ratings in self.examples.traits.items():
-            count = None if compares and is_rivalled.get(ratings.scale) else 1
-            candidates += [(model, (trait,)) for model in self.learner.models(ratings)[:count]]
+            first, *rivals = self.learner.models(ratings)
+            candidates.append((first, (trait,)))
+            if rivals and fold is not None:
+                rivals = self._promising(rivals, first, trait, choice, fold)
+                candidates += [(model, (trait,)) for model in rivals]
         joint = tuple(trait for model, (trait,) in candidates if model == "gp")
         if len(joint) < 2 or not options.multitask or options.select == "genetic":
             return candidates
-        return [(MULTITASK, joint), *(each for each in candidates if compares or each[0] != "gp")]
+        others = [each for each in candidates if fold is not None or each[0] != "gp"]
+        return [(MULTITASK, joint), *others]
+
+    def _promising(
+        self, rivals: list[str], first: str, trait: str, choice: Choice, fold: np.ndarray
+    ) -> list[str]:
+        """Those that may beat the `first` model, when a sample of some folds forecasts the rest."""
+        learner, examples, ratings = self.learner, self.examples, self.examples.traits[trait]
+        inputs, _ = self._prepare(choice, trait)
+        is_wide = inputs(examples.table[:1]).size > max(MANY_COLUMNS, len(examples) / 2)
+        if is_wide and (len(examples) > FEW_ITEMS or ratings.scale == "ordinal"):
+            return []
+        counts, is_held = ratings.totals().numpy(), fold % 2 == 1
+        pool = np.random.default_rng(learner.seed).permutation(np.flatnonzero(counts * ~is_held))
+        if len(pool) * ratings.class_count < MIN_TRIAL_CELLS:
+            return rivals
+        sample = examples[pool[: max(TRIAL_ITEMS, TRIAL_ITEMS_PER_CLASS * ratings.class_count)]]
+        held = examples[is_held]
+
+        def trial(model: str, **parameters: Any) -> Any:
+            estimator = learner.make_estimator(model, **parameters)
+            part = Component(model, choice.sets, (trait,), inputs, estimator).fit(sample)
+            return part.forecast(held.table, held.traits)[trait].log_likelihood
+
+        to_beat = trial(first) + WORTHWHILE * counts[is_held]
+        shortfalls = {model: to_beat - trial(model, **ROUGH) for model in rivals}
+        return [model for model in rivals if not is_clear_gain(shortfalls[model], held.groups)]
 
     def _prepare(self, choice: Choice, trait: str) -> tuple[Inputs, Denoiser | None]:
         options, table = self.learner.options, self.examples.table

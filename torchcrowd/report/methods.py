@@ -242,7 +242,7 @@ def _models(metrics: Metrics) -> str:
     return (
         f"Fits of {listed} are compared by their likelihood in an inner cross-validation, and "
         "stacked (after Yao et al., 2018) only if that gains more than one standard error over the "
-        "best."
+        "best. On large sets, a model that does poorly on a sample is not fitted."
     )
 
 

@@ -42,7 +42,7 @@ from torchcrowd.raters.categorical import RATER_MODELS, ExactLabels, default_nam
 
 Grid = float | Sequence[float] | None
 
-SEARCH_ITEMS = 5000
+SEARCH_ITEMS, SEARCH_CENTRES = 5000, 500
 KERNELS = ("linear", "polynomial", "rbf")
 MULTICLASS = ("multinomial", "pairwise")
 MAX_PAIRWISE_CLASSES = 100
@@ -73,7 +73,8 @@ class LogisticEstimator(CrowdClassifier):
         rng = np.random.default_rng(self.random_state)
         shuffled = rng.permutation(np.flatnonzero(labelled.cpu()))
         bases = self._make_basis(x[shuffled])
-        self._basis, self.penalty_ = self._choose(problem, x, bases, shuffled, groups)
+        basis, self.penalty_ = self._choose(problem, x, bases, shuffled, groups)
+        self._basis = self._complete(basis, x[shuffled])
         penalty = x.new_full((1, 1), self.penalty_)
         solution = solve(problem, self._basis.design(x), penalty, labelled[None])
 
@@ -193,6 +194,10 @@ class LogisticEstimator(CrowdClassifier):
         width = widths[best]
         return bases[width : width + 1], self.best_params_["penalty"]
 
+    def _complete(self, basis: Basis, x: Tensor) -> Basis:
+        """The final fit's basis, from the one that the search chose."""
+        return basis
+
     def _per_class(self, rates: np.ndarray) -> np.ndarray:
         return rates[:, 1] if len(self.classes_) == 2 else rates
 
@@ -246,8 +251,9 @@ class KernelLogistic(LogisticEstimator):
     `kernel` is `rbf`, exp(-gamma |x - x'|²); `polynomial`, (gamma x·x' + 1)^`degree`; or `linear`.
     Like `penalty`, `gamma` is a number, a list to choose from, or None for values that suit the
     data. `multiclass` is `multinomial`, or `pairwise` for a binary model per pair of classes,
-    coupled. Above `max_centres` items, that many random ones serve as Nyström centres. The other
-    parameters and the fitted attributes are `CrowdSoftmax`'s, with `gamma_` for `coef_`.
+    coupled. Above `max_centres` items, that many random ones serve as Nyström centres; the search
+    uses at most 500. The other parameters and the fitted attributes are `CrowdSoftmax`'s, with
+    `gamma_` for `coef_`.
     """
 
     kernel: str = field(default="rbf", kw_only=False)
@@ -291,14 +297,23 @@ class KernelLogistic(LogisticEstimator):
                     "The linear kernel has no width. Drop gamma, or choose another kernel."
                 )
             return Basis.of_features(x)
-        centres = x[: self.max_centres].clone()
+        centres = x[: self.max_centres]
         if len(centres) < len(x):
             self.notes_.append(
                 f"The kernel is exact up to {len(centres):,} items, and there are {len(x):,}. "
                 f"{len(centres):,} random ones serve as Nyström centres."
             )
         gammas = _grid_values("gamma", self.gamma) or self._default_gammas(centres)
-        return Basis.of_kernel(Kernel(self.kernel, centres, x.new_tensor(gammas), self.degree))
+        return self._kernel_basis(centres[:SEARCH_CENTRES], x.new_tensor(gammas))
+
+    def _complete(self, basis: Basis, x: Tensor) -> Basis:
+        centres = x[: self.max_centres]
+        if basis.kernel is None or len(centres) <= SEARCH_CENTRES:
+            return basis
+        return self._kernel_basis(centres, basis.kernel.gamma)
+
+    def _kernel_basis(self, centres: Tensor, gammas: Tensor) -> Basis:
+        return Basis.of_kernel(Kernel(self.kernel, centres.clone(), gammas, self.degree))
 
     def _default_gammas(self, centres: Tensor) -> list[float]:
         """For the RBF kernel, none so narrow that an item hardly resembles its neighbours."""
