@@ -212,3 +212,10 @@ def test_a_model_of_any_release_finds_faint_faces(tmp_path, retired):
     assert np.isfinite(extract_features(clips, Extraction.from_state(state).settings)).all(
         axis=None
     )
+
+
+def test_a_very_dark_face_is_found_against_a_white_wall():
+    portrait = np.asarray(Image.fromarray(panning(1)[0]).rotate(20, Image.BILINEAR))
+    dark = np.interp(portrait, [0, 200, 220], [0, 12, 255]).astype(np.uint8)
+    found, wanted = (visual._find_faint_face(picture, 0.0) for picture in (dark, portrait))
+    assert found.is_near(wanted)

@@ -37,6 +37,8 @@ HOG_SIDES = (200, 640)  # in turn, as `SEARCH_SIDE`; dlib sees no face under 80 
 HOG_GROWTH, HOG_RISE = 1.15, 0.07
 # dlib's scores. A laxer search would invent faces, so it only keeps up with one that was just seen.
 SCORE_TO_FIND, SCORE_TO_FOLLOW = 0.0, -0.3
+# On a log scale, edges are as strong in dark skin as in light.
+LOG_LEVELS = (46 * np.log1p(np.arange(256))).astype(np.uint8)
 
 BINS = 59
 DIAGONAL = 0.70711  # scikit-image rounds cos 45° to this
@@ -145,8 +147,7 @@ def _find_faint_face(picture: np.ndarray, min_score: float) -> FaceBox | None:
     for shorter_side in HOG_SIDES:
         zoom = shorter_side / min(picture.shape)
         zoomed, margin = _zoom_and_pad(picture, zoom)
-        brightened = np.sqrt(255.0 * zoomed).astype(np.uint8)  # or dark skin has faint edges
-        faces, _, _ = hog().run(brightened, 0, min_score)
+        faces, _, _ = hog().run(LOG_LEVELS[zoomed], 0, min_score)
         if faces:
             face = max(faces, key=lambda face: face.width())
             side = HOG_GROWTH * face.width() / zoom
