@@ -19,7 +19,7 @@ from torchcrowd.features.frontend import (
     power_spectrum,
 )
 from torchcrowd.features.options import FeatureOptions
-from torchcrowd.features.ragged import Ragged, power_of_two, quantiles
+from torchcrowd.features.ragged import Ragged, power_of_two, quantiles, take_logs
 from torchcrowd.features.spectral import cosine_basis
 
 ORDER = 8  # of the linear predictor
@@ -137,7 +137,7 @@ def _voicing_and_pitch(frames: Tensor, rate: int) -> Tensor:
     rising = (searched - correlation[:, shortest - 1 : -1]).sign_()
     voicing = rising.mul_(searched).amax(1).clamp_min(0) / correlation[:, 0].clamp_min(1e-30)
 
-    power[:, 1:-1].clamp_min_(1e-30).log_()  # openSMILE leaves the two outer bins linear
+    take_logs(power[:, 1:-1])  # openSMILE leaves the two outer bins linear
     cepstrum = torch.fft.irfft(power)[:, :lags].abs()
     highest = cepstrum[:, shortest + 1 :].amax(1, keepdim=True)
     height = PEAK_HEIGHT * (highest + cepstrum.mean(1, keepdim=True))

@@ -140,6 +140,7 @@ class FrontEnd:
         If clips were cut at their pauses, `segments` says how many of the `waves` each became.
         """
         self.segments = segments
+        self.log_mels: dict[tuple, Ragged] = {}  # by their settings, since sets share them
         self.sizes = [len(wave) for wave in waves]
         self.spans = [max(size, reach) for size in self.sizes]
         self.origins = np.cumsum([0, *self.spans[:-1]])  # where each wave begins in `signal`
@@ -254,4 +255,6 @@ class LogMel(nn.Module):
             energies = self.filters(front.emphasised_frames(starts, width))
             return energies.clamp_min_(POWER_FLOOR).log_()
 
-        return by_blocks(measure, front.starts(self.framing), width)
+        if self.key not in front.log_mels:
+            front.log_mels[self.key] = by_blocks(measure, front.starts(self.framing), width)
+        return front.log_mels[self.key]

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from torchcrowd.features.frontend import Framing, FrontEnd, padded, power_spectrum
-from torchcrowd.features.ragged import Ragged, power_of_two
+from torchcrowd.features.ragged import Ragged, first_greatest, power_of_two
 
 PERIODS_PER_FRAME = 3
 # Praat's defaults.
@@ -175,7 +175,7 @@ class Harmonicity(nn.Module):
         correlation = torch.fft.irfft(spectra)[:, : self.lags].div_(norms).div_(norms[:, :1])
 
         near = correlation[:, self.shortest - 1 : self.size + 2]
-        best = self.shortest + _peak_heights(near).argmax(1, keepdim=True)
+        best = self.shortest + first_greatest(_peak_heights(near))[:, None]
         around = (best + torch.arange(-SINC_REACH, SINC_REACH + 1, device=frames.device)).abs()
         return _peak_heights(correlation.gather(1, around) @ self.interpolator).amax(1)
 

@@ -177,7 +177,16 @@ def power_of_two(size: int) -> int:
     return max(2, 1 << (size - 1).bit_length())
 
 
-# On a CPU, NumPy is the faster at these three.
+# On a CPU, NumPy is the faster at these four.
+def take_logs(power: Tensor) -> Tensor:
+    """In place, and finite for silence."""
+    power.clamp_min_(1e-30)
+    if not power.is_cpu:
+        return power.log_()
+    np.log(power.numpy(), out=power.numpy())
+    return power
+
+
 def magnitude(spectrum: Tensor) -> Tensor:
     return torch.from_numpy(np.abs(spectrum.numpy())) if spectrum.is_cpu else spectrum.abs()
 

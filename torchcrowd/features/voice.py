@@ -9,9 +9,9 @@ from collections.abc import Iterable
 from statistics import median
 
 import numpy as np
-import pandas as pd
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 
 from torchcrowd.errors import InputError
 from torchcrowd.features.analysis import FeatureSet, to_host
@@ -27,7 +27,7 @@ from torchcrowd.features.periodicity import (
     perturbation_sums,
     perturbations,
 )
-from torchcrowd.features.ragged import Ragged
+from torchcrowd.features.ragged import Ragged, quantiles, take_logs
 
 SPECTRAL = ("cpps", "tilt", "h1_h2", "low_share", "alpha_ratio", "high_ratio")
 CONTOURS = ("f0", "semitones", "voiced_share", "level", "hnr", *SPECTRAL)
@@ -161,14 +161,17 @@ def _bias(samples: np.ndarray) -> float:
     return median([0.0, wave.mean().item(), wave[::BIAS_STRIDE].median().item()])
 
 
-def _robust_spread(contour: Ragged) -> Tensor:
-    """[2, clips]: the interquartile range and median step, which an octave error does not move."""
+def _robust_spread(contour: Ragged) -> tuple[Tensor, Tensor]:
+    """Each [clips]: the interquartile range and median step, which no octave error moves."""
     semitones = contour.values
     changes = (semitones - semitones.roll(1)).abs().where(contour.positions() > 0, torch.nan)
-    table = pd.DataFrame({"pitch": semitones.cpu(), "step": changes.cpu()})
-    clips = table.groupby(np.arange(len(contour.counts)).repeat(contour.counts))
-    iqr = clips.pitch.quantile(0.75) - clips.pitch.quantile(0.25)
-    return semitones.new_tensor(np.array([iqr, clips.step.quantile(0.5, "lower")]))
+    pitches, steps = (
+        pad_sequence(contour.like(values).split(), True, torch.nan)
+        for values in (semitones, changes)
+    )
+    voiced = pitches.isfinite().sum(1, keepdim=True)
+    lower, upper = quantiles(pitches, voiced.clamp_min(1), 0.25, 0.75).T
+    return upper - lower, steps.nanmedian(1).values
 
 
 class _SpectralMeasures(nn.Module):
@@ -202,15 +205,15 @@ class _SpectralMeasures(nn.Module):
             for start, end in ratio
         ]
         self.register_buffer("window", torch.exp(-48 * position.square()) - math.exp(-12))
-        self.register_buffer("bands", torch.column_stack(bands).float())
-        self.register_buffer("tilt", _line_fit(hertz / 1000, in_band)[:, 1])
+        self.register_buffer("bands", torch.stack(bands).float())
+        self.register_buffer("tilt", _line_fit(hertz / 1000, in_band)[1])
         self.register_buffer("trend", _line_fit(positions, quefrency >= self.smoothing * step))
 
     def forward(self, pairs: Tensor, periods: Tensor) -> Tensor:
         """[frames, SPECTRAL], from windows just before and after each: [frames, 2, width]."""
         power = power_spectrum(pairs.mul_(self.window))
-        energies = power[:, 0] @ self.bands
-        levels = power.clamp_min_(1e-30).log_()
+        energies = (self.bands @ power[:, 0].T).T
+        levels = take_logs(power)
         cepstrum = torch.fft.irfft(levels[..., : self.bins])[..., 1 : self.bins].square().sum(1)
         measures = [
             self._prominence(cepstrum),
@@ -223,12 +226,12 @@ class _SpectralMeasures(nn.Module):
 
     def _prominence(self, cepstrum: Tensor) -> Tensor:
         """The smoothed power cepstrum's peak above its least-squares line."""
+        cepstrum = cepstrum.T.contiguous()  # sums over rows are several times faster
         for _ in range(SMOOTHING_PASSES):
-            running = nn.functional.pad(cepstrum, (1, 0)).cumsum(1, dtype=torch.float64)
-            cepstrum = running[:, self.smoothing :] - running[:, : -self.smoothing]
-        levels = cepstrum.to(self.trend).clamp_min_(1e-30).log_()
-        peak, position = levels[:, self.searched].max(1)
-        intercept, slope = (levels @ self.trend).unbind(1)
+            cepstrum = cepstrum.unfold(0, self.smoothing, 1).sum(2)
+        levels = take_logs(cepstrum)
+        peak, position = levels[self.searched].max(0)
+        intercept, slope = self.trend @ levels
         return peak - intercept - slope * (position + self.searched.start)
 
     def _h1_h2(self, levels: Tensor, periods: Tensor) -> Tensor:
@@ -242,8 +245,8 @@ class _SpectralMeasures(nn.Module):
 
 
 def _line_fit(x: Tensor, used: Tensor) -> Tensor:
-    """[points, 2]: values times this are the intercept and slope of the `used` ones' line."""
+    """[2, points]: this times the values is the intercept and slope of the `used` ones' line."""
     weights = used / used.sum()
     mean = x @ weights
     slope = weights * (x - mean) / ((x - mean).square() @ weights)
-    return torch.column_stack([weights - mean * slope, slope])
+    return torch.stack([weights - mean * slope, slope])
