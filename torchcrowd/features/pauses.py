@@ -29,6 +29,7 @@ LONGEST_PERIOD, PERIODIC = 14, 0.5  # steps; correlation
 # A band that ends above this share of half the rate needs no filter.
 FILTER_ORDER, WHOLE_BAND = 8, 0.85
 
+# Only the loops are compiled. The rest would add seconds to a first run, and save little.
 _compiled = numba.njit(cache=True, nogil=True)
 
 
@@ -90,7 +91,6 @@ def _step_sums(steps: np.ndarray) -> np.ndarray:
     return sums
 
 
-@_compiled
 def _segments(sums: np.ndarray, step: int, samples: int) -> np.ndarray:
     power = _window_power(sums)
     loudest = _running_sums(power, LOUDEST_WINDOW).max() / LOUDEST_WINDOW
@@ -111,7 +111,6 @@ def _segments(sums: np.ndarray, step: int, samples: int) -> np.ndarray:
     return np.where(kept < len(sums), kept * step, samples)
 
 
-@_compiled
 def _window_power(sums: np.ndarray) -> np.ndarray:
     """Of the window that ends with each step, until one has left the clip.
 
@@ -122,7 +121,6 @@ def _window_power(sums: np.ndarray) -> np.ndarray:
     return (squares - total * total / held) / WINDOW
 
 
-@_compiled
 def _running_sums(values: np.ndarray, width: int) -> np.ndarray:
     """Of every run of `width` that holds some of the values."""
     changes = np.zeros(len(values) + width)
@@ -131,7 +129,6 @@ def _running_sums(values: np.ndarray, width: int) -> np.ndarray:
     return changes.cumsum()[:-1]
 
 
-@_compiled
 def _room_power(
     power: np.ndarray, means: np.ndarray, step: int, first: int, end: int, loudest: float
 ) -> float:
@@ -174,16 +171,9 @@ def _repeats(means: np.ndarray) -> bool:
     return False
 
 
-@_compiled
 def _spans_above(power: np.ndarray, threshold: float) -> np.ndarray:
     """[spans, 2]: from the step that lifts a window above `threshold` to the last to keep it."""
-    spans = np.empty((len(power) // SHORTEST_PAUSE + 1, 2), np.int64)
-    count, last, steps = 0, 0, len(power) - WINDOW + 1
-    for k in range(len(power)):
-        if power[k] > threshold:
-            if not count or k - last > SHORTEST_PAUSE:
-                spans[count, 0] = min(k, steps - 1)
-                count += 1
-            spans[count - 1, 1] = max(k - WINDOW + 2, spans[count - 1, 0] + 1)
-            last = k
-    return spans[:count]
+    loud = np.flatnonzero(power > threshold)
+    firsts = loud[np.diff(loud, prepend=-np.inf) > SHORTEST_PAUSE].clip(max=len(power) - WINDOW)
+    lasts = loud[np.diff(loud, append=np.inf) > SHORTEST_PAUSE]
+    return np.column_stack([firsts, np.maximum(lasts - WINDOW + 2, firsts + 1)])

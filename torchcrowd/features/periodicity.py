@@ -235,7 +235,7 @@ def _run_pulses(wave: np.ndarray, centre: float, periods: np.ndarray, hop: int) 
         return np.empty(0)
     anchor = float(low + np.abs(wave[low:high]).argmax())
     times = [anchor]
-    for direction in (-1, 1):
+    for direction in (1, -1):
         time = anchor
         while True:
             frame = min(max((time - centre) / hop, 0.0), len(periods) - 1.0)
@@ -248,7 +248,8 @@ def _run_pulses(wave: np.ndarray, centre: float, periods: np.ndarray, hop: int) 
                 break
             if correlation > MIN_CORRELATION:
                 times.append(time)
-    return np.sort(np.array(times))
+        times.reverse()  # so that the anchor comes last, and in the end the latest pulse
+    return np.array(times)
 
 
 @_compiled
