@@ -61,7 +61,7 @@ class BirdNet(FeatureSet):
     def measure(self, front: FrontEnd) -> Ragged:
         """A row for each window: its weight, then its weighted embedding."""
         rows = []
-        for wave in front.waves():
+        for wave in front.waves:
             heard = resample(wave if len(wave) else wave.new_zeros(1), self.rate, BIRDNET_RATE)
             weights = heard.new_tensor([[len(part) / WINDOW] for part in heard.split(WINDOW)])
             rows.append(torch.hstack([weights, weights * embed_windows(self.model, heard)]))

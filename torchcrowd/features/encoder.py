@@ -108,7 +108,7 @@ class EncoderFrames(FrameAnalysis):
         """The waves at the encoder's rate, and how many frames each gives."""
         waves = [
             resample(wave, self.rate, self.encoder.rate) if len(wave) else wave
-            for wave in front.waves()
+            for wave in front.waves
         ]
         return waves, [max(round(len(wave) / self.hop), 1) for wave in waves]
 

@@ -151,7 +151,7 @@ def analyse_short(
     @torch.inference_mode()
     def analyse(batch: dict[Clip, np.ndarray]) -> Iterable[Result]:
         on_host = list(batch.values())
-        joined = np.concatenate(on_host) if len(on_host) > 1 else on_host[0]
+        joined = np.concatenate(on_host)
         waves = torch.from_numpy(joined).to(device).split(list(map(len, on_host)))  # in one copy
         results = analyse_batch(analyses, waves, on_host)
         by_clip = zip(*map(to_host, results), strict=True)

@@ -141,9 +141,10 @@ class FrontEnd:
         """
         self.segments = segments
         self.log_mels: dict[tuple, Ragged] = {}  # by their settings, since sets share them
+        self.waves = waves
         self.sizes = [len(wave) for wave in waves]
-        self.spans = [max(size, reach) for size in self.sizes]
-        self.origins = np.cumsum([0, *self.spans[:-1]])  # where each wave begins in `signal`
+        # Where each wave begins in `signal`.
+        self.origins = np.cumsum([0, *(max(size, reach) for size in self.sizes[:-1])])
         silence = waves[0].new_zeros(reach)
         parts = []
         for wave in waves:
@@ -152,13 +153,9 @@ class FrontEnd:
         self.signal = joined[1:]
         self._delayed = joined[:-1]
 
-    def waves(self) -> list[Tensor]:
-        spans = self.signal[: sum(self.spans)].split(self.spans)
-        return [span[:size] for span, size in zip(spans, self.sizes, strict=True)]
-
     def by_clip(self, rows: Ragged) -> Ragged:
         """Rows for each wave, as rows for each clip."""
-        if self.segments is None or len(self.segments) == len(rows.counts):
+        if self.segments is None:
             return rows
         counts = iter(rows.counts)
         by_clip = [sum(islice(counts, segments)) for segments in self.segments]

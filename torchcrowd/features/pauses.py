@@ -44,7 +44,7 @@ def find_segments(
     sums, rest, samples = [], np.zeros(0, np.float32), 0
     for block in _within_band(blocks, rate, *band):
         samples += len(block)
-        joined = np.concatenate([rest, block]) if len(rest) else np.ascontiguousarray(block)
+        joined = np.concatenate([rest, block])
         whole = len(joined) - len(joined) % step
         sums.append(_step_sums(joined[:whole].reshape(-1, step)))
         rest = joined[whole:]
@@ -98,10 +98,8 @@ def _segments(sums: np.ndarray, step: int, samples: int) -> np.ndarray:
     if len(spans):
         # The room is also looked for between the sound's ends, where padding that is quieter still
         # cannot hide it.
-        room = _room_power(power, sums[:, 0], step, 0, len(sums), loudest)
-        first, end = spans[0, 0], spans[-1, 1]
-        if end - first < len(sums):
-            room = max(room, _room_power(power, sums[:, 0], step, first, end, loudest))
+        places = (0, len(sums)), (spans[0, 0], spans[-1, 1])
+        room = max(_room_power(power, sums[:, 0], step, *place, loudest) for place in places)
         if STEADY * room > QUIET * loudest:
             spans = _spans_above(power, ABOVE_ROOM * room)
     if not len(spans):

@@ -163,7 +163,9 @@ def quantiles(values: Tensor, count: Tensor, *shares: float) -> Tensor:
 
     The rest must be NaN, and `count` is [..., 1]. The quantiles are NaN if a counted value is.
     """
-    ordered, last = ascending(values), count - 1
+    # Both put NaN last, and on a CPU NumPy is the faster.
+    ordered = torch.from_numpy(np.sort(values.numpy())) if values.is_cpu else values.sort().values
+    last = count - 1
     rank = torch.cat([last.double() * share for share in shares], -1)
     below = rank.long()
     above = torch.minimum(below + 1, last)
@@ -177,7 +179,7 @@ def power_of_two(size: int) -> int:
     return max(2, 1 << (size - 1).bit_length())
 
 
-# On a CPU, NumPy is the faster at these four.
+# On a CPU, NumPy is the faster at these three.
 def take_logs(power: Tensor) -> Tensor:
     """In place, and finite for silence."""
     power.clamp_min_(1e-30)
@@ -189,11 +191,6 @@ def take_logs(power: Tensor) -> Tensor:
 
 def magnitude(spectrum: Tensor) -> Tensor:
     return torch.from_numpy(np.abs(spectrum.numpy())) if spectrum.is_cpu else spectrum.abs()
-
-
-def ascending(values: Tensor) -> Tensor:
-    """Sorted along the last axis, with NaN last."""
-    return torch.from_numpy(np.sort(values.numpy())) if values.is_cpu else values.sort(-1).values
 
 
 def first_greatest(values: Tensor) -> Tensor:

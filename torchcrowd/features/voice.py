@@ -90,7 +90,7 @@ class Voice(FeatureSet):
             20 * peaks.log10(),
             self._hnr(front, starts, level),
         ]
-        waves = to_host(front.waves())
+        waves = to_host(front.waves)
         biases = list(map(_bias, waves))
         frame_bias = starts.spread(peaks.new_tensor(biases)) * (peaks > 0)
         spectral = self._spectral(front, starts, periods, frame_bias)

@@ -1,14 +1,9 @@
-"""How a data set becomes a feature table: planned at training, and repeated for new items.
-
-The extractors are imported where they are used: a model of a table needs no torchaudio (0.15 s).
-"""
-
-from __future__ import annotations
+"""How a data set becomes a feature table: planned at training, and repeated for new items."""
 
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -17,6 +12,8 @@ from pydantic import TypeAdapter
 from torchcrowd.data.dataset import Dataset
 from torchcrowd.data.options import DatasetOptions
 from torchcrowd.errors import InputError, listing
+from torchcrowd.features.extract import assemble_features, extract_features
+from torchcrowd.features.formulas.formula_set import FormulaSet
 from torchcrowd.features.options import (
     AUDIO_SETS,
     EXTENT,
@@ -25,13 +22,18 @@ from torchcrowd.features.options import (
     StoredSettings,
     is_birdnet,
 )
+from torchcrowd.features.settings import (
+    analysis_of,
+    bandwidth_warnings,
+    describe_settings,
+    encoder_advice,
+    narrowing_notes,
+    resolve_settings,
+)
 from torchcrowd.grading.options import ModelOptions
 from torchcrowd.models.preprocess import Combination, Examples, normalise_groups
 from torchcrowd.options import subset
 from torchcrowd.parallel import Runtime
-
-if TYPE_CHECKING:
-    from torchcrowd.features.formulas.formula_set import FormulaSet
 
 FORMULAS, TABLE = "formulas", "table"
 ENCODER_GAIN = "is usually more accurate: on acted emotions it makes a third fewer errors"
@@ -90,15 +92,11 @@ class Extraction:
         """What metrics.json records of how recordings are analysed, if they are."""
         if not self.audio_settings:
             return {}
-        from torchcrowd.features.settings import analysis_of
-
         return {"analysis": analysis_of(self.audio_settings)}
 
     def notes(self) -> list[str]:
         notes = []
         if self.audio_settings:
-            from torchcrowd.features.settings import describe_settings
-
             notes += [describe_settings(self.audio_settings), *self.remarks]
         if self.normalise_groups:
             notes.append(
@@ -147,8 +145,6 @@ class Extraction:
         """Items x features, with NaN for undefined values."""
         table: Any = None if dataset.features is None else dataset.features[self.given]
         if self.needs_audio:
-            from torchcrowd.features.extract import assemble_features
-
             settings = self.settings
             if self.audio_settings:
                 for warning in self.band_warnings(dataset):
@@ -165,8 +161,6 @@ class Extraction:
     def band_warnings(self, dataset: Dataset) -> list[str]:
         if not self.audio_settings:
             return []
-        from torchcrowd.features.settings import bandwidth_warnings
-
         return bandwidth_warnings(self.audio_settings, dataset.clips or [], dataset.infos or [])
 
     def extent(
@@ -182,8 +176,6 @@ class Extraction:
             settings = FeatureOptions(rate=self.formulas.rate, sets=[EXTENT], keep_pauses=True)
         else:
             return dataset.seconds, None
-        from torchcrowd.features.extract import extract_features
-
         values = extract_features(dataset.clips or [], settings, device=device).to_numpy()
         seconds = dataset.seconds if settings.keep_pauses or self.formulas else values[:, 0]
         return seconds, values[:, 1:]
@@ -201,8 +193,6 @@ class Extraction:
         if state["settings"] is not None:
             settings = TypeAdapter(StoredSettings).validate_python(state["settings"])
         if state["formulas"] is not None:
-            from torchcrowd.features.formulas.formula_set import FormulaSet
-
             formulas = FormulaSet.from_dict(state["formulas"])
         return replace(cls(**state), settings=settings, formulas=formulas)
 
@@ -220,9 +210,6 @@ def plan_features(
                 "drop them."
             )
         return Extraction(None, None, given), [(TABLE,)]
-
-    from torchcrowd.features.formulas.formula_set import FormulaSet
-    from torchcrowd.features.settings import encoder_advice, narrowing_notes, resolve_settings
 
     formulas = None if formula_file is None else FormulaSet.read(formula_file)
     combinations = _measured_combinations(features, model, has_formulas=formulas is not None)
