@@ -95,12 +95,3 @@ def test_the_advised_conversion_works(small_encoder, tmp_path, monkeypatch):
         {},
     )
     torch.testing.assert_close(load_file(*pretrained.weight_files("converted")), weights)
-
-
-def test_a_download_reports_its_megabytes():
-    heard = []
-    bar = pretrained._reporting_to(lambda *report: heard.append(report), "lab/model")(
-        total=5e6, unit="B", mininterval=0
-    )
-    bar.update(2e6)
-    assert heard[-1] == ("Downloading megabytes of lab/model", 2, 5)

@@ -23,7 +23,7 @@ def run(config: PredictConfig, context: Context) -> Outcome:
         if not config.detect:
             raise InputError(f"{config.run} holds a detector. Pass --detect true.")
         return run_detection(detector, config, context)
-    from torchcrowd.grading.grader import load, with_spans  # 2 s, which a detector is spared
+    from torchcrowd.grading.grader import load  # 2 s, which a detector is spared
 
     grader = load(config.run, context.device)
     if config.detect:
@@ -42,13 +42,11 @@ def run(config: PredictConfig, context: Context) -> Outcome:
             grader, config.run, options, config.gold, config.by, context.say
         )
     table = grader.extraction.measure(dataset, context)
-    predictions = with_spans(grader.grade_table(table, dataset, context.warn), dataset)
+    predictions = grader.grade_table(table, dataset, context.warn)
     tables = {"predictions.csv": predictions}
     units = dataset.groups if dataset.units is None else dataset.units
     if units is not None:
-        tables["groups.csv"] = grader.grade_table(
-            table, dataset, lambda _: None, explain=False, units=units
-        )
+        tables["groups.csv"] = grader.grade_table(table, dataset, lambda _: None, units)
         context.say(
             "groups.csv has the mean prediction of each --unit, or else of each group. To keep a "
             'patient\'s visits apart, use --unit "[patient,visit]".'

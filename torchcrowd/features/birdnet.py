@@ -30,13 +30,11 @@ SOURCE = (
 
 def embed_windows(model: str | Path, wave: Tensor) -> Tensor:
     """[windows, 1024] of a mono wave at 48 kHz, on its device. Silence fills the last window."""
-    network = _network(model)
-    # The embedding is the tensor before the species' scores.
-    embedding = network.get_output_details()[0]["index"] - 1
+    network, heard, embedding = _network(model)
     rows = []
     for window in wave.detach().cpu().float().split(WINDOW):
         filled = pad(window, (0, WINDOW - len(window)))
-        network.set_tensor(network.get_input_details()[0]["index"], filled[None].numpy())
+        network.set_tensor(heard, filled[None].numpy())
         network.invoke()
         rows.append(network.get_tensor(embedding))
     return torch.from_numpy(np.concatenate(rows)).to(wave.device)
@@ -73,7 +71,7 @@ class BirdNet(FeatureSet):
 
 
 def _network(model: str | Path) -> Any:
-    """Each thread has its own, since an interpreter holds its input and its results."""
+    """An interpreter, and where it holds its input and the embedding. Each thread has its own."""
     path = Path(model).resolve()
     if not path.is_file():
         raise InputError(f"--encoder {model}: there is no such file. {SOURCE}")
@@ -98,12 +96,12 @@ def _loaded(path: Path, version: tuple[int, ...], thread: int) -> Any:
             )
         network.allocate_tensors()
         shapes = {part["index"]: list(part["shape"]) for part in network.get_tensor_details()}
-        heard = shapes[network.get_input_details()[0]["index"]]
-        given = shapes.get(network.get_output_details()[0]["index"] - 1)
-        if [heard, given] != [[1, WINDOW], [1, DIMS]]:
+        heard = network.get_input_details()[0]["index"]
+        embedding = network.get_output_details()[0]["index"] - 1  # just before the species' scores
+        if [shapes[heard], shapes.get(embedding)] != [[1, WINDOW], [1, DIMS]]:
             raise ValueError(f"it does not turn {WINDOW_SECONDS} s of sound into {DIMS} values.")
     except (ValueError, RuntimeError) as error:
         raise InputError(
             f"--encoder {path} is not BirdNET: {first_line(error)}\n{SOURCE}"
         ) from error
-    return network
+    return network, heard, embedding

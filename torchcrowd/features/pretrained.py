@@ -4,7 +4,6 @@ Given a folder, transformers lets its config choose a pickled weights file or ke
 So the weights are read here, as safetensors, and the config is passed on without such choices.
 """
 
-import io
 import json
 import os
 import re
@@ -29,13 +28,11 @@ from torchcrowd.devices import float32_precision
 from torchcrowd.errors import InputError, first_line, listing
 from torchcrowd.features.options import RECOMMENDED_ENCODER
 from torchcrowd.features.whisper import PackedLayer, whisper_states
-from torchcrowd.parallel import Progress
 
 try:
     import huggingface_hub
     import transformers
     from huggingface_hub.errors import LocalEntryNotFoundError
-    from huggingface_hub.utils import tqdm
 except ImportError as error:
     raise InputError(
         'An encoder needs transformers. In the checkout, run: pip install ".[encoder]"'
@@ -302,17 +299,14 @@ def _standardised(values: Tensor, within: Tensor, eps: float) -> Tensor:
     return centred * ((centred.square() * weights).sum(-1, keepdim=True) + eps).rsqrt()
 
 
-def pinned_name(name: str, progress: Progress | None = None) -> str:
-    """What finds the same weights later and from anywhere: a folder's whole path, or name@commit.
-
-    A first download reports to `progress`, or else shows the Hub's own bars.
-    """
+def pinned_name(name: str) -> str:
+    """What finds the same weights later and from anywhere: a whole path, or name@commit."""
     if _is_folder(name):
         return str(Path(name).resolve())
-    return f"{_repository_and_revision(name)[0]}@{model_folder(name, progress).name}"
+    return f"{_repository_and_revision(name)[0]}@{model_folder(name).name}"
 
 
-def model_folder(name: str, progress: Progress | None = None) -> Path:
+def model_folder(name: str) -> Path:
     """A downloaded model is not updated, since graders trained on it rely on its weights."""
     if _is_folder(name):
         return Path(name)
@@ -327,7 +321,7 @@ def model_folder(name: str, progress: Progress | None = None) -> Path:
             if len(_files_in(folder, SETTINGS_FILES)) > 1 and _files_in(folder, WEIGHT_FILES):
                 return folder
         try:
-            return Path(str(fetch(tqdm_class=progress and _reporting_to(progress, repository))))
+            return Path(str(fetch()))
         except LocalEntryNotFoundError as error:
             version = f" --revision {revision}" if revision else ""
             raise InputError(
@@ -388,21 +382,3 @@ def _repository_and_revision(name: str) -> tuple[str, str | None]:
         name = RECOMMENDED_ENCODER
     repository, _, revision = name.partition("@")
     return repository, revision or None
-
-
-def _reporting_to(progress: Progress, repository: str) -> Any:
-    """A class of bars that draws nothing. The Hub keeps several at once, so the furthest counts."""
-    furthest = 0
-
-    class Bar(tqdm):
-        def __init__(self, *arguments: Any, **keywords: Any) -> None:
-            super().__init__(*arguments, **keywords | {"file": io.StringIO(), "disable": False})
-
-        def display(self, *_: Any, **__: Any) -> None:
-            nonlocal furthest
-            if self.unit == "B" and self.total:
-                furthest = max(furthest, self.n)
-                stage = f"Downloading megabytes of {repository}"
-                progress(stage, int(furthest // 1e6), int(self.total // 1e6))
-
-    return Bar

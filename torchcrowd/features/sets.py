@@ -7,7 +7,6 @@ from pkgutil import resolve_name
 from torchcrowd.features.analysis import FeatureSet, FrameAnalysis
 from torchcrowd.features.options import AUDIO_SETS, EXTENT, FeatureOptions, FrameOptions, is_birdnet
 from torchcrowd.options import check_choice
-from torchcrowd.parallel import Progress
 
 # Each is imported on first use: voice and emobase load numba (0.2 s), and the encoder an extra.
 CLASSES = {
@@ -45,10 +44,10 @@ def frame_analysis(settings: FrameOptions, *, shared: bool = False) -> FrameAnal
     return analysis if shared else deepcopy(analysis).cpu()
 
 
-def pinned_encoder(name: str, progress: Progress | None = None) -> str:
+def pinned_encoder(name: str) -> str:
     """What finds the same weights later and from anywhere."""
     if is_birdnet(name):
         return str(Path(name).expanduser().absolute())  # a link's target may lack the suffix
     from torchcrowd.features.pretrained import pinned_name  # needs the `encoder` extra
 
-    return pinned_name(name, progress)
+    return pinned_name(name)

@@ -9,7 +9,7 @@ from typing import Self
 import numpy as np
 import pandas as pd
 
-from torchcrowd.data.dataset import Dataset, load_dataset
+from torchcrowd.data.dataset import Dataset
 from torchcrowd.data.ids import match_ids
 from torchcrowd.data.options import DatasetOptions
 from torchcrowd.data.ratings import Ratings
@@ -45,7 +45,6 @@ class ExternalTest:
     ) -> Self:
         """`run` is the folder that `grader` was loaded from."""
         options = grader.extraction.reading(options)
-        parts = {"by": by} if by else {}
         traits = _scored_traits(grader, options)
         if gold and not options.labels:
             labels = _gold_as_labels(gold, grader, traits, options.of_units)
@@ -53,18 +52,14 @@ class ExternalTest:
         else:
             labels = _labels_on_scale(grader, traits, options.of_units, by)
 
-        def join(group: str | None) -> Dataset:
-            grouped, columns = replace(options, group=group), grader.extraction.given
-            return load_dataset(
-                grouped, labelled=False, columns=columns, labels=labels, parts=parts
-            )
-
         trained_on = TrainedOn.read(run)
         rated = None
-        if trained_on and trained_on.group_flag != "none":
+        if trained_on and trained_on.group_flag != "none" and not options.group:
             with suppress(InputError):  # the training's column or pattern need not fit these items
-                rated = join(options.group or trained_on.group_flag)
-        rated = rated or join(options.group)
+                rated = grader.read(
+                    replace(options, group=trained_on.group_flag), by=by, labels=labels
+                )
+        rated = rated or grader.read(options, by=by, labels=labels)
         for note in rated.notes:
             say(note)
         return cls(grader, rated, rated.read_answers(gold, options, say), trained_on, options)

@@ -20,10 +20,12 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from torchcrowd import __version__
+from torchcrowd.data.audio import Clip
 from torchcrowd.data.dataset import Dataset, load_dataset
 from torchcrowd.data.in_memory import audio_path, feature_frame
 from torchcrowd.data.options import DatasetOptions
 from torchcrowd.data.ratings import Scale
+from torchcrowd.data.sheets.labels import Labels
 from torchcrowd.data.spans import BOX_COLUMNS, as_manifest, span_table
 from torchcrowd.data.storage import check_tensors, digest_of, join_tensors, split_tensors
 from torchcrowd.devices import Device, resolve_device
@@ -178,7 +180,7 @@ class Grader(nn.Module):
 
         def classify(sounds: Dataset) -> tuple[pd.DataFrame, np.ndarray]:
             table = widened.measure(sounds, quietly)
-            predictions = self.grade_table(table, sounds, quietly.warn, explain=False)
+            predictions = self.grade_table(table, sounds, quietly.warn, brief=True)
             if detector:
                 return predictions, detector.regions.outside(table)
             return predictions, self.familiarity.reasons(table, None) != ""
@@ -204,18 +206,22 @@ class Grader(nn.Module):
         return as_float64(table[self.columns])
 
     def read(
-        self, options: DatasetOptions, frame: pd.DataFrame | None = None, by: str | None = None
+        self,
+        options: DatasetOptions,
+        frame: pd.DataFrame | None = None,
+        by: str | None = None,
+        labels: Labels | None = None,
     ) -> Dataset:
         """The items to grade, cut as in training. `frame` stands in for a feature file."""
         options = self.extraction.reading(options, frame is not None)
         columns, parts = self.extraction.given, {"by": by} if by else {}
-        return load_dataset(options, labelled=False, frame=frame, columns=columns, parts=parts)
+        return load_dataset(
+            options, labelled=False, frame=frame, columns=columns, labels=labels, parts=parts
+        )
 
     def grade(self, dataset: Dataset, warn: Say = warnings.warn) -> pd.DataFrame:
         table = self.extraction.measure(dataset, Runtime(device=self.device, warn=warn))
-        if dataset.units is not None:
-            return self.grade_table(table, dataset, warn, explain=False, units=dataset.units)
-        return with_spans(self.grade_table(table, dataset, warn), dataset)
+        return self.grade_table(table, dataset, warn, dataset.units)
 
     def forecast(self, table: pd.DataFrame) -> Predictions:
         predictions = self.blend.forecast(table)
@@ -229,13 +235,13 @@ class Grader(nn.Module):
         table: pd.DataFrame,
         dataset: Dataset,
         warn: Say,
-        *,
-        explain: bool = True,
         units: np.ndarray | None = None,
+        *,
+        brief: bool = False,
     ) -> pd.DataFrame:
-        """`table` holds the features of `dataset`. `explain` adds the column `drivers`.
+        """`table` holds the features of `dataset`. A `brief` row has no drivers, file or times.
 
-        With `units` [items], each of those has a row, with the mean of its items' predictions.
+        With `units` [items], each of those has a brief row: the mean of its items' predictions.
         """
         seconds, levels = self.extraction.extent(dataset, device=self.device)
         reasons = self.familiarity.reasons(table, seconds, levels, self.blend.is_noisy(table))
@@ -255,11 +261,12 @@ class Grader(nn.Module):
         for trait, prediction in self.forecast(table).items():
             classes = None if self.classes[trait] is None else pd.Index(self.classes[trait])
             frames[trait] = prediction.pooled(units).to_frame(items, classes).assign(**details)
-        if explain:
-            explainer = Explainer(self.blend, self.clusters)
-            for trait, attributions in explainer.attributions(table).items():
-                frames[trait]["drivers"] = explainer.drivers(attributions)
-        return stack_traits(frames)
+        if brief or units is not None:
+            return stack_traits(frames)
+        explainer = Explainer(self.blend, self.clusters)
+        for trait, attributions in explainer.attributions(table).items():
+            frames[trait]["drivers"] = explainer.drivers(attributions)
+        return _with_spans(stack_traits(frames), dataset.clips or [])
 
     def save(self, folder: Path) -> None:
         """Into a new folder, which `load` opens."""
@@ -354,9 +361,8 @@ def load(path: str | Path, device: Device = "auto") -> Any:
         ) from error
 
 
-def with_spans(predictions: pd.DataFrame, dataset: Dataset) -> pd.DataFrame:
+def _with_spans(predictions: pd.DataFrame, clips: list[Clip]) -> pd.DataFrame:
     """Where the items are parts of recordings, add their files and times."""
-    clips = dataset.clips or []
     if all(clip.start is None and clip.end is None for clip in clips):
         return predictions
     spans = span_table(replace(clip, path=clip.path.absolute()) for clip in clips)

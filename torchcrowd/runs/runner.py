@@ -31,7 +31,7 @@ from torchcrowd.dtw.options import DiscoveryOptions, PreprocessOptions
 from torchcrowd.errors import Detail, DeviceWarning, InputError, Say, listing
 from torchcrowd.features.options import FrameOptions, SegmentOptions
 from torchcrowd.options import changed_flags, refuse_unused, subset, unused_flags, values_of
-from torchcrowd.parallel import ALL_GPUS, Progress, Runtime, counted, map_tasks, open_executor
+from torchcrowd.parallel import ALL_GPUS, Runtime, counted, map_tasks, open_executor
 from torchcrowd.report.methods import describe_run
 from torchcrowd.report.page import RUN, Outcome, Section, Tabular, format_cell, opening, render_page
 from torchcrowd.runs.config import (
@@ -125,7 +125,7 @@ def run_job(request: Request, runtime: Runtime) -> tuple[Path, Outcome]:
     cautions: list[str] = []
     writing = writing_run(out, key, overwrite=config.overwrite, inputs=inputs, warn=runtime.warn)
     with writing as (folder, scratch), open_executor(config.device, config.cluster) as executor:
-        request = _with_pinned_encoder(request, runtime.progress)
+        request = _with_pinned_encoder(request)
         config = replace(request.config, out=out)
         context = Context(
             folder=folder,
@@ -142,7 +142,7 @@ def run_job(request: Request, runtime: Runtime) -> tuple[Path, Outcome]:
     return out, outcome
 
 
-def _with_pinned_encoder(request: Request, progress: Progress) -> Request:
+def _with_pinned_encoder(request: Request) -> Request:
     """The saved config must find the same weights when `auto` or the Hub has moved on."""
     flags = vars(request.config)
     by_default = "encoder" in (flags.get("sets") or []) and not request.sweep
@@ -150,7 +150,7 @@ def _with_pinned_encoder(request: Request, progress: Progress) -> Request:
         return request
     from torchcrowd.features.sets import pinned_encoder  # loads torchaudio: 0.15 s
 
-    name = pinned_encoder(flags["encoder"] or "auto", progress)
+    name = pinned_encoder(flags["encoder"] or "auto")
     return replace(request, flags=request.flags | {"encoder": name})
 
 
