@@ -6,6 +6,7 @@ import pytest
 import torch
 from scipy.signal import butter, sosfilt
 from sklearn.kernel_ridge import KernelRidge
+from sklearn.metrics.pairwise import rbf_kernel
 
 import torchcrowd
 from torchcrowd.data.audio import write_wav
@@ -37,12 +38,18 @@ def test_the_change_is_that_of_scikit_learn_and_a_fold_hides_its_copies_too():
     copies = clips[original] + rng.random((50, 1)) * [3, 1, 0, 0]
     denoiser, denoised = Denoiser.fit(clips, copies, original, fold)
     points, of_clip = np.r_[clips, copies], np.r_[:30, original]
-    z, changes = points / points.std(0, ddof=1), denoising.GAIN * (points - clips[of_clip])
-    peer = KernelRidge(denoising.PENALTY, kernel="rbf", gamma=denoising.GAMMA / 4)
-    wanted = peer.fit(z, changes).predict(z)
-    np.testing.assert_allclose(denoiser.change(torch.tensor(points)), wanted, atol=1e-3)
-    kept = fold[of_clip] != 1
-    wanted = clips - peer.fit(z[kept], changes[kept]).predict(z[:30])
+    kernel = rbf_kernel(points / points.std(0, ddof=1), gamma=denoising.GAMMA / 4)
+    target = np.c_[np.arange(80) >= 30, points - clips[of_clip]]
+
+    def change(kept):
+        peer = KernelRidge(denoising.PENALTY, kernel="precomputed")
+        estimate = peer.fit(kernel[kept][:, kept], target[kept]).predict(kernel[:, kept])
+        return denoising.GAIN * (estimate[:, :1] + denoising.SUSPICION).clip(0, 1) * estimate[:, 1:]
+
+    np.testing.assert_allclose(
+        denoiser.change(torch.tensor(points)), change(slice(None)), atol=1e-3
+    )
+    wanted = clips - change(fold[of_clip] != 1)[:30]
     np.testing.assert_allclose(denoised[fold == 1], wanted[fold == 1], atol=1e-3)
 
 

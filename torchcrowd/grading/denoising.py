@@ -1,8 +1,9 @@
 """Taking a room's noise, echo and rumble out of the features of new recordings.
 
 Some training clips are measured again as a room would change them. Kernel ridge regression learns,
-without labels, the change that such a copy shows, and no change for the clips themselves. The model
-learns from the clips alone, so its fit is no slower, and no rating is counted twice.
+without labels, the change that such a copy shows, and how likely a recording is to be a copy. Their
+product is taken out, so a clean recording stays nearly as it is. The model learns from the clips
+alone, so its fit is no slower, and no rating is counted twice.
 """
 
 from dataclasses import dataclass, replace
@@ -11,7 +12,6 @@ from typing import Self
 import numpy as np
 import pandas as pd
 import torch
-from sklearn.kernel_ridge import KernelRidge
 from torch import Tensor
 
 from torchcrowd.data.audio import read_clips
@@ -28,7 +28,8 @@ from torchcrowd.parallel import Runtime
 
 GAMMA = 0.25  # the kernel is exp(-GAMMA x the mean squared difference of two items' z-scores)
 PENALTY = 0.1
-GAIN = 1.25  # a regression takes out too little, since noise and a hoarse voice look alike
+GAIN = 1.4  # a regression takes out too little, since noise and a hoarse voice look alike
+SUSPICION = 0.2  # added to the chance of a room, which is too low for faint noise
 AFFORDABLE = 0.04  # the R² that denoising may cost
 UNCOPIED = 250  # further clips, which show a denoiser what to leave alone
 
@@ -40,14 +41,16 @@ MAX_CLIP_SAMPLES = 2**21  # the copies of longer clips would fill the memory
 NOISE, RUMBLE = ((10, 32), (0, 7.5)), ((0, 20), (6, 15))
 RIPPLE_DB, RIPPLES, LOWEST_HERTZ = 5, 10, 20
 ECHO_DB, DECAY_SECONDS = (0, 15), (0.2, 0.8)  # the time in which an echo falls by 60 dB
+TALKERS, SPEEDS, SYLLABLE = 4, (0.6, 1.6), 2048  # a speed lasts for this many samples
 
 
 @dataclass(frozen=True)
 class Denoiser:
-    """`points` are the inputs of clips and copies, and `weights` their share in a room's change.
+    """`points` [points, columns] are the inputs of clips and copies.
 
-    Both are [points, columns]. A column's differences are multiplied by its `scale`. A larger
-    change than `limit` is rare in a training clip. Unless it `is_active`, it only marks such clips.
+    `weights` [points, 1 + columns] give the chance of a room, and then its change. A column's
+    differences are multiplied by its `scale`. A larger change than `limit` is rare in a training
+    clip. Unless the denoiser `is_active`, it only marks such clips.
     """
 
     points: np.ndarray
@@ -66,19 +69,20 @@ class Denoiser:
         """
         points = torch.from_numpy(np.r_[clips, copies]).float()
         original = np.r_[: len(clips), original]
-        changes = GAIN * (points - points[original])
+        is_copy = torch.arange(len(points)) >= len(clips)
+        target = torch.column_stack([is_copy, points - points[original]])
         scale = (GAMMA / points.shape[1] / points.var(0).clamp_min(1e-6)).sqrt()
         covariance = _kernel(points, points, scale) + PENALTY * torch.eye(len(points))
         folds = map(torch.from_numpy, fold_rows(fold[original]))
-        errors = held_out_errors(covariance, changes, folds)[0][: len(clips)]
-        limit = errors.norm(dim=1).quantile(QUANTILE).item()
-        weights = torch.linalg.solve(covariance, changes)
-        return cls(points.numpy(), scale.numpy(), weights.numpy(), limit), clips + errors.numpy()
+        change = _likely_change(-held_out_errors(covariance, target, folds)[0][~is_copy])
+        limit = change.norm(dim=1).quantile(QUANTILE).item()
+        weights = torch.linalg.solve(covariance, target)
+        return cls(points.numpy(), scale.numpy(), weights.numpy(), limit), clips - change.numpy()
 
     def change(self, x: Tensor) -> Tensor:
         """[items, columns]: what a room seems to have added to the inputs `x`."""
         points, scale, weights = map(x.new_tensor, (self.points, self.scale, self.weights))
-        return _kernel(x, points, scale) @ weights
+        return _likely_change(_kernel(x, points, scale) @ weights)
 
 
 def learn_denoiser(
@@ -99,14 +103,15 @@ def learn_denoiser(
 
 def _loses_skill(x: np.ndarray, denoised: np.ndarray, clips: Examples, fold: np.ndarray) -> bool:
     """Whether held-out clips are clearly graded worse once `denoised`, as when noise is rated."""
-    target = np.hstack([scaled_target(ratings) for ratings in clips.traits.values()])
-    model = KernelRidge(PENALTY, kernel="rbf", gamma=GAMMA / x.shape[1])
+    target = torch.hstack([scaled_target(ratings) for ratings in clips.traits.values()])
+    both = torch.from_numpy(np.stack([x, denoised])).float()
+    before, after = (_kernel(z, both[0], (GAMMA / x.shape[1]) ** 0.5) for z in both)
+    covariance = before + PENALTY * torch.eye(len(x))
     losses = np.zeros(len(x))
-    for number in set(fold):
-        held = fold == number
-        model.fit(x[~held], target[~held])
-        before, after = (model.predict(z[held]) - target[held] for z in (x, denoised))
-        losses[held] = (after**2 - before**2).sum(1)
+    for held in fold == np.unique(fold)[:, None]:
+        weights = torch.linalg.solve(covariance[~held][:, ~held], target[~held])
+        errors = torch.stack([before[held], after[held]])[..., ~held] @ weights - target[held]
+        losses[held] = errors.square().sum(2).diff(dim=0)[0].numpy()
     return is_clear_gain(losses - AFFORDABLE / len(x), clips.groups)
 
 
@@ -135,24 +140,35 @@ def measure_copies(
 
 
 def in_a_room(wave: np.ndarray, rate: int, rng: np.random.Generator) -> np.ndarray:
-    """With an echo or a rumble, each a quarter of the time, or else with noise of any colour."""
-    kind = rng.integers(4)
+    """With an echo, a rumble or talkers, each a fifth of the time, or with noise of any colour."""
+    kind = rng.integers(5)
+    time = np.arange(len(wave))
     size = 2 ** len(wave).bit_length()  # quick for an FFT
     if kind == 0:
-        decay = 10 ** (-3 * np.arange(len(wave)) / rate / rng.uniform(*DECAY_SECONDS))
+        decay = 10 ** (-3 * time / rate / rng.uniform(*DECAY_SECONDS))
         response = np.fft.rfft(rng.normal(size=len(wave)) * decay, 2 * size)
         added = np.fft.irfft(np.fft.rfft(wave, 2 * size) * response)
         levels = ECHO_DB
+    elif kind == 1:
+        # The clip itself plays them, at wandering speeds, since another clip might be held out.
+        steps = rng.uniform(*SPEEDS, (TALKERS, 1 + len(wave) // SYLLABLE))
+        places = steps.repeat(SYLLABLE, 1).cumsum(1) + rng.integers(size, size=(TALKERS, 1))
+        added = np.interp(places % len(wave), time, wave).sum(0)
+        levels = NOISE[0]
     else:
-        levels, slopes = RUMBLE if kind == 1 else NOISE
+        levels, slopes = RUMBLE if kind == 2 else NOISE
         octaves = np.log2(np.fft.rfftfreq(size, 1 / rate).clip(LOWEST_HERTZ))
         knots = np.linspace(octaves[0], octaves[-1], RIPPLES)
         decibels = np.interp(octaves, knots, rng.normal(-rng.uniform(*slopes) * knots, RIPPLE_DB))
-        added = np.fft.irfft(np.fft.rfft(rng.normal(size=size)) * 10 ** (decibels / 20))
+        added = np.fft.irfft(rng.normal(size=size + 2).view(complex) * 10 ** (decibels / 20))
     added = added[: len(wave)]
     gain = wave.std() / added.std() * 10 ** (-rng.uniform(*levels) / 20)
     return (wave + np.nan_to_num(gain) * added).astype(np.float32)
 
 
-def _kernel(x: Tensor, points: Tensor, scale: Tensor) -> Tensor:
+def _likely_change(estimate: Tensor) -> Tensor:
+    return GAIN * (estimate[:, :1] + SUSPICION).clamp(0, 1) * estimate[:, 1:]
+
+
+def _kernel(x: Tensor, points: Tensor, scale: Tensor | float) -> Tensor:
     return (-squared_distances(x * scale, points * scale)).exp()
