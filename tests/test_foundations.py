@@ -1,5 +1,6 @@
 """The mechanisms that every package shares: options, PCA and checkpoints."""
 
+from pathlib import Path
 from typing import Literal
 
 import numpy as np
@@ -18,6 +19,7 @@ class Example(Options):
     folds: int | Literal["loo"] = option(5, "")
     share: float = option(0.5, "", (0, 1))
     rates: list[float] = option([1.0], "", POSITIVE)
+    labels: Path | list[Path] | None = option(None, "")
 
 
 @pytest.mark.parametrize(
@@ -27,6 +29,11 @@ def test_options_check_their_choices_and_limits(wrong):
     Example(kinds=["b"], folds=3, share=np.float32(1))
     with pytest.raises(InputError, match=next(iter(wrong))):
         Example(**wrong)
+
+
+def test_options_take_a_path_as_text():
+    assert Example(labels="a.csv").labels == Path("a.csv")
+    assert Example(labels=["a.csv", Path("b.csv")]).labels == [Path("a.csv"), Path("b.csv")]
 
 
 @pytest.mark.parametrize("shape", [(40, 6), (6, 40)])

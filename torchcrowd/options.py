@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import MISSING, Field, dataclass, field, fields
 from functools import cache
 from numbers import Real
+from pathlib import Path
 from types import NoneType, UnionType
 from typing import (
     Any,
@@ -57,7 +58,11 @@ class Options:
     def __post_init__(self) -> None:
         hints = hints_of(type(self))
         for entry in fields(self):
-            for part in values_of(getattr(self, entry.name)):
+            value = getattr(self, entry.name)
+            if value and Path in alternatives(hints[entry.name]):  # Python's users may give text
+                paths = list(map(Path, value)) if isinstance(value, list | tuple) else Path(value)
+                object.__setattr__(self, entry.name, paths)
+            for part in values_of(value):
                 if choices := _choices(hints[entry.name]):
                     check_choice(entry.name, part, choices)
                 if within := entry.metadata.get("within"):
