@@ -98,8 +98,10 @@ def _segments(sums: np.ndarray, step: int, samples: int) -> np.ndarray:
     if len(spans):
         # The room is also looked for between the sound's ends, where padding that is quieter still
         # cannot hide it.
-        places = (0, len(sums)), (spans[0, 0], spans[-1, 1])
-        room = max(_room_power(power, sums[:, 0], step, *place, loudest) for place in places)
+        room = max(
+            _room_power(power, sums[:, 0], step, first, end, loudest)
+            for first, end in [(0, len(sums)), (spans[0, 0], spans[-1, 1])]
+        )
         if STEADY * room > QUIET * loudest:
             spans = _spans_above(power, ABOVE_ROOM * room)
     if not len(spans):
