@@ -50,8 +50,8 @@ def peer_models():
     }
 
 
-def against_crowd_kit(model, items, raters, device):
-    truth, frame = crowd(items, raters)
+def against_crowd_kit(device, model, items, raters, classes=5):
+    truth, frame = crowd(items, raters, classes)
     peer, peer_frame = peer_models()[model], frame.set_axis(["task", "worker", "label"], axis=1)
     theirs, labels = timed(lambda: peer.fit_predict(peer_frame), 1, warm=False)
     estimator = DawidSkene(model, max_iter=ROUNDS, tol=0, device=device)
@@ -60,7 +60,7 @@ def against_crowd_kit(model, items, raters, device):
         f"{model} is less accurate"
     )
     return Measurement(
-        f"DawidSkene {model}, {len(frame):,} ratings",
+        f"DawidSkene {model}, {len(frame):,} ratings, {classes} classes",
         ours,
         theirs,
         f"crowd-kit {type(peer).__name__}",
@@ -70,12 +70,13 @@ def against_crowd_kit(model, items, raters, device):
 def estimators(device):
     sizes = [
         ("auto", 200_000, 2000),
+        ("auto", 100_000, 1000, 20),
         ("auto", 400, 20),
         ("one_coin", 20_000, 200),
         ("majority", 200_000, 2000),
     ]
     return [
-        against_crowd_kit(*size, device)
+        against_crowd_kit(device, *size)
         for size in [*sizes, ("glad", 1000, 20), ("mace", 4000, 40)]
     ]
 

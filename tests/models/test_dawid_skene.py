@@ -361,3 +361,15 @@ def test_mixing_in_the_first_round_goes_as_far_as_keeps_the_label(classes):
     assert mixed.argmax(1).equal(belief.argmax(1))
     agree = belief.argmax(1) == other.argmax(1)
     torch.testing.assert_close(mixed[agree], belief.lerp(other, 0.6)[agree])
+
+
+@pytest.mark.parametrize(("per_item", "missing"), [(3, 0.4), (40, 0)])
+def test_a_large_sets_quick_rounds_end_where_exact_ones_do(per_item, missing, device, monkeypatch):
+    skills = np.linspace(0.5, 0.99, 40)
+    ratings = simulate_ratings(TRUTH, accuracy=skills, per_item=per_item, missing=missing)
+    model = DawidSkene(max_iter=10, tol=0, calibrate=False, device=device)
+    exact = model.fit(ratings, anchors={0: TRUTH[0]}).belief_.probabilities
+    monkeypatch.setattr("torchcrowd.raters.dependence.SAMPLE_CELLS", 2 * len(ratings.item))
+    quick = model.fit(ratings, anchors={0: TRUTH[0]}).belief_.probabilities
+    assert quick.dtype == np.float64 and not np.array_equal(quick, exact)
+    np.testing.assert_allclose(quick, exact, atol=1e-4)

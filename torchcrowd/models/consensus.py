@@ -329,11 +329,14 @@ class LatentClass(nn.Module):
         if self.raters.fixed:
             self._update_shares(posterior, None)
             return
+        sample, stride = sample_items(ratings)
+        if stride > 1 and name == "shrunk":  # a large set's rounds then take half the time
+            self.float()
+            posterior = posterior.float()
         panels = singly_rated = inflation = None
         if name != PLAIN:
             panels = unlike_panels(ratings)
             singly_rated = find_singly_rated(ratings, posterior, anchors)
-        sample, stride = sample_items(ratings)
         sample_anchors = None if anchors is None else anchors[::stride]
         dependent = name == "shrunk"  # until the ratings show otherwise
 
@@ -363,6 +366,7 @@ class LatentClass(nn.Module):
                 fitting.progress(STAGE, done, done)
                 break
 
+        self.double()
         # GLAD's ease already makes the raters of an item err together.
         if fitting.calibrate and name != "glad":
             self.shared_error = shared_error(sample, self._correlation(sample, sample_anchors))

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from scipy import sparse
 from torch import Tensor, nn
+from torch.nn.functional import embedding_bag, one_hot
 
 from torchcrowd.data.ratings import Ratings
 
@@ -19,7 +20,8 @@ from torchcrowd.data.ratings import Ratings
 PRIOR_ACCURACY = 0.7
 PRIOR_STRENGTH = 2.0
 BITS_PER_NAT = math.log2(math.e)
-UNDERFLOW = -600.0
+# The least log weights whose products stay clear of denormal numbers, which are slow.
+UNDERFLOW = {torch.float64: -600.0, torch.float32: -65.0}
 ROWS_AT_ONCE = 64
 
 # A decorator for statistics that may lack data, such as those of an idle rater, and are then NaN.
@@ -100,8 +102,9 @@ def softmax_(log_joint: Tensor) -> Tensor:
     """The softmax of the last axis, in place: on 200,000 x 4 it takes 1 ms, and torch's 10 ms."""
     # Log probabilities cannot overflow, so the shift (0.9 ms more) only guards against underflow.
     # A GPU would wait to ask.
-    if not (log_joint.is_cpu and log_joint.numel() and log_joint.amin() > UNDERFLOW):
-        log_joint.sub_(log_joint.amax(-1, keepdim=True))
+    least = UNDERFLOW[log_joint.dtype]
+    if not (log_joint.is_cpu and log_joint.numel() and log_joint.amin() > least):
+        log_joint.sub_(log_joint.amax(-1, keepdim=True)).clamp_min_(least)
     weights = log_joint.mul_(BITS_PER_NAT).exp2_()  # 0.4 ms, where `exp_` takes 1.1
     return weights.mul_(row_sums(weights).reciprocal_()[..., None])
 
@@ -145,7 +148,7 @@ def pin_anchors_(posterior: Tensor, anchors: Tensor | None) -> Tensor:
     if anchors is None:
         return posterior
     rows = anchors.isfinite().nonzero()[:, 0]
-    certain = nn.functional.one_hot(anchors[rows].long(), posterior.shape[1])
+    certain = one_hot(anchors[rows].long(), posterior.shape[1])
     return posterior.index_copy_(0, rows, certain.to(posterior))
 
 
@@ -196,12 +199,23 @@ def confusion_counts(ratings: Ratings, posterior: Tensor) -> Tensor:
 
 def sparse_sum(ratings: Ratings, rows: Axis, columns: Axis, values: Tensor) -> Tensor:
     """[fits, rows, width]: over each row's ratings, the sum of `values` [fits, columns, width]."""
-    matrix = tally(ratings, rows, columns)
+    matrix = _tally_as(ratings, rows, columns, torch.promote_types(values.dtype, torch.float32))
     fits, _, width = values.shape
     flat = values.to(matrix.dtype).transpose(0, 1).flatten(1).contiguous()
-    # `matrix @ flat` fills and copies its result once more, which doubles the time.
-    product = flat.new_empty(len(matrix), fits * width).addmm_(matrix, flat, beta=0)
+    if flat.is_cpu and flat.dtype == torch.float32:  # this is then twice as fast, and else slower
+        starts, weights = matrix.crow_indices()[:-1], matrix.values()
+        product = embedding_bag(
+            matrix.col_indices(), flat, starts, mode="sum", per_sample_weights=weights
+        )
+    else:
+        # `matrix @ flat` fills and copies its result once more, which doubles the time.
+        product = flat.new_empty(len(matrix), fits * width).addmm_(matrix, flat, beta=0)
     return product.view(-1, fits, width).transpose(0, 1)
+
+
+@cached
+def _tally_as(ratings: Ratings, rows: Axis, columns: Axis, dtype: torch.dtype) -> Tensor:
+    return tally(ratings, rows, columns).to(dtype)
 
 
 @cached

@@ -34,7 +34,7 @@ MAX_ERROR = 0.98
 OVERALL_ERROR_WEIGHT = 5.0
 # A Gamma prior on the strength keeps it finite when the raters are few or rate little.
 STRENGTH_SHAPE, STRENGTH_RATE = 2.0, 0.5
-STRENGTH_RATERS = 500  # of a larger crowd, evenly spaced raters suffice to learn that one number
+STRENGTH_CELLS = 15_000  # of more counts, evenly spaced raters' suffice to learn that one number
 MIN_COUNT = 1e-10
 
 # Ordinal raters.
@@ -79,12 +79,11 @@ class ShrunkConfusion(MatrixRaters):
         self.logits = nn.Parameter(self.prior.pattern.log())
 
     def log_confusion(self) -> Tensor:
-        return self.logits - self.logits.logsumexp(-1, keepdim=True)
+        return self.logits.log_softmax(-1)
 
     @torch.no_grad()
     def update(self, ratings: Ratings, posterior: Tensor, adapt: bool = False) -> None:
-        counts = self._smooth(confusion_counts(ratings, posterior), adapt)
-        self.logits.copy_((counts / counts.sum(-1, keepdim=True)).log())
+        self.logits.copy_(self._smooth(confusion_counts(ratings, posterior), adapt).log())
 
     def log_prior(self) -> Tensor:
         """A Dirichlet whose mode is the prior's pattern."""
@@ -172,7 +171,7 @@ class CrowdPrior(nn.Module):
         totals = counts.sum(-1, keepdim=True)
         self.pattern = _scaled_crowd_pattern(counts, totals)
         # Minka's fixed point for the precision of a Dirichlet-multinomial whose mean is known.
-        some = slice(None, None, math.ceil(counts.shape[1] / STRENGTH_RATERS))
+        some = slice(None, None, math.ceil(counts[0].numel() / STRENGTH_CELLS))
         counts, totals = counts[:, some], totals[:, some]
         strength = self.strength
         pseudo = strength * self.pattern[:, some]
@@ -192,10 +191,10 @@ def _scaled_crowd_pattern(counts: Tensor, totals: Tensor) -> Tensor:
     overall = wrong.sum(2, keepdim=True) / answers.sum(2, keepdim=True)
     crowd_error = (wrong + OVERALL_ERROR_WEIGHT * overall) / (answers + OVERALL_ERROR_WEIGHT)
     mistakes = (crowd + 1) * is_wrong * crowd_error / (wrong + classes - 1)
-    made = (counts * is_wrong).sum((2, 3), keepdim=True)
-    expected = (totals * crowd_error).sum((2, 3), keepdim=True)
+    made = (totals - counts.diagonal(0, 2, 3)[..., None]).sum(2, keepdim=True)
+    expected = (totals * crowd_error).sum(2, keepdim=True)
     scale = torch.minimum((made + 1) / (expected + 1), MAX_ERROR / crowd_error)
-    return scale * mistakes + (1 - scale * crowd_error) * right
+    return right.addcmul(scale, mistakes - crowd_error * right)
 
 
 class OrdinalRaters(MatrixRaters):
