@@ -92,7 +92,7 @@ def test_only_what_the_search_meets_is_trained_and_nothing_twice(monkeypatch, tm
 
 def test_the_papers_space_is_width_by_iterations():
     options = EvolutionOptions(network_space="paper", weight_decays=[0])
-    assert NetworkSpace.of(options, 988, 8).shape == [49, 1, 199, 1, 1, 1]
+    assert list(map(len, NetworkSpace.of(options, 988, 8))) == [49, 1, 199, 1, 1, 1]
 
 
 @pytest.mark.parametrize("fusion", ["mean", "svm"])

@@ -34,7 +34,7 @@ from torchcrowd.dtw.scan import Repeats, check_frame_pairs, find_repeats, frame_
 from torchcrowd.dtw.tracers import OUTWARDS, cheapest_ends
 from torchcrowd.dtw.tracks import frames_and_tracks, in_seconds, speech_once, speech_segments
 from torchcrowd.errors import InputError
-from torchcrowd.parallel import Progress, no_progress
+from torchcrowd.parallel import Progress, Runtime, no_progress
 from torchcrowd.pca import principal_axes
 
 # A passage is up to this much of one recording's speech, and is taken to have one speaker.
@@ -131,9 +131,8 @@ def discover(
     packed = PackedFrames.join(parts, origin)
     speakers = frame_speakers(packed, items, numbers, frames_per_second, seed)
     packed = replace(packed, speakers=speakers)
-    repeats = find_repeats(
-        packed, settings, frames_per_second, seed, device, executor, progress, checkpoint
-    )
+    runtime = Runtime(device=device, executor=executor, progress=progress)
+    repeats = find_repeats(packed, settings, frames_per_second, seed, runtime, checkpoint)
     boxes, criteria = repeats.matches["box"], repeats.criteria
 
     def unpack(spans: np.ndarray) -> pd.DataFrame:

@@ -30,7 +30,7 @@ from torchcrowd.dtw.tracks import (
 )
 from torchcrowd.errors import Detail, InputError, Say
 from torchcrowd.options import POSITIVE, check_choice, check_range
-from torchcrowd.parallel import Progress, no_progress
+from torchcrowd.parallel import Progress, Runtime, no_progress
 from torchcrowd.pca import principal_axes
 
 WORD_SECONDS = 0.3
@@ -371,7 +371,9 @@ def learn_projection(
     )
 
     compared = stacked.frames[:, :width].contiguous()
-    repeats = find_repeats(replace(stacked, frames=compared), options, rate, seed, device)
+    repeats = find_repeats(
+        replace(stacked, frames=compared), options, rate, seed, Runtime(device=device)
+    )
     boxes = repeats.matches["box"]
     # A slope-limited path has one cell in each of its rows.
     if (boxes[:, 1] - boxes[:, 0]).sum() < MIN_PAIRS_PER_DIM * stacked.frames.shape[1]:

@@ -1,6 +1,5 @@
 """Finding a corpus's repeats, by comparing its packed frames with themselves a block at a time."""
 
-from concurrent.futures import Executor
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
@@ -12,7 +11,7 @@ import torch
 from torch import Tensor
 
 from torchcrowd.data.storage import Checkpoint
-from torchcrowd.devices import CPU, Device, resolve_device
+from torchcrowd.devices import CPU, resolve_device
 from torchcrowd.dtw.kernels.dispatch import path_cells, sweep_seconds, trace_boxes
 from torchcrowd.dtw.kernels.reference import Rules
 from torchcrowd.dtw.options import DiscoveryOptions, Distance
@@ -28,7 +27,7 @@ from torchcrowd.dtw.tracers import (
     penalise_common_frames,
 )
 from torchcrowd.errors import InputError
-from torchcrowd.parallel import Progress, map_tasks, no_progress, side_by_side
+from torchcrowd.parallel import Runtime, map_tasks, side_by_side
 
 BLOCK_FRAMES = 2**15
 TILE_FRAMES = 2**10
@@ -73,19 +72,17 @@ def find_repeats(
     options: DiscoveryOptions,
     frames_per_second: float,
     seed: int,
-    device: Device,
-    executor: Executor | None = None,
-    progress: Progress = no_progress,
+    runtime: Runtime,
     checkpoint: Path | str | None = None,
 ) -> Repeats:
-    """Compare all frames on `device`. The CPU then traces the few candidates, and holds the result.
+    """Compare all frames on the device. The CPU traces the few candidates, and holds the result.
 
     Room is kept for matches between two speakers.
     """
     # The published methods spend their time in tracers that run on the CPU.
     length, width = packed.frames.shape
     seconds = scan_seconds(length, width, options) if options.method == "local" else 0.0
-    device = resolve_device(device, seconds)
+    device = resolve_device(runtime.device, seconds)
     packed = packed.to(device)
     distance = choose_distance(options.distance, [packed.frames])
     shortest, longest = frame_limits(options, frames_per_second)
@@ -97,7 +94,7 @@ def find_repeats(
     criteria = Criteria(options.method, rules, *thresholds, shortest, longest, options.matches)
 
     packed = packed.to(CPU)
-    boxes = scan_corpus(packed, criteria, device, executor, progress, checkpoint)
+    boxes = scan_corpus(packed, criteria, device, runtime, checkpoint)
     rows, columns = packed.rows(distance), packed.columns(distance)
     max_cost = np.inf
     if options.method == "local":
@@ -145,8 +142,7 @@ def scan_corpus(
     packed: PackedFrames,
     criteria: Criteria,
     device: torch.device,
-    executor: Executor | None,
-    progress: Progress,
+    runtime: Runtime,
     folder: Path | str | None,
 ) -> np.ndarray:
     """Boxes in which frames may match later ones. Each row of blocks is saved in `folder`.
@@ -174,14 +170,14 @@ def scan_corpus(
 
     @cache
     def section(start: int) -> PackedFrames:
-        return packed.section(start, start + size).to(CPU if executor else device)
+        return packed.section(start, start + size).to(CPU if runtime.executor else device)
 
     corners = [(top, left) for top in starts if top not in rows for left in starts if left >= top]
     blocks = (
         BlockTask(section(top), section(left), left - top, criteria, device)
         for top, left in corners
     )
-    results = zip(corners, map_tasks(scan_block, blocks, executor), strict=True)
+    results = zip(corners, map_tasks(scan_block, blocks, runtime.executor), strict=True)
     total = len(starts) * (len(starts) + 1) // 2
     for done, ((top, left), matches) in enumerate(results, total - len(corners) + 1):
         matches["box"] += top, top, left, left
@@ -191,7 +187,7 @@ def scan_corpus(
         if left == starts[-1]:
             rows[top] = row["box"].copy()
             checkpoints[top].save({"fingerprint": fingerprint, "boxes": rows[top]})
-        progress("Comparing blocks", done, total)
+        runtime.progress("Comparing blocks", done, total)
     return np.concatenate([rows[top] for top in starts])
 
 

@@ -4,7 +4,7 @@ An event is right if its intersection over union with a mark is a half or more. 
 one event right.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -170,13 +170,18 @@ def match_events(
 def best_pairs(pairs: pd.DataFrame, merit: str, count: int) -> np.ndarray:
     """[count]: the `second` of each `first`, or -1. Each is used once, highest `merit` first."""
     pairs = pairs.sort_values(merit, ascending=False, kind="stable")
-    match = np.full(count, -1)
-    claimed = set()
-    for event, mark in zip(pairs["first"], pairs.second, strict=True):
-        if match[event] < 0 and mark not in claimed:
-            match[event] = mark
-            claimed.add(mark)
-    return match
+    matches = one_to_one(zip(pairs["first"], pairs.second, strict=True))
+    return np.array([matches.get(first, -1) for first in range(count)], int)
+
+
+def one_to_one(pairs: Iterable) -> dict:
+    """Greedily, from pairs that come best first."""
+    matches, taken = {}, set()
+    for first, second in pairs:
+        if first not in matches and second not in taken:
+            matches[first] = second
+            taken.add(second)
+    return matches
 
 
 def _matching(

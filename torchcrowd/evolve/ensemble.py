@@ -4,7 +4,7 @@ Each generation's new networks are trained together, on all inner folds at once.
 """
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import compress
 from operator import getitem
 from typing import Any, NamedTuple, Self
@@ -185,12 +185,8 @@ class NetworkSpace(NamedTuple):
             inputs=inputs,
         )
 
-    @property
-    def shape(self) -> list[int]:
-        return [len(values) for values in self]
-
     def decode(self, genomes: np.ndarray) -> list[Architecture]:
-        positions = decode_genes(genomes, self.shape)
+        positions = decode_genes(genomes, list(map(len, self)))
         return [Architecture._make(map(getitem, self, genes)) for genes in positions]
 
 
@@ -210,7 +206,7 @@ class NetworkScorer:
         seed: int,
         checkpoint: Checkpoint,
     ) -> None:
-        self.splits = splits
+        self.items = splits[0].total
         self.iterations = space.iterations
         self.seed = seed
         self.checkpoint = checkpoint
@@ -248,7 +244,7 @@ class NetworkScorer:
             if step in self.iterations:
                 predicted = networks(held_x).max(1).indices.view(len(held_x), len(runs), -1)
                 correct.append(self.held_targets.mT.gather(1, predicted).sum((0, 2)))
-        curves = (torch.stack(correct, 1) / self.splits[0].total).tolist()
+        curves = (torch.stack(correct, 1) / self.items).tolist()
         return {
             run._replace(iterations=step): accuracy
             for run, curve in zip(runs, curves, strict=True)
@@ -274,10 +270,8 @@ class NetworkScorer:
         """The networks, their training steps, and the held inputs that some member reads."""
         _, inputs = self._padded_size(members)
         x = self.x[..., :inputs].contiguous()
-        networks, steps = start_training(
-            members, x, self.targets, self.noise[:, :inputs], self.seed
-        )
-        return networks, steps, self.held_x[..., :inputs].contiguous()
+        training = start_training(members, x, self.targets, self.noise[:, :inputs], self.seed)
+        return *training, self.held_x[..., :inputs].contiguous()
 
     def _runs(self, members: set[Architecture]) -> list[Architecture]:
         """One run for all the members that differ only in their iterations."""
@@ -315,9 +309,8 @@ class NetworkScorer:
 
     def _padded_size(self, pack: Sequence[Architecture]) -> tuple[int, int]:
         """The neurons and the inputs."""
-        neurons = max(member.neurons for member in pack)
         inputs = max(member.inputs or self.x.shape[2] for member in pack)
-        return neurons, inputs
+        return max(pack).neurons, inputs
 
 
 def search_networks(
@@ -334,7 +327,7 @@ def search_networks(
         widths = np.array([member.neurons - MIN_NEURONS for member in members])
         return np.column_stack([as_error(scorer(members)), widths / len(space.neurons)])
 
-    bits = sum(gene_bits(space.shape))
+    bits = sum(gene_bits(map(len, space)))
     first = np.random.default_rng(seed).random((options.population, bits)) < 0.5
     history = run_search(
         objective, first, options, seed=seed, budget=options.max_networks, progress=progress
@@ -359,7 +352,7 @@ def _worth_fusing(accuracy: np.ndarray, options: EvolutionOptions, items: int) -
     return accuracy >= best - STANDARD_ERRORS * np.sqrt(max(best * (1 - best), 0) / items)
 
 
-def gene_bits(sizes: Sequence[int]) -> list[int]:
+def gene_bits(sizes: Iterable[int]) -> list[int]:
     """The bits of each gene, for genes with this many values."""
     return [(size - 1).bit_length() for size in sizes]
 

@@ -129,8 +129,7 @@ def run_search(
     algorithm = _make_algorithm(first, options, repair)
     problem = Problem(first.shape[1], criteria, vtype=bool)
     algorithm.setup(problem, termination=NoTermination(), seed=seed)
-    islands = algorithm.islands if isinstance(algorithm, IslandModel) else [algorithm]
-    for island in islands:
+    for island in getattr(algorithm, "islands", [algorithm]):
         island.mating.n_max_iterations = MATING_ROUNDS
     score = _cached(objective, checkpoint or Checkpoint(None))
     met: dict[bytes, np.ndarray] = {}

@@ -6,7 +6,7 @@ members.csv, so that the rows that were renamed in its manifest, or deleted from
 """
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from statistics import mode
 
@@ -19,6 +19,7 @@ from torchcrowd.data.paths import as_paths
 from torchcrowd.data.sheets.answers import NO, UNSURE, YES
 from torchcrowd.data.tables import open_table
 from torchcrowd.errors import InputError, listing
+from torchcrowd.events.scoring import one_to_one
 from torchcrowd.parallel import Runtime
 from torchcrowd.review.answers import (
     FILE_SPAN,
@@ -88,7 +89,8 @@ def carry_over(
 
     They come with a `label` for each cluster. This writes members.csv into any `folder`.
     """
-    earlier = _best_matches(with_digests(spans), known, one_each=False)
+    found = with_digests(spans)
+    earlier = _best_matches(found, known, one_each=False)
     before = known.reindex(earlier).set_axis(spans.index).assign(new=spans.label)
     is_kept = before.answer != OUTLIER
     before = before[is_kept]
@@ -98,8 +100,7 @@ def carry_over(
     agreed = before.new.map(_agreed_names(before)).astype("str").fillna("")
     said = before[ANSWER].fillna("")
     names = said.label.where(_is_answered(said), agreed)
-    members = with_digests(spans[is_kept]).assign(**said)
-    members = members.assign(cluster=ids, label=names, answer=LISTED)
+    members = found[is_kept].assign(**said).assign(cluster=ids, label=names, answer=LISTED)
 
     # The answers about spans that are absent now must be there when those come back.
     absent = known.drop(earlier[is_kept], errors="ignore")
@@ -208,18 +209,8 @@ def _best_matches(spans: pd.DataFrame, members: pd.DataFrame, one_each: bool = T
     pairs = same_sounds(spans, members)
     is_copy = spans.path.array[pairs["first"]] != members.path.array[pairs.second]
     best_first = pairs[["first", "second"]].to_numpy()[np.lexsort((is_copy, -pairs.share))]
-    matches = _one_to_one(best_first) if one_each else dict(best_first[::-1])
+    matches = one_to_one(best_first) if one_each else dict(best_first[::-1])
     return np.array([matches.get(span, -1) for span in range(len(spans))], int)
-
-
-def _one_to_one(pairs: Iterable) -> dict:
-    """Greedily, from pairs that come best first."""
-    matches, taken = {}, set()
-    for first, second in pairs:
-        if first not in matches and second not in taken:
-            matches[first] = second
-            taken.add(second)
-    return matches
 
 
 def _lasting_ids(before: pd.DataFrame, known: pd.DataFrame, prefix: str, digits: int) -> dict:
@@ -227,7 +218,7 @@ def _lasting_ids(before: pd.DataFrame, known: pd.DataFrame, prefix: str, digits:
     old_sizes = known.cluster[known.answer != OUTLIER].value_counts()
     new_sizes = before.new.value_counts()
     shared = before[before.cluster != ""].groupby(["new", "cluster"]).size()
-    ids = _one_to_one(
+    ids = one_to_one(
         (new, old)
         for (new, old), count in shared.sort_values(ascending=False, kind="stable").items()
         if 2 * count >= min(old_sizes[old], new_sizes[new])

@@ -228,12 +228,8 @@ def _macro_f(
         right[predicted_class] += predicted_class == labels[row]
         true[labels[row]] += 1
         predicted[predicted_class] += 1
-    total, present = 0.0, 0
-    for label in range(classes):
-        if true[label]:
-            total += 2 * right[label] / (true[label] + predicted[label])
-            present += 1
-    return total / max(present, 1)
+    f = 2 * right / np.maximum(true + predicted, 1)
+    return f.sum() / max(np.count_nonzero(true), 1)
 
 
 def rows_to_copy(labels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
