@@ -103,6 +103,32 @@ def test_pieces_give_what_the_whole_gives(tmp_path, monkeypatch, find):
     np.testing.assert_allclose(whole, calls[["start", "end"]], atol=0.012)
 
 
+@pytest.mark.parametrize("band", [None, (2000, 2300)])
+def test_the_filter_bank_is_scipys_spectrogram_pooled_into_bands(tmp_path, band):
+    samples = song(0, count=70)[0] + 0.1  # more than one block, with an offset
+    wavfile.write(tmp_path / "a.wav", RATE, samples.astype(np.float32))
+    bank = segmenter.FilterBank(Clip("", tmp_path / "a.wav"), band, 128, 48)
+    found = np.concatenate(list(bank.blocks()))
+    lead = (bank.size - bank.hop) // 2
+    padded = np.pad(samples, (lead, bank.size - lead - 1), "reflect")
+    window = np.hanning(bank.size + 2)[1:-1]
+    _, _, spectra = signal.spectrogram(
+        padded, 1, window, noverlap=bank.size - bank.hop, scaling="spectrum", mode="magnitude"
+    )
+    expected = np.sqrt((window.sum() * spectra.T) ** 2 @ bank.pooling.numpy())
+    np.testing.assert_allclose(found, expected, rtol=1e-3, atol=1e-5)
+
+
+def test_threads_find_what_one_thread_does(monkeypatch):
+    waves = [song(seed, count=70)[0] for seed in range(3)]
+    expected = torchcrowd.segment(waves, rate=RATE), torchcrowd.segment(waves[:1], rate=RATE)
+    monkeypatch.setattr("torchcrowd.parallel.thread_count", lambda: 2)
+    monkeypatch.setattr("torch.get_num_threads", lambda: 2)
+    monkeypatch.setattr("torch.set_num_threads", lambda count: None)
+    for table, count in zip(expected, (3, 1), strict=True):
+        pd.testing.assert_frame_equal(torchcrowd.segment(waves[:count], rate=RATE), table)
+
+
 def whistles(*notes, seconds=3.0):
     """Each note is a start, an end, a frequency and an amplitude."""
     samples = np.random.default_rng(0).normal(0, 0.01, round(seconds * RATE))

@@ -152,12 +152,11 @@ def speech_mask(log_energy: Any, frames_per_second: float = 100.0) -> np.ndarray
     levels = loudness(log_energy, frames_per_second)
     runs = runs_of(levels > SPEECH_LEVEL)
     loud_so_far = np.r_[0, np.cumsum(levels > PEAK_LEVEL)]
-    starts, ends = runs[loud_so_far[runs[:, 1]] > loud_so_far[runs[:, 0]]].T
+    runs = runs[loud_so_far[runs[:, 1]] > loud_so_far[runs[:, 0]]]
+    gap, shortest = MAX_GAP_SECONDS * frames_per_second, MIN_SOUND_SECONDS * frames_per_second
     mask = np.zeros(len(log_energy), bool)
-    if len(starts):
-        pause = starts[1:] - ends[:-1] > MAX_GAP_SECONDS * frames_per_second
-        for start, end in zip(starts[np.r_[True, pause]], ends[np.r_[pause, True]], strict=True):
-            mask[start:end] = end - start >= MIN_SOUND_SECONDS * frames_per_second
+    for start, end in joined_runs(runs, gap, shortest):
+        mask[start:end] = True
     return mask
 
 
@@ -200,7 +199,15 @@ def sound_extent(log_spectrum: np.ndarray) -> tuple[int, int]:
 
 def runs_of(mask: np.ndarray) -> np.ndarray:
     """[runs, 2]: the start and end of each run of true values."""
-    return np.flatnonzero(np.diff(mask, prepend=False, append=False)).reshape(-1, 2)
+    padded = np.concatenate([[False], mask, [False]])
+    return np.flatnonzero(padded[1:] != padded[:-1]).reshape(-1, 2)
+
+
+def joined_runs(runs: np.ndarray, gap: float, shortest: float) -> np.ndarray:
+    """The runs, joined across gaps up to `gap`, that then last `shortest` or more."""
+    closed = np.flatnonzero(runs[1:, 0] - runs[:-1, 1] <= gap)
+    joined = np.delete(runs, np.add.outer(2 * closed, [1, 2])).reshape(-1, 2)
+    return joined[joined[:, 1] - joined[:, 0] >= shortest]
 
 
 def _opening_pause(power: np.ndarray) -> int:

@@ -26,7 +26,7 @@ from torchcrowd.events import segmenter
 from torchcrowd.events.network import CallDetector, propose, stream_levels, windows
 from torchcrowd.features import birdnet
 from torchcrowd.features.options import BIRDNET_RATE
-from torchcrowd.parallel import PLAIN_RUNTIME, Runtime, counted, map_tasks, side_by_side
+from torchcrowd.parallel import PLAIN_RUNTIME, Runtime
 
 LEADING = ["item", "start", "end", "trait", "label", "confidence"]
 TRAILING = ["event", "path", "channel"]
@@ -197,14 +197,11 @@ class Detector:
                 )
 
         frames = sum(map(Clip.seconds, clips, infos)) * self.network.rate / self.network.hop
-        work = partial(self._scan_clip, frames * FRAME_SECONDS, NEAR_MISS * threshold)
-        results = map_tasks(work, clips, runtime.executor)
-        if runtime.executor is None:
-            device = resolve_device(self.device, frames * FRAME_SECONDS)
+        device = resolve_device(self.device, frames * FRAME_SECONDS)
+        if runtime.executor is None:  # before the threads, which share the network
             self.network.to(device)
-            results = side_by_side(work, clips, device)
-        results = counted(results, runtime.progress, "Finding calls", len(clips))
-        tables, presence = zip(*results, strict=True)
+        work = partial(self._scan_clip, device, NEAR_MISS * threshold)
+        tables, presence = zip(*segmenter.scan(clips, work, runtime, device), strict=True)
 
         found = pd.concat(tables, keys=dataset.items, names=["item"]).reset_index(0)
         found[BOX_COLUMNS] = np.nan
@@ -231,9 +228,11 @@ class Detector:
         }
         save_bundle(state, folder / DETECTOR_FILE)
 
-    def _scan_clip(self, work: float, least: float, clip: Clip) -> tuple[pd.DataFrame, np.ndarray]:
-        """`work` is the whole scan's, in seconds of a core. Weaker candidates than `least` go."""
-        network = self.network.to(resolve_device(self.device, work))
+    def _scan_clip(
+        self, device: torch.device, least: float, clip: Clip
+    ) -> tuple[pd.DataFrame, np.ndarray]:
+        """Weaker candidates than `least` go. A bare `cuda` is each worker's own GPU."""
+        network = self.network.to(device)
         batches = stream_levels(network, stream_clip(clip, network.rate))
         proposed = torch.cat([propose(network, *batch).cpu() for batch in batches])
         heard = self.probe(embed(self.probe.model, clip)) if self.probe else None

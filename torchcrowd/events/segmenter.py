@@ -19,9 +19,10 @@ from torchcrowd.data.audio import Clip, probe, stream_clip
 from torchcrowd.data.dataset import Dataset
 from torchcrowd.data.options import AudioOptions
 from torchcrowd.data.spans import BOX_COLUMNS, span_table
-from torchcrowd.devices import keep_freed_memory
+from torchcrowd.devices import CPU
+from torchcrowd.dtw.tracks import joined_runs, runs_of
 from torchcrowd.errors import InputError, listing
-from torchcrowd.parallel import Runtime, counted, map_tasks, read_ahead
+from torchcrowd.parallel import Runtime, counted, map_tasks, read_ahead, side_by_side
 
 Band = tuple[float, float]
 
@@ -99,45 +100,35 @@ class FilterBank:
         first = min(max(round(low * self.size / rate), 1), self.size // 2)
         count = max(int(high * self.size / rate) + 1 - first, 1)
         edges = first + np.unique(np.geomspace(3, count + 3, bands + 1).round().astype(int) - 3)
-        # For frames so short, products with the band's own sinusoids are as quick as an FFT, at any
-        # size. Cosines about the frame's centre are even and sines odd, so half of each will do.
-        bins = np.arange(first, first + count)[:, None]
-        times = np.arange(self.size) - (self.size - 1) / 2
-        waves = np.exp(2j * np.pi * bins * times / self.size) * np.hanning(self.size + 2)[1:-1]
-        waves -= waves.mean(1, keepdims=True)  # an offset would leak into the lowest band
-        waves[:, times == 0] /= 2  # the centre is in both halves
-        halves = waves[:, times <= 0].T
+        bins = np.arange(self.size // 2 + 1)[:, None]
         pooling = ((bins >= edges[:-1]) & (bins < edges[1:])) / np.diff(edges)
-        self.cosines, self.sines, self.pooling = (
-            torch.from_numpy(matrix).float() for matrix in (halves.real, halves.imag, pooling)
-        )
+        self.pooling = torch.tensor(pooling, dtype=torch.float32)
+        self.window = torch.hann_window(self.size + 2, periodic=False)[1:-1]
         self.edges = np.r_[low, (edges[1:-1] - 0.5) * rate / self.size, high].clip(low, high)
         self.samples = 0
 
     def blocks(self) -> Iterator[np.ndarray]:
         """[frames, bands]. Frame k is centred on the k-th hop."""
+        return side_by_side(self._amplitudes, self._stretches(), CPU)
+
+    def _stretches(self) -> Iterator[np.ndarray]:
+        """The samples of each block's frames."""
         lead = (self.size - self.hop) // 2
         rest = None
-        for block in filter(len, read_ahead([stream_clip(self.clip, self.rate)])):
+        for block in filter(len, stream_clip(self.clip, self.rate)):
             self.samples += len(block)
-            if rest is None:
-                rest = np.pad(block, (lead, 0), "reflect")
-            else:
-                rest = np.concatenate([rest, block])
+            rest = np.pad(block, (lead, 0), "reflect") if rest is None else np.r_[rest, block]
             if len(rest) >= 2 * self.size:
-                amplitudes = self._amplitudes(rest[: -self.hop])
-                rest = rest[len(amplitudes) * self.hop :]
-                yield amplitudes
+                yield rest[: -self.hop]
+                rest = rest[(len(rest) - self.size) // self.hop * self.hop :]
         if rest is not None:
-            yield self._amplitudes(np.pad(rest, (0, self.size - lead - 1), "reflect"))
+            yield np.pad(rest, (0, self.size - lead - 1), "reflect")
 
     def _amplitudes(self, samples: np.ndarray) -> np.ndarray:
         frames = torch.from_numpy(samples).unfold(0, self.size, self.hop)
-        half = len(self.cosines)
-        early, late = frames[:, :half], frames[:, -half:].flip(1)
-        real, imaginary = (early + late) @ self.cosines, (early - late) @ self.sines
-        power = real.square_().addcmul_(imaginary, imaginary)
-        return (power @ self.pooling).sqrt_().numpy()
+        centred = frames - frames.mean(1, keepdim=True)  # an offset would leak into the lowest band
+        squares = torch.view_as_real(torch.fft.rfft(centred.mul_(self.window))).square_()
+        return ((squares[..., 0] + squares[..., 1]) @ self.pooling).sqrt_().numpy()
 
 
 def audible_clips(dataset: Dataset) -> list[Clip]:
@@ -149,8 +140,13 @@ def audible_clips(dataset: Dataset) -> list[Clip]:
     return dataset.clips or []
 
 
-def scan(clips: Sequence[Clip], find: Callable[[Clip], Sounds], runtime: Runtime) -> list[Sounds]:
-    found = map_tasks(find, clips, runtime.executor)
+def scan(
+    clips: Sequence[Clip], find: Callable, runtime: Runtime, device: torch.device = CPU
+) -> list:
+    """`find` of each clip, by the executor's workers or else by this process's threads."""
+    found = side_by_side(find, clips, device)
+    if runtime.executor:
+        found = map_tasks(find, clips, runtime.executor)
     return list(counted(found, runtime.progress, "Finding sounds", len(clips)))
 
 
@@ -292,7 +288,7 @@ class Peaks:
         """
         heights = self.smoothed(raw)
         profile = heights.max(0)
-        ranges = _runs(profile > max(EDGE_SHARE * profile.max(), EDGE_HEIGHTS[0]))
+        ranges = runs_of(profile > max(EDGE_SHARE * profile.max(), EDGE_HEIGHTS[0]))
         if len(ranges) > 1:
             tops = _highest(profile, ranges)
             is_clear = tops > max(VOICE_SHARE * profile.max(), self.min_height)
@@ -317,10 +313,9 @@ class Peaks:
 
 def _gather(bank: FilterBank, find: Callable[..., Iterator[Found]], context: int) -> Sounds:
     """The clip's sounds, by their start. Only a few minutes of its frames are held at a time."""
-    keep_freed_memory()
     frames, boxes, spectra = [], [], []
     done = 0
-    for offset, end, amplitudes in _pieces(bank, context):
+    for offset, end, amplitudes in read_ahead([_pieces(bank, context)]):
         found = sorted(find(amplitudes, done - offset, end), key=lambda sound: sound[0][0])
         for span, box, parts in found:
             if span.sum() / 2 + offset > done:  # one of overlapping sounds may be the last piece's
@@ -423,18 +418,7 @@ def _floor(level: np.ndarray, window: int, quantile: float) -> np.ndarray:
 
 def _spans(loud: np.ndarray, scale: float, shortest: float) -> np.ndarray:
     """[sounds, 2]: the runs of `loud` frames, joined across short gaps. Lengths are in frames."""
-    runs = _runs(loud)
-    if not len(runs):
-        return runs
-    apart = runs[1:, 0] - runs[:-1, 1] > MIN_GAP * scale
-    spans = np.c_[runs[np.r_[True, apart], 0], runs[np.r_[apart, True], 1]]
-    return spans[spans[:, 1] - spans[:, 0] >= max(shortest, 2)]
-
-
-def _runs(mask: np.ndarray) -> np.ndarray:
-    """[runs, 2]: the first position and the end of each."""
-    padded = np.concatenate([[False], mask, [False]])
-    return np.flatnonzero(padded[1:] != padded[:-1]).reshape(-1, 2)
+    return joined_runs(runs_of(loud), MIN_GAP * scale, max(shortest, 2))
 
 
 def _extent(mask: np.ndarray) -> np.ndarray:
@@ -455,4 +439,4 @@ def _spectra(amplitudes: np.ndarray, span: np.ndarray) -> np.ndarray:
 
 
 def _decibels(amplitudes: np.ndarray) -> np.ndarray:
-    return 20 * np.log10(np.maximum(amplitudes, SILENT))
+    return 20 * np.log10(amplitudes.clip(SILENT))
