@@ -97,9 +97,21 @@ def many_queries(device):
 
 
 def one_query(device):
-    return searching(
-        "one query in one recording of 1 h", noise([50]), noise([360_000], seed=1), device
-    )
+    """To imitate AVX2, set NUMBA_CPU_NAME=haswell, NUMBA_CPU_FEATURES=+avx2,+fma and
+    ATEN_CPU_CAPABILITY=avx2.
+    """
+    corpora = {
+        "one recording of 2 h": [720_000],
+        "450 recordings, 2 h in all": np.random.default_rng(2).integers(200, 3000, 450),
+        "7,200 clips of 1 s": [100] * 7200,
+    }
+    return [
+        measurement
+        for name, lengths in corpora.items()
+        for measurement in searching(
+            f"one query in {name}", noise([50]), noise(lengths, seed=1), device
+        )
+    ]
 
 
 def short_clips(device):

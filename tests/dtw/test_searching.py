@@ -95,6 +95,35 @@ def test_tiles_shards_batches_and_an_executor_change_nothing(options, monkeypatc
     assert len(expected) >= 30
 
 
+@pytest.mark.parametrize("dims", [2, 8, 39])
+@pytest.mark.parametrize("steps", ["slope", "classic"])
+def test_frames_read_in_place_give_the_hits_of_a_packed_copy(dims, steps, monkeypatch):
+    queries = noise(5, 9, 14, dims=dims)
+    long, wide, *clips = noise(6, 1500, 300, *range(40), dims=dims)
+    long[100:103] = 0
+    strided = torch.tensor(np.c_[wide, wide])[:, :dims], torch.tensor(wide[::-1].T.copy()).T
+    recordings = [*clips, 1000 * long, *strided]
+    with monkeypatch.context() as packing:
+        packing.setattr(searching, "FEW_FRAMES", 0)
+        expected = search(queries, recordings, 30, steps=steps)
+    monkeypatch.setattr(cpu, "TILE", (5, 64))
+    monkeypatch.setattr(searching, "IN_PLACE_VALUES", 700 * dims)
+    monkeypatch.setattr("torchcrowd.parallel.WORK_PER_THREAD", 1)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    monkeypatch.setattr("torchcrowd.parallel.thread_count", lambda: 1)
+    pd.testing.assert_frame_equal(search(queries, recordings, 30, steps=steps), expected)
+
+
+@pytest.mark.parametrize("few_frames", [0, 500])
+@pytest.mark.parametrize("value", [np.nan, np.inf, 1e30])
+def test_a_frame_that_is_not_finite_is_named_however_it_is_read(value, few_frames, monkeypatch):
+    monkeypatch.setattr(searching, "FEW_FRAMES", few_frames)
+    query, *recordings = noise(7, 10, 50, 900, dims=39)
+    recordings[1][899, 38] = value
+    with pytest.raises(InputError, match="recording 1: frame 899 is NaN, infinite or too large"):
+        search([query], recordings)
+
+
 def test_a_threshold_keeps_every_hit_under_it():
     query, *recordings = noise(5, 6, 900, 400)
     expected = [

@@ -132,13 +132,8 @@ def left_factors(frames: Tensor, distance: Distance) -> Tensor:
 def right_factors(frames: Tensor, distance: Distance) -> Tensor:
     """Turn [..., dims] frames into the columns of the product, still one frame a row."""
     ones = frames.new_ones(*frames.shape[:-1], 1)
-    if distance == "cosine" and frames.requires_grad:
+    if distance == "cosine":
         return torch.cat([frames / _norms(frames), ones], -1)
-    if distance == "cosine":  # one pass over a corpus, not two
-        factors = frames.new_empty(*frames.shape[:-1], frames.shape[-1] + 1)
-        torch.div(frames, _norms(frames), out=factors[..., :-1])
-        factors[..., -1:] = ones
-        return factors
     if distance == "euclidean":
         return torch.cat([frames, ones, frames.square().sum(-1, keepdim=True)], -1)
     return torch.cat([frames, torch.zeros_like(ones)], -1)
@@ -185,15 +180,9 @@ class PackedFrames:
         origin: Tensor | None = None,
         device: torch.device | None = None,
     ) -> Self:
-        """Lay out one or more segments, less `origin`, on `device` or else their own.
-
-        Each has a separator on both sides.
-        """
-        lengths = np.array([segment.shape[0] for segment in segments], np.int64)
-        ends = np.cumsum(lengths + SEPARATOR_FRAMES)
-        starts = ends - lengths
-        length = math.ceil((int(ends[-1]) + SEPARATOR_FRAMES) / BLOCK) * BLOCK
-        padding = segments[0].new_zeros(length - int(ends[-1]), segments[0].shape[1])
+        """Lay out one or more segments, less `origin`, on `device` or else their own."""
+        starts, ends, length = lay_out(segments)
+        padding = segments[0].new_zeros(length - ends[-1], segments[0].shape[1])
         separator = padding[:SEPARATOR_FRAMES]
         parts = [separator] * (2 * len(segments)) + [padding]
         parts[1::2] = segments
@@ -243,6 +232,13 @@ class PackedFrames:
         separators = ranges(np.r_[0, self.ends], np.r_[self.starts, len(self)])
         factors[torch.as_tensor(separators, device=factors.device), -1] = INFINITE
         return factors
+
+
+def lay_out(segments: Sequence[Tensor]) -> tuple[np.ndarray, np.ndarray, int]:
+    """Their starts and ends once each has a separator on both sides, and the padded length."""
+    lengths = np.array([segment.shape[0] for segment in segments], np.int64)
+    ends = np.cumsum(lengths + SEPARATOR_FRAMES)
+    return ends - lengths, ends, math.ceil((ends[-1] + SEPARATOR_FRAMES) / BLOCK) * BLOCK
 
 
 def ranges(starts: np.ndarray, ends: np.ndarray) -> np.ndarray:

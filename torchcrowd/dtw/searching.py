@@ -21,14 +21,14 @@ import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
-from torch.nn.functional import max_pool1d, pad
+from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 
 from torchcrowd.data.spans import overlaps
 from torchcrowd.devices import CPU, Device, batch_slices, memory_budget, resolve_device
 from torchcrowd.dtw.feedback import rocchio
 from torchcrowd.dtw.kernels import cpu, dispatch
-from torchcrowd.dtw.kernels.reference import Rules
+from torchcrowd.dtw.kernels.reference import Rules, window_costs
 from torchcrowd.dtw.options import DEFAULT_PER_GROUP, DEFAULT_TOP_K, SearchOptions
 from torchcrowd.dtw.overlaps import keep_disjoint, rank_in_group
 from torchcrowd.dtw.packed import (
@@ -57,12 +57,15 @@ DEEPENING = (1, 4, 16)
 
 # Values in a shard: on a CPU they stay in cache, and on a GPU they fill it.
 CPU_SHARD_VALUES, GPU_SHARD_VALUES = 800_000, 160_000_000
+# Queries with so few frames in all read the corpus in place, in large shards that threads share.
+FEW_FRAMES, IN_PLACE_VALUES = 500, 2**25
 # A shard's value takes this many bytes on a GPU, with its factors. Workers share smaller ones.
 BYTES_PER_VALUE, WORKER_SHARD_VALUES = 16, 40_000_000
 # Frames count as within these widths, since each also brings costs, and each shard an overhead.
 MIN_WIDTH, MAX_WIDTH = 40, 128
 # Counting a patch this many times allows for its factors, and keeps the batches small.
 PATCH_COPIES = 120
+BYTES_PER_WINDOW_CELL = 40  # in a row of the recurrence, with its intermediate results
 
 # The sample of the corpus in which a query's median cost is taken.
 SAMPLE_PIECES, PIECE_FRAMES = 30, 100
@@ -192,10 +195,9 @@ class Searcher:
         return table[ranks <= quota].reset_index(drop=True)
 
     def _table(self, hits: np.ndarray) -> pd.DataFrame:
-        table = pd.DataFrame(hits).assign(
-            query=self.labels[hits["word"]], cost=hits["cost"].clip(0)
-        )
-        return in_seconds(table[["query", "item", "start", "end", "cost"]], self.tracks)
+        spans = {name: hits[name] for name in ("item", "start", "end")}
+        columns = {"query": self.labels[hits["word"]], **spans, "cost": hits["cost"].clip(0)}
+        return in_seconds(pd.DataFrame(columns), self.tracks)
 
     @cached_property
     def scales(self) -> pd.DataFrame:
@@ -277,7 +279,11 @@ class Searcher:
         while len(pending) and sizes.any():
             queries, lengths = self._factors(pending)
             limits = thresholds[words[pending]]
-            hits, bounds = self._scan(queries, lengths, limits, wanted, sizes, progress)
+            try:
+                hits, bounds = self._scan(queries, lengths, limits, wanted, sizes, progress)
+            except FloatingPointError:
+                as_sequences(self.corpus, "recording")  # names the frame
+                raise
             word_bounds = np.full(len(thresholds), np.inf)
             np.minimum.at(word_bounds, words[pending], bounds)
             hits["word"] = words[pending][hits["example"]]
@@ -333,7 +339,11 @@ class Searcher:
         """Ends for about `wanted` matches of each query, and the cost up to which none is lost."""
         _, height, width = queries.shape
         reach = self.rules.reach(height)
-        plan = _plan_shards(sizes, max(self._shard_frames(width), 8 * reach), reach)
+        is_local = self.device == CPU and not self.executor
+        is_plain = self.rules.distance == "cosine" and not self.fixed_window
+        in_place = is_local and is_plain and lengths.sum() <= FEW_FRAMES
+        size = IN_PLACE_VALUES // width if in_place else self._shard_frames(width)
+        plan = _plan_shards(sizes, max(size, 8 * reach), reach)
         # The valley around a good match spreads over blocks, the more so for a long query.
         blocks = wanted and wanted * (2 + height // (4 * BLOCK))
         limits = torch.from_numpy(thresholds).float() * lengths
@@ -348,18 +358,20 @@ class Searcher:
             self.device,
         )
 
-        def pack(cuts: np.ndarray) -> PackedFrames:
+        def pack(cuts: np.ndarray) -> PackedFrames | cpu.InPlace:
             recording, first, _, _, last = cuts.T
-            device = CPU if self.executor else self.device
-            shard = PackedFrames.join(self._frames(recording, first, last), self.origin, device)
+            frames = self._frames(recording, first, last)
+            if in_place:
+                return cpu.InPlace(on_host(frames))
+            shard = PackedFrames.join(frames, self.origin, CPU if self.executor else self.device)
             if not is_finite(shard.frames):
                 as_sequences(self.corpus, "recording")  # names the frame
             return shard
 
-        if self.executor or self.device != CPU:
-            results = map_tasks(scan, map(pack, plan), self.executor)
-        else:
+        if is_local and not in_place:
             results = side_by_side(lambda cuts: scan(pack(cuts)), plan, CPU)
+        else:
+            results = map_tasks(scan, map(pack, plan), self.executor)
         parts = []
         bounds = np.full(len(lengths), np.inf)
         for cuts, (query, segment, frame, cost, shard_bounds) in zip(plan, results, strict=True):
@@ -490,18 +502,20 @@ def _scan_shard(
     rules: Rules,
     fixed_window: bool,
     device: torch.device,
-    shard: PackedFrames,
+    shard: PackedFrames | cpu.InPlace,
 ) -> tuple[np.ndarray, ...]:
     """The local minima of the mean cost over a match's last frame: query, segment, frame and cost.
 
     Each query keeps those in its cheapest `blocks` blocks whose total is within its limit. The last
     result is each query's mean cost up to which none is left out.
     """
-    columns = shard.to(device).columns(rules.distance)
+    columns: Any = shard
+    if isinstance(shard, PackedFrames):
+        columns = shard.to(device).columns(rules.distance)
     queries, lengths = queries.to(device), lengths.to(device)
     limits = limits.clamp_max(UNREACHABLE).to(device)
     results = []
-    for batch in dispatch.query_batches(len(queries), columns):
+    for batch in dispatch.query_batches(queries, len(columns)):
         if fixed_window:
             costs = _window_costs(queries[batch], lengths[batch], columns, rules)
             costs = drop_lone_hits(costs, limits[batch])
@@ -511,16 +525,15 @@ def _scan_shard(
         means = costs[query, position] / lengths[batch][query]
         results.append((query + batch.start, position, means, bounds / lengths[batch]))
     queried, positions, *means_and_bounds = dispatch.join_batches(results)
-    segment = shard.segment_at(positions)
+    segment = shard.starts.searchsorted(positions, "right") - 1
     return queried, segment, positions - shard.starts[segment], *means_and_bounds
 
 
 def drop_lone_hits(costs: Tensor, limits: Tensor) -> Tensor:
     """The neighbour filter: a cost within its query's limit counts only if one nearby is too."""
-    within = pad((costs <= limits[:, None]).float(), (NEIGHBOUR_RADIUS, NEIGHBOUR_RADIUS))
-    nearby = max_pool1d(within, NEIGHBOUR_RADIUS, stride=1)
-    before, after = nearby[:, : costs.shape[1]], nearby[:, NEIGHBOUR_RADIUS + 1 :]
-    return costs.masked_fill(before + after == 0, INFINITE)
+    within = pad((costs <= limits[:, None]).byte(), (NEIGHBOUR_RADIUS, NEIGHBOUR_RADIUS))
+    nearby = within.unfold(1, 2 * NEIGHBOUR_RADIUS + 1, 1).sum(2)  # counts the cost itself
+    return costs.masked_fill(nearby < 2, INFINITE)
 
 
 def _local_minima(
@@ -546,7 +559,7 @@ def _window_costs(queries: Tensor, lengths: Tensor, columns: Tensor, rules: Rule
     """The cost of aligning each query with the window of its length that ends in each column."""
     costs = columns.new_full((len(queries), len(columns)), INFINITE)
     for query, length in enumerate(lengths.tolist()):
-        if length <= len(columns):
-            rows = queries[query, :length]
-            costs[query, length - 1 :] = dispatch.window_costs(rows, columns, rules)
+        rows, ends = queries[query, :length], costs[query, length - 1 :]
+        for batch in batch_slices(len(ends), length * BYTES_PER_WINDOW_CELL, columns.device):
+            ends[batch] = window_costs(rows, columns[batch.start : batch.stop + length - 1], rules)
     return costs

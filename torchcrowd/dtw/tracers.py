@@ -200,7 +200,7 @@ def cheapest_ends(
         offset = costs.unflatten(1, (-1, BLOCK)).take_along_dim(blocks[:, :, None], 1).argmin(2)
         return skipped + blocks * BLOCK + offset + 1, best / heights[batch]
 
-    batches = dispatch.query_batches(len(spans), columns)
+    batches = dispatch.query_batches(queries, len(columns))
     return dispatch.join_batches(side_by_side(best_ends, batches, device))
 
 

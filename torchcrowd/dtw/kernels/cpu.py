@@ -4,15 +4,19 @@ It runs on as many threads as torch is allowed.
 """
 
 import math
+from typing import Any
 
 import numpy as np
 import torch
+from llvmlite import ir
+from numba import njit, types
+from numba.extending import intrinsic
 from torch import Tensor
 
 from torchcrowd.dtw.kernels import inlined, inner, kernel
 from torchcrowd.dtw.kernels.product import STRIP_BYTES, VECTOR_BYTES, multiply, pack
 from torchcrowd.dtw.kernels.reference import EUCLIDEAN, LOG_DOT, Rules
-from torchcrowd.dtw.packed import INFINITE, SMALLEST_DOT, UNREACHABLE
+from torchcrowd.dtw.packed import INFINITE, MIN_NORM, SMALLEST_DOT, UNREACHABLE, lay_out
 from torchcrowd.parallel import share_out
 
 # Rows and columns of distances that stay in cache. The columns must be whole strips of the product.
@@ -20,27 +24,47 @@ TILE = (48, 512)
 
 # Rows of D start with two columns of left context.
 MARGIN = 2
+SEGMENT = [("address", int), ("start", int), ("end", int)]
+# The floats ahead of a frame whose cache lines are fetched, and LLVM's flags for data to be read.
+PREFETCHED, FOR_READING = (2048, 2064, 2080), list(map(ir.IntType(32), (0, 3, 1)))
 
 
-def end_costs(queries: Tensor, lengths: Tensor, columns: Tensor, rules: Rules) -> Tensor:
-    """See `reference.end_costs`.
+class InPlace:
+    """Float32 segments in the layout of `PackedFrames`, but left where they lie in memory.
+
+    `end_costs` makes their cosine factors a tile at a time. For a few queries, a packed copy would
+    take longer than the scan.
+    """
+
+    def __init__(self, segments: list[Tensor]) -> None:
+        self.segments = list(map(Tensor.contiguous, segments))  # which must outlive the scan
+        self.starts, ends, self.length = lay_out(segments)
+        addresses = np.array(list(map(Tensor.data_ptr, self.segments)))
+        self.table = np.rec.fromarrays([addresses, self.starts, ends], SEGMENT)
+
+    def __len__(self) -> int:
+        return self.length
+
+
+def end_costs(queries: Tensor, lengths: Tensor, columns: Tensor | InPlace, rules: Rules) -> Tensor:
+    """See `reference.end_costs`. A frame `InPlace` that is not finite is a `FloatingPointError`.
 
     Each thread takes a stretch of columns, and warms up on those just before it.
     """
-    counts, right = lengths.numpy(), columns.contiguous().numpy()
-    query, depths = np.divmod(
-        np.flatnonzero(np.arange(queries.shape[1]) < counts[:, None]), queries.shape[1]
-    )
-    rows, owners = queries.numpy()[query, depths], np.where(depths == counts[query] - 1, query, -1)
-    costs = columns.new_empty(len(queries), len(columns))
+    counts = lengths.numpy()
+    right = columns.table if isinstance(columns, InPlace) else columns.contiguous().numpy()
+    query, depths = np.nonzero(np.arange(queries.shape[1]) < counts[:, None])
+    rows = queries.numpy()[query, depths]
+    owners = np.where(depths == counts[query] - 1, query, -1)
+    costs = np.empty((len(queries), len(columns)), rows.dtype)
     reach = rules.reach(queries.shape[1])
 
     def fill(start: int, stop: int) -> None:
         span = (max(start - reach, 0), start, stop)
-        sweep(rows, depths, owners, right, costs.numpy(), span, TILE, rules.link, rules.classic)
+        sweep(rows, depths, owners, right, costs, span, TILE, rules.link, rules.classic)
 
     share_out(fill, len(columns), rows.size * len(columns))
-    return costs
+    return torch.from_numpy(costs)
 
 
 def trace(rows: Tensor, columns: Tensor, boxes: Tensor, rules: Rules) -> tuple[Tensor, Tensor]:
@@ -72,7 +96,7 @@ def sweep(
     rows: np.ndarray,
     depths: np.ndarray,
     owners: np.ndarray,
-    columns: np.ndarray,
+    columns: Any,
     costs: np.ndarray,
     span: tuple[int, int, int],
     tile: tuple[int, int],
@@ -84,12 +108,13 @@ def sweep(
     `rows` holds the queries end to end, and `depths` each row's position in its query. `owners`
     names the query on its last row, and is -1 elsewhere. Distances exist for one `tile` of (rows,
     columns) at a time, and only two columns of D a row are carried from one tile to the next.
+    `columns` are factors, or the table of `InPlace`.
     """
     first, start, stop = span
     height, width = tile
     lanes, dims = STRIP_BYTES // rows.itemsize, rows.shape[1]
     strips = _aligned(width * dims, rows).reshape(width // lanes, dims, lanes)
-    products = _aligned(height * width, rows)
+    products, factors = _aligned(height * width, rows), np.zeros((width, dims), rows.dtype)
     carry = np.full((len(rows), MARGIN), INFINITE, rows.dtype)
     # Lines 0 and 1 take turns as this row and the one above; line 2 lies above a query's first
     # row, and is infinite. Each line's first cell, which follows its margin, starts a cache line.
@@ -101,7 +126,11 @@ def sweep(
     for left in range(first, stop, width):
         right = min(left + width, stop)
         count = -(-(right - left) // lanes)
-        pack(columns[left:right], strips)
+        if columns.ndim == 1:
+            _cosine_factors(columns, left, factors)
+            pack(factors, strips)
+        else:
+            pack(columns[left:right], strips)
         for top in range(0, len(rows), height):
             part = slice(top, min(top + height, len(rows)))
             distances = products[: (part.stop - top) * count * lanes].reshape(-1, count * lanes)
@@ -161,6 +190,41 @@ def _aligned(size: int, like: np.ndarray) -> np.ndarray:
     room = np.zeros(size + VECTOR_BYTES, like.dtype)
     first = -np.int64(room.ctypes.data) % VECTOR_BYTES // like.itemsize
     return room[first : first + size]
+
+
+@intrinsic
+def _floats_at(_: Any, address: Any) -> tuple[Any, Any]:
+    """A pointer. Later frames are prefetched, since the CPU does not foresee them in time."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: list) -> Any:
+        floats = builder.inttoptr(*arguments, ir.FloatType().as_pointer())
+        kind = ir.FunctionType(ir.VoidType(), [floats.type, *(flag.type for flag in FOR_READING)])
+        prefetch = builder.module.declare_intrinsic("llvm.prefetch.p0", fnty=kind)
+        for ahead in map(ir.IntType(32), PREFETCHED):
+            builder.call(prefetch, [builder.gep(floats, [ahead]), *FOR_READING])
+        return floats
+
+    return types.CPointer(types.float32)(address), generate
+
+
+@njit(_nrt=False, error_model="numpy", fastmath={"reassoc"})
+def _cosine_factors(table: np.recarray, left: int, factors: np.ndarray) -> None:
+    """Those of the columns from `left` on. `table` is that of `InPlace`."""
+    dims, right = factors.shape[1] - 1, left + len(factors)
+    factors[:, dims] = INFINITE
+    for segment in table[np.searchsorted(table.end, left) : np.searchsorted(table.start, right)]:
+        for column in range(max(segment.start, left), min(segment.end, right)):
+            frame = _floats_at(segment.address + (column - segment.start) * dims * factors.itemsize)
+            factor = factors[column - left]
+            squares = np.float32(MIN_NORM**2)
+            for k in range(dims):
+                squares += frame[k] * frame[k]
+            if not math.isfinite(squares):
+                raise FloatingPointError
+            scale = np.float32(1) / math.sqrt(squares)
+            for k in range(dims):
+                factor[k] = frame[k] * scale
+            factor[dims] = 1
 
 
 @inner

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterable, Iterator
 from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,7 +17,6 @@ from torchcrowd.errors import DeviceWarning, first_line
 
 # A path's cells, and the copies that callers make of them, in bytes.
 BYTES_PER_PATH_CELL = 64
-BYTES_PER_WINDOW_CELL = 40  # in a row of the recurrence, with its intermediate results
 # Counting each cost this many times keeps a batch small enough for the allocator to reuse it.
 COST_COPIES = {"cpu": 20, "cuda": 2}
 # On one core a cell takes as long as this many multiplications, beyond those of its distance.
@@ -28,27 +28,18 @@ def sweep_seconds(cells: float, width: int) -> float:
     return cells * (width + CELL_OVERHEAD) / MULTIPLICATIONS_PER_SECOND
 
 
-def end_costs(queries: Tensor, lengths: Tensor, columns: Tensor, rules: Rules) -> Tensor:
-    """See `reference.end_costs`.
+def end_costs(queries: Tensor, lengths: Tensor, columns: Any, rules: Rules) -> Tensor:
+    """See `reference.end_costs`. On a CPU, `columns` may also be `cpu.InPlace`.
 
     A kernel may miss classic paths that span more than `rules.reach` columns.
     """
-    if columns.is_cpu:
+    if queries.is_cpu:
         return cpu.end_costs(queries, lengths, columns, rules)
     if has_triton(columns.device):
         from torchcrowd.dtw.kernels import cuda  # Triton is optional
 
         return cuda.end_costs(queries, lengths, columns, rules)
     return reference.end_costs(queries, lengths, columns, rules)
-
-
-def window_costs(rows: Tensor, columns: Tensor, rules: Rules) -> Tensor:
-    """See `reference.window_costs`."""
-    length = len(rows)
-    windows = len(columns) - length + 1
-    batches = batch_slices(windows, length * BYTES_PER_WINDOW_CELL, columns.device)
-    parts = (columns[batch.start : batch.stop + length - 1] for batch in batches)
-    return torch.cat([reference.window_costs(rows, part, rules) for part in parts])
 
 
 @cache
@@ -110,10 +101,10 @@ def trace_boxes(
     return np.concatenate(traced), np.concatenate(means)
 
 
-def query_batches(count: int, columns: Tensor) -> list[slice]:
+def query_batches(queries: Tensor, columns: int) -> list[slice]:
     """Batches of queries whose end costs fit the device's memory."""
-    row_bytes = columns[:, 0].nbytes * COST_COPIES[columns.device.type]
-    return batch_slices(count, row_bytes, columns.device)
+    row_bytes = columns * queries.itemsize * COST_COPIES[queries.device.type]
+    return batch_slices(len(queries), row_bytes, queries.device)
 
 
 def join_batches(results: Iterable[tuple[Tensor, ...]]) -> list[np.ndarray]:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import types
+from numba import config, types
 from numba.core import cgutils, codegen
 from numba.extending import intrinsic
 
@@ -19,7 +19,9 @@ from torchcrowd.dtw.kernels import inner
 # registers.
 PANEL_ROWS, VECTOR_BYTES = 6, 64
 PACKED_DIMS = 64
-STRIP_BYTES = VECTOR_BYTES * (4 if "+avx512f" in codegen.get_host_cpu_features() else 1)
+CPU_FEATURES = config.CPU_FEATURES or codegen.get_host_cpu_features()
+STRIP_BYTES = VECTOR_BYTES * (4 if "+avx512f" in CPU_FEATURES else 1)
+FUSED = ["contract"]  # a product and a sum become one instruction
 
 
 @inner
@@ -60,54 +62,33 @@ def _panel(_: Any, rows: Any, strip: Any, products: Any, column: Any) -> tuple[A
             context.make_array(signature.args[k])(context, builder, arguments[k]) for k in range(3)
         )
         size, index = rows.dtype.bitwidth // 8, cgutils.intp_t
-        lanes = VECTOR_BYTES // size
-        vector = ir.VectorType(context.get_value_type(rows.dtype), lanes)
-        fused = ir.FunctionType(vector, [vector] * 3)
-        multiply_add = cgutils.get_or_insert_function(
-            builder.module, fused, f"llvm.fmuladd.v{lanes}f{8 * size}"
-        )
+        # LLVM splits a vector as wide as the strip into registers.
+        vector = ir.VectorType(context.get_value_type(rows.dtype), STRIP_BYTES // size)
+        first_lane = ir.VectorType(cgutils.int32_t, vector.count)(None)
 
         def address(array: Any, row: ir.Value, column: ir.Value) -> ir.Value:
             width = builder.extract_value(array.shape, 1)
             return builder.gep(array.data, [builder.add(builder.mul(row, width), column)])
 
-        def vectors(first: ir.Value) -> list[ir.Value]:
-            steps = range(0, STRIP_BYTES // size, lanes)
-            return [
-                builder.bitcast(builder.gep(first, [index(step)]), vector.as_pointer())
-                for step in steps
-            ]
-
-        def broadcast(value: ir.Value) -> ir.Value:
-            single = builder.insert_element(vector(None), value, cgutils.int32_t(0))
-            return builder.shuffle_vector(
-                single, single, ir.VectorType(cgutils.int32_t, lanes)(None)
-            )
-
         # With fewer rows than a panel, the last one is repeated.
         height, dims = cgutils.unpack_tuple(builder, left.shape)
         last = builder.sub(height, index(1))
         lines = [
-            builder.select(builder.icmp_signed("<", index(r), last), index(r), last)
-            for r in range(PANEL_ROWS)
+            builder.select(builder.icmp_signed("<", row, last), row, last)
+            for row in map(index, range(PANEL_ROWS))
         ]
-        sums = [
-            [cgutils.alloca_once_value(builder, vector(None)) for _ in vectors(right.data)]
-            for _ in lines
-        ]
+        sums = {line: cgutils.alloca_once_value(builder, vector(None)) for line in lines}
         with cgutils.for_range(builder, dims) as loop:
-            across = [
-                builder.load(pointer, align=size)
-                for pointer in vectors(address(right, loop.index, index(0)))
-            ]
-            for line, slots in zip(lines, sums, strict=True):
-                down = broadcast(builder.load(address(left, line, loop.index)))
-                for values, slot in zip(across, slots, strict=True):
-                    builder.store(
-                        builder.call(multiply_add, [down, values, builder.load(slot)]), slot
-                    )
-        for line, slots in zip(lines, sums, strict=True):
-            for pointer, slot in zip(vectors(address(out, line, arguments[3])), slots, strict=True):
-                builder.store(builder.load(slot), pointer, align=size)
+            source = builder.bitcast(address(right, loop.index, index(0)), vector.as_pointer())
+            across = builder.load(source, align=size)
+            for line, total in sums.items():
+                value = builder.load(address(left, line, loop.index))
+                single = builder.insert_element(vector(None), value, index(0))
+                down = builder.shuffle_vector(single, single, first_lane)
+                product = builder.fmul(down, across, flags=FUSED)
+                builder.store(builder.fadd(builder.load(total), product, flags=FUSED), total)
+        for line, total in sums.items():
+            target = builder.bitcast(address(out, line, arguments[3]), vector.as_pointer())
+            builder.store(builder.load(total), target, align=size)
 
     return types.void(rows, strip, products, types.intp), generate
