@@ -25,6 +25,11 @@ class DeviceWarning(UserWarning):
     """Work went to a slower device or kernel than it could have. The message says why."""
 
 
+def plain_notes(notes: Iterable[str]) -> list[str]:
+    """Those that a user should read, beside the result."""
+    return [note for note in notes if not isinstance(note, Finding | Detail)]
+
+
 def first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0]
 

@@ -163,7 +163,7 @@ def test_a_sweep_survives_a_killed_worker(cluster, config, tmp_path, command, mo
         if member[1]["model"] == "dawid_skene" and not killed.exists():
             killed.touch()
             os.kill(os.getpid(), signal.SIGKILL)
-        run_member(member)
+        return run_member(member)
 
     local = command("run", config)
     monkeypatch.setattr(runner, "_run_one", die_once)

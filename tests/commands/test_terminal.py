@@ -63,10 +63,29 @@ def test_a_sweep_names_its_extremes_and_the_next_step_of_a_run():
     Path("sweep.yaml").write_text(
         "job: aggregate\nlabels: ratings.csv\ngold: gold.csv\nsweep: {model: [majority, shrunk]}"
     )
-    result, *_, command = printed("run sweep.yaml --out sweep")
+    result, note, *_, command = printed("run sweep.yaml --out sweep")
     accuracy = pd.read_csv("sweep/comparison.csv", index_col="run").accuracy
-    assert f"'accuracy' is highest for {accuracy.idxmax()} ({accuracy.max():.3f})" in result
-    assert command == "  torchcrowd listen sweep/002-shrunk --audio RECORDINGS"
+    assert f"accuracy goes from {accuracy.max():.3f} in {accuracy.idxmax()} to" in result
+    assert "(item: item; rater: annotator; label: label)" in note
+    assert command == f"  torchcrowd listen sweep/{accuracy.idxmax()} --audio RECORDINGS"
+
+    error = "\n".join(printed("run sweep.yaml --gold absent.csv", status=2))
+    assert "absent.csv" in error and "(item: item; rater: annotator; label: label)" in error
+
+
+def test_a_sweep_leads_with_the_lowest_error():
+    Path("sweep.yaml").write_text(
+        "job: aggregate\nlabels: ratings.csv\ngold: gold.csv\nscale: continuous\n"
+        "sweep: {model: [gaussian, majority]}"
+    )
+    *_, command = printed("run sweep.yaml --out sweep")
+    assert pd.read_csv("sweep/comparison.csv", index_col="run").rmse.idxmin() in command
+
+
+def test_a_run_may_replace_the_working_folder(monkeypatch):
+    printed("aggregate --labels ratings.csv --out run")
+    monkeypatch.chdir("run")
+    assert printed("run config.yaml --out . --overwrite true")[-2].startswith("Next: ")
 
 
 def test_a_terminal_gets_the_same_result_after_its_bars(monkeypatch, capsys):

@@ -1,8 +1,8 @@
 """`aggregate`: a consensus and an audit of the raters, from a ratings sheet alone."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -70,8 +70,7 @@ SHEET_FLAGS = "scale traits trait_column items missing sheet columns min_samples
 Design = tuple[pd.Series, Any]  # the `systems` and `groups` of `compare_systems`
 
 
-@dataclass(frozen=True)
-class _Trait:
+class _Trait(NamedTuple):
     """`gold` and `anchors` are [items], NaN where unknown. `fitted` is the model of --fitted."""
 
     name: str
@@ -88,21 +87,18 @@ def run(config: AggregateConfig, context: Context) -> Outcome:
     marks = None if config.scale in AGGREGATORS else read_annotators(config.labels, reading, notes)
     if marks is not None and not ("item" in marks and are_clips(marks)):
         _refuse(config, f"{RATINGS_FLAGS} {SHEET_FLAGS}", "time marks, unless --layout is long")
-        for note in notes:
-            context.say(note)
+        context.say_all(notes)
         return _run_marks(marks, TimeMarks(reading), config, context)
     _refuse(config, MARKS_FLAGS, "anything but time marks")
     fitted = _load_fitted(config.fitted) if config.fitted else {}
     options = _with_implied_scale(config, list(fitted.values()))
     table = read_long_table(config.labels, options, [config.group, config.by])
     if table.scale in AGGREGATORS:
-        for note in table.notes:
-            context.say(note)
+        context.say_all(table.notes)
         results = {name: _of_answers(table, name, config, context) for name in table.traits}
         return join_traits(results, TITLE)
     labels = labels_in(table, options)
-    for note in labels.notes:
-        context.say(note)
+    context.say_all(labels.notes)
     traits = [_read_trait(name, labels, fitted, options, context) for name in labels.traits]
     design = _read_design(labels, config.by, config) if config.by else None
     # Arrow would keep the table's memory, which a large fit needs.
@@ -302,8 +298,7 @@ def _of_ratings(
         seed=config.seed,
         higher_is_better=config.higher_is_better,
     )
-    for note in audit.notes:
-        context.say(note)
+    context.say_all(audit.notes)
     consensus = belief.to_frame(ratings.items, ratings.classes)
     results = _audited(model, consensus, audit, round(ratings.count.sum().item()))
     results.sections += rater_sections(audit, ratings)

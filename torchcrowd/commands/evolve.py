@@ -115,8 +115,7 @@ def _read_calls(config: EvolveConfig, context: Context) -> Dataset:
             f"evolve separates the classes of one trait, not {listing(dataset.traits)}. Run it on "
             "each."
         )
-    for note in dataset.notes:
-        context.say(note)
+    context.say_all(dataset.notes)
     if boxed := sum(clip.low is not None or clip.high is not None for clip in dataset.clips or []):
         context.say(f"{boxed:,} calls are filtered to their selection's frequency box.")
     if dataset.groups is not None and len(set(dataset.groups)) == 1:

@@ -32,8 +32,7 @@ def run(config: FeaturesConfig, context: Context) -> Outcome:
         raise InputError("There are no recordings. Pass --audio: a file, a folder or a manifest.")
     formulas = FormulaSet.read(config.formulas) if config.formulas else None
     dataset = load_dataset(subset(config, DatasetOptions), labelled=False)
-    for note in dataset.notes:
-        context.say(note)
+    context.say_all(dataset.notes)
 
     clips, infos = dataset.clips or [], dataset.infos or []
     sets = _sets(config)
@@ -71,18 +70,17 @@ def run(config: FeaturesConfig, context: Context) -> Outcome:
 
     statistics = _statistics(table, sets)
     by_set = statistics.missing.groupby("set", sort=False).agg(features="size", missing="sum")
-    summary = by_set.reset_index()
     finding = f"{table.shape[1]:,} features were measured on each of {len(table):,} clips."
     advice = (
         "Analyse features.csv, or learn from it:\n"
         "  torchcrowd train --features $RUN/features.csv --labels LABELS.csv"
     )
-    sections = [Section("Sets", [Tabular(summary)], finding, advice)]
+    sections = [Section("Sets", [Tabular(by_set.reset_index())], finding, advice)]
     if len(incomplete):
         sections.append(Section("Most undefined values", [_incomplete_clips(gaps, clips)]))
     for name in by_set.index:
         sections.append(Section(name, [Tabular(statistics.loc[name].reset_index())]))
-    missing = int(summary.missing.sum())
+    missing = by_set.missing.sum()
     counts = {"items": len(table), "features": table.shape[1], "missing_values": missing}
     return Outcome(
         f"Features of {len(table):,} clips",

@@ -32,8 +32,7 @@ def run(config: PredictConfig, context: Context) -> Outcome:
     is_scored = config.labels is not None or config.gold is not None
     # With answers, their table may be the one that has the column of --by.
     dataset = grader.read(options, by=None if is_scored else config.by)
-    for note in [*dataset.notes, *grader.extraction.notes()]:
-        context.say(note)
+    context.say_all([*dataset.notes, *grader.extraction.notes()])
     test_set = None
     if is_scored:
         from torchcrowd.grading.external import ExternalTest  # with the baselines, 0.8 s
@@ -61,7 +60,7 @@ def run(config: PredictConfig, context: Context) -> Outcome:
         evaluations = test_set.evaluate(dataset, table, context.warn)
         save_jackknives(evaluations, context.folder)
         results = {
-            trait: score_results(scored, trait, "test set", design, config.by, context)
+            trait: score_results(scored, trait, "test set", design, config.by, context.warn)
             for trait, scored in evaluations.items()
         }
     elif config.by:

@@ -64,14 +64,11 @@ def run_detection(model: "Grader | Detector", config: PredictConfig, context: Co
                 f"{config.run} holds a detector, which has no --time_scale or --reject. For more "
                 "calls, lower --threshold."
             )
-        metrics["threshold"] = model.threshold
+        metrics["threshold"] = model.threshold if config.threshold is None else config.threshold
     else:
         flags |= {"time_scale": config.time_scale, "reject": config.reject}
-        for note in model.extraction.notes():
-            context.say(note)
+        context.say_all(model.extraction.notes())
         metrics |= model.extraction.analysis()
-    if config.threshold is not None:
-        metrics["threshold"] = config.threshold
 
     detections = model.scan(dataset, runtime=context, **flags)
     by = config.by and Path(by_file_name(config.by)).stem
@@ -135,8 +132,7 @@ def _read(
         raise InputError("There are no recordings. Pass --audio: a file, a folder or a manifest.")
     parts = {"by": by} if by else {}
     dataset = load_dataset(subset(config, DatasetOptions), labelled=False, parts=parts)
-    for note in dataset.notes:
-        context.say(note)
+    context.say_all(dataset.notes)
     clips, infos = dataset.clips or [], dataset.infos or []
     gold = None
     if config.gold:

@@ -3,7 +3,7 @@
 With --detect, learn a detector from marks.
 """
 
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any
 
 import pandas as pd
@@ -94,7 +94,7 @@ def _results(training: Training, trait: str, config: TrainConfig, context: Conte
     results = Outcome()
     if evaluation := training.evaluations.get(trait):
         design = _describe_folds(evaluation, config.parts.get("folds"), training.reused_fit)
-        results = score_results(evaluation, trait, "held out", design, config.by, context)
+        results = score_results(evaluation, trait, "held out", design, config.by, context.warn)
         _add_explanation(results, training, trait)
     _add_model(results, training, trait, config)
     if results.metrics.get("denoises") is False:
@@ -110,7 +110,7 @@ def _results(training: Training, trait: str, config: TrainConfig, context: Conte
         posterior = posterior[~recordings_of(training.dataset.by_unit().items).duplicated()]
     add_expected_gain(results, posterior, config.seed)
     # The result is the model's score, so what is found of the ratings stays in their sections.
-    results.sections[leading:] = [replace(part, finding="") for part in results.sections[leading:]]
+    results.sections[leading:] = [part._replace(finding="") for part in results.sections[leading:]]
     return results
 
 

@@ -10,9 +10,8 @@ import re
 import unicodedata
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -34,8 +33,7 @@ SVG_SETTINGS: dict[Any, Any] = {
 }
 
 
-@dataclass(frozen=True)
-class Picture:
+class Picture(NamedTuple):
     """A chart from `new_figure`. Its file is called `name`, or else after its axes."""
 
     figure: Figure

@@ -12,7 +12,7 @@ from torchcrowd.report.page import Block, Card, Heatmap, Preformatted, Section, 
 from torchcrowd.report.spans import close_ups
 
 MAX_PLOTTED_CLASSES = 40
-MODELS = {"tree": "the tree in tree.txt", "default_train": "the default `train`"}
+MODELS = {"tree": "the tree in tree.txt", "default_train": "the default train"}
 
 
 def tree_text(tree: ReadableTree, formulas: pd.DataFrame) -> str:

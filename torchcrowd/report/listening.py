@@ -4,7 +4,6 @@ The page holds each clip as an MP3 and a spectrogram, with how far to slow it. I
 scripts are in listening_page/.
 """
 
-import base64
 import hashlib
 import io
 import json
@@ -167,7 +166,7 @@ def _encode(sound: Sound, width: int) -> dict:
     if width and sound.seconds * sound.rate <= MAX_DRAWN_SAMPLES:
         blocks = list(blocks)
         mark = replace(sound.held, item="", start=sound.span[0], end=sound.span[1])
-        drawing = draw_samples(np.concatenate(blocks), sound.rate, 0.0, {mark: 0}, width)
+        drawing = draw_samples(np.concatenate(blocks), sound.rate, 0.0, [mark], width)
         picture = io.BytesIO()
         # A fifth the size of a PNG.
         Image.fromarray(drawing.shades).save(picture, "JPEG", quality=JPEG_QUALITY)
@@ -339,7 +338,7 @@ def write_form(
         sounds=sound_data(sounds, progress),
         style=_asset("page.css"),
         script=script,
-        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        script_hash=b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
     page.dump(str(path))
 

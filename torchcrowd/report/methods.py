@@ -126,9 +126,9 @@ def describe_run(command: str, config: Any, metrics: Metrics) -> list[str]:
     """The paragraph and then its references; nothing for a command that analyses nothing."""
     if command not in DESCRIBERS:
         return []
-    sentences = list(DESCRIBERS[command](config, metrics))
-    if "traits" in metrics and "method" in metrics:
-        sentences.append(metrics["method"])
+    sentences = [*DESCRIBERS[command](config, metrics), *_analysis(metrics)]
+    if command in ("segment", "discover") and config.names:
+        sentences.append("Names and corrections are carried over from an earlier run.")
     sentences += _by_trait(metrics, _scores)
     if command in ("train", "predict") and config.by:
         sentences.append(f"Results are also given for each {config.by}.")
@@ -170,7 +170,6 @@ def _train(config: TrainOptions, metrics: Metrics) -> Sentences:
     yield from _by_trait(metrics, _agreement)
     if config.anchors is not None:
         yield "Items with a known answer (anchors) are fixed at it."
-    yield from _analysis(metrics)
     if config.clip_seconds:
         yield f"Recordings are cut into clips of {config.clip_seconds:g} s."
     yield _features(metrics)
@@ -319,12 +318,13 @@ def _predict(config: Any, metrics: Metrics) -> Sentences:
             f"Sounds in {metrics['recordings']:,} recordings are found by their level, and graded "
             f"by {model}."
         )
+        if config.threshold:
+            yield f"Those of confidence {config.threshold:g} or more are kept."
         if config.reject:
             yield f"{metrics['rejected']:,} sounds are rejected as unlike every class."
     else:
         yield f"{metrics['items']:,} items are graded by {model}."
         yield f"Of these, {metrics['unfamiliar']:,} are marked as unlike the training data."
-    yield from _analysis(metrics)
 
 
 def _measure(config: Any, metrics: Metrics) -> Sentences:
@@ -335,7 +335,6 @@ def _measure(config: Any, metrics: Metrics) -> Sentences:
         f"Each of {metrics['items']:,} clips is described by {metrics['features']:,} features: "
         f"{described}."
     )
-    yield from _analysis(metrics)
 
 
 def _segment(config: Any, metrics: Metrics) -> Sentences:
@@ -352,7 +351,6 @@ def _segment(config: Any, metrics: Metrics) -> Sentences:
             "s, which Ward's clustering of their cepstra and durations puts in "
             f"{metrics['clusters']:,} groups{chosen}."
         )
-    yield from _carried_names(config)
 
 
 def _search(config: Any, metrics: Metrics) -> Sentences:
@@ -393,7 +391,6 @@ def _discover(config: Any, metrics: Metrics) -> Sentences:
         f"The spans of {metrics['pairs']:,} pairs are clustered by average linkage into "
         f"{metrics['terms']:,} terms."
     )
-    yield from _carried_names(config)
 
 
 def _evolve(config: Any, metrics: Metrics) -> Sentences:
@@ -436,7 +433,6 @@ def _emotion_tables(config: Any, metrics: Metrics) -> Sentences:
         "After Ivanov et al., 2015, features and ensembles of networks are chosen by a genetic "
         f"search with {algorithms}, inside each of {config.folds:,} folds."
     )
-    yield from _analysis(metrics)
 
 
 def _learning_curve(config: Any, metrics: Metrics) -> Sentences:
@@ -445,7 +441,6 @@ def _learning_curve(config: Any, metrics: Metrics) -> Sentences:
         f"regression and a support vector machine on {config.repeats:,} random splits, as the "
         "training set grows."
     )
-    yield from _analysis(metrics)
 
 
 def _data(trait: Metrics) -> Sentences:
@@ -518,12 +513,6 @@ def _frames(config: Any, metrics: Metrics) -> Sentences:
     else:
         states = "output probabilities" if config.posteriorgram else "states"
         yield f"The frames are the pretrained encoder's {states}."
-    yield from _analysis(metrics)
-
-
-def _carried_names(config: Any) -> Sentences:
-    if config.names:
-        yield "Names and corrections are carried over from an earlier run."
 
 
 def _analysis(metrics: Metrics) -> Sentences:

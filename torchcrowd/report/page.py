@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
 import numpy as np
@@ -24,16 +24,14 @@ MAX_TABLE_ROWS = 200
 GOLDEN_ANGLE = 137.5  # between successive hues, so that any number of labels stay apart
 
 
-@dataclass(frozen=True)
-class Tabular:
+class Tabular(NamedTuple):
     """A cell that holds a `Clip` becomes an audio player. The index is not shown."""
 
     frame: pd.DataFrame
     caption: str = ""
 
 
-@dataclass(frozen=True)
-class Heatmap:
+class Heatmap(NamedTuple):
     """A small matrix, such as a confusion matrix, as a shaded table."""
 
     frame: pd.DataFrame
@@ -41,8 +39,7 @@ class Heatmap:
     columns: str
 
 
-@dataclass(frozen=True)
-class Shading:
+class Shading(NamedTuple):
     """A large matrix as a square image: black is 0, white is 1, and the first row is lowest."""
 
     values: np.ndarray
@@ -53,13 +50,11 @@ class Shading:
         return grey_png((255 * self.values[::-1].clip(0, 1)).astype(np.uint8))
 
 
-@dataclass(frozen=True)
-class Preformatted:
+class Preformatted(NamedTuple):
     text: str
 
 
-@dataclass(frozen=True)
-class Card:
+class Card(NamedTuple):
     """A titled box; neighbouring cards and pictures sit side by side.
 
     Its spectrograms share a frequency axis. An `alert` badge is shown in red.
@@ -74,8 +69,7 @@ class Card:
 Block = str | Tabular | Heatmap | Picture | Shading | Preformatted | Card | Clip | Spectrogram
 
 
-@dataclass(frozen=True)
-class Section:
+class Section(NamedTuple):
     """A heading and its blocks. A string is a paragraph; a `Clip` is an audio player.
 
     The report and the terminal open with each `finding`, and give the first `advice` as the next

@@ -33,7 +33,6 @@ from torchcrowd.grading.scores import (
     Evaluation,
     control_is_ridge,
 )
-from torchcrowd.parallel import Runtime
 from torchcrowd.report.figures import Picture, calibration_picture, new_figure, short_label
 from torchcrowd.report.page import Block, Card, Heatmap, Outcome, Section, Tabular
 
@@ -62,13 +61,13 @@ MAX_LINES = 3  # classes in an effect curve
 
 
 def score_results(
-    evaluation: Evaluation, trait: str, heading: str, design: str, by: str | None, runtime: Runtime
+    evaluation: Evaluation, trait: str, heading: str, design: str, by: str | None, warn: Say
 ) -> Outcome:
     """`heading` says what the items are, and `design` how they were kept from the model."""
     reference, scores = evaluation.reference, evaluation.scores
     method = _describe_method(evaluation, design)
     if reference.name == CLUSTERS:
-        runtime.warn(
+        warn(
             f"{CLUSTER_CAVEAT} To measure that, label a random sample one by one, and pass it as "
             "--gold."
         )
@@ -76,7 +75,7 @@ def score_results(
         heading = "agreement with clusters"
     if evaluation.metadata_predicts():
         target = "the label" if trait == ONLY_TRAIT else trait
-        runtime.warn(
+        warn(
             f"Duration, sample rate and folder alone predict much of {target}. Unless they are "
             "meant to, the model may have learnt how or where the classes were recorded."
         )

@@ -34,7 +34,9 @@ def label_table(sounds: pd.DataFrame) -> pd.DataFrame:
     sounds = sounds.assign(seconds=sounds.end - sounds.start)
     by_label = sounds.groupby(list(sounds.filter(["trait", "label"])))
     counts = by_label["item"].agg(sounds="size", recordings="nunique")
-    measured = list(sounds.filter(["seconds", "low_hz", "high_hz", "confidence"]))
+    measured = list(
+        sounds.filter(["seconds", "low_hz", "high_hz", "confidence"]).dropna(axis=1, how="all")
+    )
     return counts.join(by_label[measured].median().add_prefix("median_")).reset_index()
 
 
@@ -226,7 +228,7 @@ def detector_sections(
             pictures.append(Picture(figure))
         hits = candidates.right[candidates.label == label].cumsum().to_numpy()
         axes.plot(hits / count, hits / np.arange(1, len(hits) + 1), ".-", label=short_label(label))
-        axes.legend(fontsize=8)
+        axes.legend(fontsize=8, loc="lower left")
 
     events, misses = candidates.query("kept"), training.misses
     finding = (

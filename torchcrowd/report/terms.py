@@ -32,8 +32,8 @@ def hit_sections(
         for number, query in enumerate(summary["query"][:QUERIES_PLAYED])
     ]
     finding = (
-        f"{len(summary):,} queries have {len(hits):,} hits. Of these, {len(confirmed):,} are "
-        f"confirmed, and {len(new):,} are new and not yet judged."
+        f"{len(hits):,} hits were found. Of these, {len(confirmed):,} are confirmed, and "
+        f"{len(new):,} are new and not yet judged."
     )
     advice = (
         "Take the hits from hits.csv, or export them for Raven, Praat or ELAN:\n"

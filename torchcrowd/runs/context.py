@@ -1,6 +1,7 @@
 """What the runner gives a job, and how the job joins what it finds of several traits."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -23,6 +24,10 @@ class Context(Runtime):
     folder: Path
     scratch: Path
 
+    def say_all(self, notes: Iterable[str]) -> None:
+        for note in notes:
+            self.say(note)
+
 
 def join_traits(results: dict[str, Outcome], title: str) -> Outcome:
     """Each table with its traits stacked, and the rest under the traits' names."""
@@ -36,7 +41,7 @@ def join_traits(results: dict[str, Outcome], title: str) -> Outcome:
         for section in found.sections:
             finding = section.finding and of_trait(trait, section.finding)
             title = of_trait(trait, section.title)
-            joined.sections.append(replace(section, title=title, finding=finding))
+            joined.sections.append(section._replace(title=title, finding=finding))
         joined.headline |= {of_trait(trait, name): value for name, value in found.headline.items()}
     joined.tables = {name: stack_traits(frames) for name, frames in tables.items()}
     return joined

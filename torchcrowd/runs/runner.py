@@ -28,7 +28,7 @@ from torchcrowd.data.paths import as_paths, with_suffixes
 from torchcrowd.data.tables import TABLE_SUFFIXES, write_table
 from torchcrowd.devices import gpu_allocations, resolve_device, within_memory
 from torchcrowd.dtw.options import DiscoveryOptions, PreprocessOptions
-from torchcrowd.errors import Detail, DeviceWarning, InputError, Say, listing
+from torchcrowd.errors import Detail, DeviceWarning, InputError, Say, listing, plain_notes
 from torchcrowd.features.options import FrameOptions, SegmentOptions
 from torchcrowd.options import changed_flags, refuse_unused, subset, unused_flags, values_of
 from torchcrowd.parallel import ALL_GPUS, Runtime, counted, map_tasks, open_executor
@@ -52,6 +52,7 @@ from torchcrowd.runs.schema import COMMANDS, RunOptions
 INCIDENTAL = ("device", "cluster", "report_audio")
 EXCERPTS, FIGURES = "excerpts", "figures"
 MAX_NAME_LENGTH = 60
+LOSSES = "(rmse|error)$"  # the figures of a headline of which less is better
 # Limits on the results, such as top_k, are not among them: they would cut short the final export.
 KEPT_IN_ROUNDS = {"feedback", "frame_rate", "energy_column", "seed", "report_audio"}.union(
     *map(vars, (FrameOptions(), PreprocessOptions(), DiscoveryOptions(), SegmentOptions()))
@@ -159,20 +160,18 @@ def _write_record(
 ) -> None:
     for name, table in outcome.tables.items():
         write_table(table, folder / name)
-    sections = outcome.sections
-    _, advice = opening(sections)
+    _, advice = opening(outcome.sections)
     metrics = outcome.metrics | {"headline": outcome.headline, "next_step": advice} | facts
     # Strict JSON has no NaN. `tolist` is for NumPy's arrays and scalars.
     as_json = to_json(metrics, indent=2, inf_nan_mode="null", fallback=methodcaller("tolist"))
     files = {"config.yaml": config_text(request), "metrics.json": as_json.decode()}
     # A sweep's runs each have their own methods.
-    methods = [] if request.sweep else describe_run(request.command, config, metrics)
-    if methods:
+    if not request.sweep and (methods := describe_run(request.command, config, metrics)):
         files["methods.txt"] = "\n\n".join(methods) + "\n"
-        sections = [*sections, Section("Methods", methods)]
+        outcome.sections.append(Section("Methods", methods))
     files["report.html"] = render_page(
         outcome.title,
-        sections,
+        outcome.sections,
         notes=facts["notes"],
         warnings=facts["warnings"],
         audio=folder / EXCERPTS if config.report_audio is None else config.report_audio,
@@ -290,9 +289,11 @@ def _sweep(request: Request, config: RunOptions, context: Context) -> Outcome:
     if skipped := len(set(folders)) - len(waiting):
         context.say(f"Of the sweep's {len(runs)} runs, {skipped} finished earlier and are skipped.")
     finished = map_tasks(_run_one, waiting.values(), context.executor)
-    list(counted(finished, context.progress, "Sweep", len(waiting)))
+    notes_by_run = list(counted(finished, context.progress, "Sweep", len(waiting)))
+    if notes_by_run:
+        context.say_all(notes_by_run[0])  # one run shows how the input was read
 
-    rows = []
+    rows, steps = [], {}
     for number, (out, swept) in enumerate(runs, 1):
         name = _folder_name(number, swept)
         shutil.copytree(out, context.folder / name)
@@ -301,22 +302,20 @@ def _sweep(request: Request, config: RunOptions, context: Context) -> Outcome:
             context.warn(warning)
         settings = {flag: _shown(value) for flag, value in swept.items()}
         rows.append({"run": name} | settings | metrics["headline"])
+        steps[name] = metrics["next_step"].replace(RUN, f"{RUN}/{name}")
     comparison = pd.DataFrame(rows)
-    finding = (
-        f"{len(rows):,} runs of `{request.command}` are compared, by their "
-        f"{listing(request.sweep)}."
-    )
+    finding = f"{len(rows):,} runs are compared, by their {listing(request.sweep)}."
     figures = comparison.set_index("run").filter(metrics["headline"]).select_dtypes("number")
-    for figure, values in figures.loc[:, figures.nunique() > 1].iloc[:, :1].items():
+    for figure in figures.columns[figures.nunique() > 1][:1]:
+        ranked = figures[figure].dropna().sort_values(ascending=bool(re.search(LOSSES, figure)))
+        name = ranked.index[0]
         finding += (
-            f" The figure '{figure}' is highest for {values.idxmax()} "
-            f"({format_cell(values.max())}) and lowest for {values.idxmin()} "
-            f"({format_cell(values.min())})."
+            f" Their {figure} goes from {format_cell(ranked.iloc[0])} in {name} to "
+            f"{format_cell(ranked.iloc[-1])} in {ranked.index[-1]}."
         )
     advice = (
-        "Choose a run from comparison.csv; the best of many scores a little better than it will on "
-        f"new data. Each run has its own report and next step. This is that of {name}. "
-        + metrics["next_step"].replace(RUN, f"{RUN}/{name}")
+        "Choose a run from comparison.csv, but expect the best of many to score a little lower on "
+        f"new data. Each has its own report. With {name}, this is the next step. {steps[name]}"
     )
     outcome = Outcome(
         f"A sweep of {request.command}",
@@ -332,17 +331,21 @@ def _sweep(request: Request, config: RunOptions, context: Context) -> Outcome:
     return outcome
 
 
-def _run_one(task: tuple[Request, Flags]) -> None:
+def _run_one(task: tuple[Request, Flags]) -> list[str]:
+    """Gives the notes on how it read its input."""
     request, swept = task
+    notes: list[str] = []
     if is_run(request.flags["out"]):  # a cluster repeats the finished tasks of a worker that dies
-        return
+        return notes
     # What only the sweep's other runs use would be refused here, and when this run is repeated.
     while unused := unused_flags(request.config):
         request = Request(request.command, without(request.flags, unused))
     try:
-        run_job(request, Runtime(warn=lambda text: None))
+        run_job(request, Runtime(say=notes.append, warn=lambda text: None))
     except InputError as error:
-        raise InputError(f"In the sweep's run with {_spelt(swept)}: {error}") from error
+        message = f"In the sweep's run with {_spelt(swept)}: {error}"
+        raise InputError("\nNote: ".join([message, *notes])) from error
+    return plain_notes(notes)
 
 
 def _spelt(flags: Flags) -> str:

@@ -20,7 +20,7 @@ from rich.progress import (
 )
 from rich.text import Text
 
-from torchcrowd.errors import Detail, Finding
+from torchcrowd.errors import plain_notes
 from torchcrowd.parallel import Runtime
 from torchcrowd.report.page import RUN, opening
 from torchcrowd.runs.config import Request
@@ -53,6 +53,8 @@ def run_in_terminal(request: Request) -> None:
     screen = Console(stderr=True, markup=False, highlight=False, emoji=False)
     title = TextColumn("{task.description}", markup=False)
     bars = Progress(title, BarColumn(), MofNCompleteColumn(), TimeLeft())
+    # Found now, since the run may replace the working folder.
+    working_folder = re.compile(rf"(?<![^\s']){re.escape(f'{Path.cwd()}/')}(?!-)")
     stages: dict[str, TaskID] = {}
     notes: list[str] = []
     warnings: list[str] = []
@@ -66,11 +68,14 @@ def run_in_terminal(request: Request) -> None:
         elapsed = task.elapsed or 0.0
         bars.update(task.id, completed=done, total=total, visible=done < total, reached_at=elapsed)
 
+    def show(*lines: str) -> None:
+        print(working_folder.sub("", "\n".join(lines)), flush=True)
+
     def tell(notes: list[str]) -> None:
         for warning in warnings:
-            screen.print(_shortened(f"Warning: {warning}"), style="yellow", soft_wrap=True)
+            screen.print(f"Warning: {warning}", style="yellow", soft_wrap=True)
         for note in notes:
-            _show(f"Note: {note}")
+            show(f"Note: {note}")
 
     live = Live(
         get_renderable=lambda: Group(*notes[-LATEST:], *warnings[-LATEST:], bars),
@@ -88,18 +93,9 @@ def run_in_terminal(request: Request) -> None:
     findings, advice = opening(outcome.sections, notes)
     if findings[MAX_FINDINGS:]:
         findings[MAX_FINDINGS:] = ["The report has the other results."]
-    _show(*findings, "")
-    tell([note for note in notes if not isinstance(note, Detail | Finding)])
-    _show(
+    show(*findings, "")
+    tell(plain_notes(notes))
+    show(
         f"Wrote {folder}. The details are in {folder / 'report.html'}.\n",
         f"Next: {advice.replace(RUN, shlex.quote(str(folder)))}",
     )
-
-
-def _show(*lines: str) -> None:
-    print(*map(_shortened, lines), sep="\n", flush=True)
-
-
-def _shortened(text: str) -> str:
-    """With each path relative to the working folder, if it lies there."""
-    return re.sub(rf"(?<![^\s']){re.escape(f'{Path.cwd()}/')}(?!-)", "", text)

@@ -87,7 +87,7 @@ def test_the_report_leads_with_the_tree_beside_the_default_train(bats, tmp_path)
     found, page = metrics(bats / "run"), (bats / "run" / "report.html").read_text()
     assert (
         page.index("the tree in tree.txt")
-        < page.index("the default `train`")
+        < page.index("the default train")
         < page.index("20 MFCC statistics")
     )
     assert found["formulas"][0]["meaning"] in page
