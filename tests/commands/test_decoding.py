@@ -72,8 +72,15 @@ def test_samples_beyond_the_limit_are_decoded_again(manifest, decodes, monkeypat
     monkeypatch.setattr(audio._KeptSamples, "free_bytes", 8 * RATE)  # one recording
     clips = audio.keeping_samples(read_manifest(manifest, AudioOptions()).clips[:16])
     for _ in range(2):
-        assert len(dict(audio.read_clips(clips))) == 16
+        assert len(dict(audio.read_clips(clips, RATE))) == 16
     assert decodes == {"0.wav": 1, "1.wav": 2}
+
+
+def test_only_a_reading_that_names_its_rate_keeps_samples(manifest, decodes):
+    (clip,) = audio.keeping_samples(read_manifest(manifest, AudioOptions()).clips[:1])
+    for rate, count in (None, 1), (None, 2), (RATE, 3), (None, 3):
+        audio.read_audio(clip, rate)
+        assert decodes == {"0.wav": count}
 
 
 def test_a_clip_goes_to_a_worker_without_the_samples_that_were_kept(manifest):

@@ -59,7 +59,8 @@ class _KeptClip(Clip):
 def keeping_samples(clips: Sequence[Clip]) -> list[Clip]:
     """The clips, for work that reads them many times. Their files must not change meanwhile.
 
-    They carry their samples from the first reading at each rate, up to `MAX_KEPT_BYTES` in all.
+    They carry their samples from the first reading at each rate that is named, up to
+    `MAX_KEPT_BYTES` in all. A reading without a rate uses those, and keeps none of its own.
     """
     kept = _KeptSamples()
     return [_KeptClip(**vars(clip), kept=kept) for clip in clips]
@@ -92,7 +93,7 @@ def read_clips(clips: Sequence[Clip], rate: int | None = None) -> Iterator[tuple
                 missing[position] = span
         for position, samples in cut_spans(stream_audio(path, file_rate, channel), missing):
             clip = clips[position]
-            if isinstance(clip, _KeptClip) and samples.nbytes <= clip.kept.free_bytes:
+            if rate and isinstance(clip, _KeptClip) and samples.nbytes <= clip.kept.free_bytes:
                 clip.kept[path, channel, file_rate, missing[position]] = samples.copy()
                 clip.kept.free_bytes -= samples.nbytes
             yield position, samples

@@ -103,7 +103,7 @@ def find_silent(clips: Sequence[Clip], info: AudioInfo) -> np.ndarray:
     silent = stored.read(file, key)
     if silent is None:
         silent = np.zeros(len(clips))
-        for position, samples in read_clips(clips):
+        for position, samples in read_clips(clips, info.rate):
             silent[position] = len(samples) >= MIN_SILENT_SAMPLES and not _varies(samples)
         stored.write(file, key, silent)
     return silent > 0
