@@ -125,6 +125,26 @@ def default_grader(device):
     yield Measurement(title, our_seconds, their_seconds, "openSMILE + SVR")
 
 
+def many_classes(device):
+    """The default `train` on a table, where the quickest model is also the best."""
+    rng = np.random.default_rng(0)
+    for items, columns, classes in (2000, 30, 20), (5000, 60, 40):
+        truth = np.arange(items) % classes
+        x = rng.normal(0, 0.5, (classes, columns))[truth] + rng.normal(size=(items, columns))
+        table = pd.DataFrame(x).add_prefix("f").add_prefix("i", axis=0).rename_axis("item")
+        with tempfile.TemporaryDirectory() as scratch:
+            path = Path(scratch, "table.csv")
+            table.assign(label=[f"c{number}" for number in truth]).to_csv(path)
+            ours = partial(run_cold, scratch, "train", "--features", path, "--device", device)
+            our_seconds, run = timed(ours, 1, warm=False)
+            peer = partial(run_peer, path, script="classify_table.py")
+            their_seconds, printed = timed(peer, 1, warm=False)
+            accuracy = json.loads((run / "metrics.json").read_text())["headline"]["accuracy"]
+        title = f"train, {items:,} items in {classes} classes"
+        title += f": accuracy {accuracy:.3f} against {float(printed):.3f}"
+        yield Measurement(title, our_seconds, their_seconds, "tuned SVM")
+
+
 def help_text(device):
     yield Measurement(
         "train --help", timed(partial(run_command, "train", "--help"))[0], 0.5, "the limit"
@@ -144,5 +164,5 @@ def trained_grader(device):
         return np.r_[pd.read_csv(run / "held_out.csv").expected, predicted.expected]
 
 
-CASES = [help_text, default_grader, large_corpus, small_corpus]
+CASES = [help_text, default_grader, many_classes, large_corpus, small_corpus]
 DEVICE_CHECKS = [trained_grader]
