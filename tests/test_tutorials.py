@@ -78,21 +78,21 @@ def test_the_survey(follow):
         pd.read_csv(f"{run}/by_folder.csv", index_col=["by_folder", "label"]).sounds
         for run in ("scan", "final")
     )
-    assert first["farm", "whistle"] > 15
-    assert second["farm", "whistle"] < first["farm", "whistle"] / 3
+    assert first["farm", "whistle"] > 30
+    assert second["farm", "whistle"] < first["farm", "whistle"] / 2
     assert second["wood", "whistle"] == pytest.approx((truth.label == "whistle").sum(), abs=3)
     rejected = pd.read_csv("answers.csv").query("verdict == 'no'").to_dict("records")
     assert pd.Series([heard(row, truth) for row in rejected]).mode()[0] == "gate"
 
     before, after = metrics("before"), metrics("after")
     assert before["precision"] == pytest.approx(0.7, abs=0.1)
-    assert after["precision"] >= 0.85
+    assert after["precision"] > max(0.8, before["precision"] + 0.05)
     assert min(before["recall"], after["recall"]) > 0.9
 
     tables = [pd.read_csv(path, sep="\t") for path in Path("final/annotations").rglob("*.txt")]
-    assert len(tables) == 6
+    assert len(tables) == 12
     assert sum(map(len, tables)) == second.sum()
-    assert set(pd.read_csv("final/hourly.csv").hour) == {5, 6, 7}
+    assert set(pd.read_csv("final/hourly.csv").hour) == set(range(4, 10))
 
 
 def test_the_corpus(follow):

@@ -110,7 +110,7 @@ def survey(folder, rng):
     scanned = [
         soundscape(rng, folder / f"survey/{site}/20240501_0{hour}0000.wav", kinds)
         for site, kinds in sites.items()
-        for hour in (5, 6, 7)
+        for hour in range(4, 10)
     ]
     return pd.concat(scanned)
 

@@ -87,7 +87,7 @@ def detection_sections(
         ]
     if len(rejected):
         sample = rejected[:: len(rejected) // MAX_PLAYED + 1]
-        finding = f"{len(rejected):,} sounds match no class well enough, and are in rejected.csv."
+        finding = f"rejected.csv lists {len(rejected):,} more that matched no class well enough."
         players = playable(sample, *PREDICTED)
         sections.append(Section("Some of the rejected", [players, *close_ups(sample)], finding))
     return sections
@@ -232,12 +232,12 @@ def detector_sections(
 
     events, misses = candidates.query("kept"), training.misses
     finding = (
-        f"In {60 * training.hours:.3g} minutes of held-out audio, the detector finds "
+        f"In {60 * training.hours:,.1f} minutes of held-out audio, the detector finds "
         f"{scores['recall']:.0%} of {len(training.marks):,} marked calls, with "
         f"{scores['false_alarms_an_hour']:,.0f} false alarms an hour."
     )
     if len(training.detector.labels) > 1:
-        finding += f" It finds and rightly names {events.right.sum() / len(training.marks):.0%}."
+        finding += f" {events.right.sum() / len(training.marks):.0%} also get the right label."
     legend = (
         "An event is right if it shares 30% of its union with a mark of its class. Each half of "
         "this audio has the threshold that the other half chose, and a curve shows all thresholds."
