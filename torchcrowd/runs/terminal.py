@@ -93,6 +93,7 @@ def run_in_terminal(request: Request) -> None:
     findings, advice = opening(outcome.sections, notes)
     if findings[MAX_FINDINGS:]:
         findings[MAX_FINDINGS:] = ["The report has the other results."]
+    findings += [f"The exports are in {exports}." for exports in folder.glob("annotations")]
     show(*findings, "")
     tell(plain_notes(notes))
     show(

@@ -39,8 +39,11 @@ class Exporter:
                 warn(
                     f"{len(others):,} files of --add_to belong to no recording ({listing(others)})."
                 )
-        offset = (file.path for file in self.add_to if file.origin < 0)
-        if late := [path for path in offset if path.suffix.lower() == ".eaf"]:
+        if late := [
+            file.path
+            for file in self.add_to
+            if file.origin < 0 and file.path.suffix.lower() == ".eaf"
+        ]:
             warn(
                 f"An offset makes {listing(late)} begin after the recording does, and ELAN has no "
                 "times below 0. Earlier spans are only in the run's tables."
@@ -127,12 +130,12 @@ def _stems(recordings: list[Path]) -> dict[Path, str]:
         for path in recordings
     ]
     common = posixpath.commonpath([str(path.parent) for path in rooted] or ["/"])
-    counts = Counter(path.with_suffix("") for path in rooted)
-    stems = {}
-    for recording, path in zip(recordings, rooted, strict=True):
-        stem = path.with_suffix("")
-        stems[recording] = str((stem if counts[stem] == 1 else path).relative_to(common))
-    return stems
+    stems = [path.with_suffix("") for path in rooted]
+    counts = Counter(stems)
+    return {
+        recording: str((stem if counts[stem] == 1 else path).relative_to(common))
+        for recording, path, stem in zip(recordings, rooted, stems, strict=True)
+    }
 
 
 def _write_classes(spans: pd.DataFrame, path: Path) -> Path:
