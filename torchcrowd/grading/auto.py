@@ -63,7 +63,7 @@ MAX_TUNED_CLASSES = {"nominal": 50, "ordinal": 5}
 MANY_COLUMNS, FEW_ITEMS = 300, 500
 # A rival's trial is a rough fit to a sample. It must come within a standard error of this gain.
 WORTHWHILE = 0.02  # nats per rating
-ROUGH = {"cv": 2, "max_centres": 200, "tol": 0.01}
+ROUGH = {"cv": 2, "max_centres": 200, "tol": 0.1}
 TRIAL_ITEMS, TRIAL_ITEMS_PER_CLASS = 400, 20
 MIN_TRIAL_CELLS = 1500  # items x classes; with fewer, a trial saves no time
 # The flags that are parameters of the same name, for each estimator that has one.

@@ -39,7 +39,7 @@ MAX_PERMUTED = 20  # the clusters that move a fold's predictions most
 MIN_TRIALS, MAX_TRIALS = 250, 4000
 WORK, COLUMNS_PER_KERNEL = 7e7, 100
 CURVES, CURVE_POINTS = 3, 7
-CURVE_ITEMS = 200  # over which each point is averaged
+CURVE_ITEMS = 100  # over which each point is averaged
 TINY = 1e-300
 
 

@@ -30,7 +30,6 @@ from torchcrowd.models.inputs import (
     per_item,
 )
 from torchcrowd.options import check_range
-from torchcrowd.pca import RowSpace
 from torchcrowd.raters.effects import sum_by_item
 from torchcrowd.raters.gaussian import Normal, Pooled, mass_between
 
@@ -81,8 +80,6 @@ class GaussianEstimator(CrowdEstimator):
         # Exact labels leave only the residual to take up the noise.
         self.prior_ = self._new_prior(residual=self.residual or any(exact_labels))
         inducing = self._choose_points(observed)
-        points = x[inducing]
-        x = self._narrowed(x)
         self.predictor_, self._noise_inputs = fit_gp(
             self.prior_,
             self.likelihood_,
@@ -96,15 +93,17 @@ class GaussianEstimator(CrowdEstimator):
         )
 
         pooled = self._pool(x, observed)
-        self._learn_cut_points(x, observed, pooled)
+        held_out = self.predictor_.held_out(x, pooled)
+        self._learn_cut_points(x, observed, held_out)
         if self.class_weight == "balanced":
             for trait, forecast in enumerate(self._describe(self.predictor_.predict(x))):
                 self._targets[trait] = self._targets[trait].balance(forecast.probabilities)
         self.belief_ = self._shaped(self._consensus(x, observed, pooled, exact_labels))
         self.raters_ = self._shaped(self.likelihood_.raters)
-        if self.robust:
-            self._winsorise(x, pooled)
-        self.predictor_.move_to(points)
+        if self.robust:  # each mean rating is held near its forecast, lest a few bend the fit
+            reach = OUTLIER_SDS * (held_out.variance + 1 / pooled.precision).sqrt()
+            mean = pooled.mean.clamp(held_out.mean - reach, held_out.mean + reach)
+            self.predictor_.condition(x, pooled._replace(mean=mean), same_noise=True)
         return self._name_classes(self._targets)
 
     @torch.no_grad()
@@ -125,10 +124,7 @@ class GaussianEstimator(CrowdEstimator):
         observed = Observations.of(traits, self._anchors(anchors))
         pooled = self._pool(x, observed)
         numbers = fold_tensor(fold, traits[0])
-        points = self.predictor_.points
-        if torch.equal(x, points):
-            x = points = self._narrowed(x)
-        posterior = PosteriorGP(self.prior_, points).condition(x, pooled)
+        posterior = PosteriorGP(self.prior_, self.predictor_.points).condition(x, pooled)
         return self._forecasts(x, posterior.held_out(x, pooled, numbers), traits, numbers)
 
     @torch.no_grad()
@@ -194,29 +190,17 @@ class GaussianEstimator(CrowdEstimator):
         rng = np.random.default_rng(self.random_state)
         return positions[np.sort(rng.choice(len(positions), limit, replace=False))]
 
-    def _narrowed(self, x: Tensor) -> Tensor:
-        """Coordinates in the items' row space, if only their distances count."""
-        return RowSpace.of(x).coordinates if self.prior_.isotropic and not self.input_noise else x
-
     def _pool(self, x: Tensor, observed: Observations) -> Pooled:
         covariates = self._noise_inputs.covariates(x) if self._noise_inputs else None
         return self.likelihood_.pool(observed, covariates)
 
-    def _winsorise(self, x: Tensor, pooled: Pooled) -> None:
-        """Hold each item's mean rating near its leave-one-out forecast, lest a few bend the fit."""
-        forecast = self.predictor_.held_out(x, pooled)
-        reach = OUTLIER_SDS * (forecast.variance + 1 / pooled.precision).sqrt()
-        mean = pooled.mean.clamp(forecast.mean - reach, forecast.mean + reach)
-        self.predictor_.condition(x, pooled._replace(mean=mean))
-
-    def _learn_cut_points(self, x: Tensor, observed: Observations, pooled: Pooled) -> None:
+    def _learn_cut_points(self, x: Tensor, observed: Observations, held_out: Normal) -> None:
         """For the traits that are graded, from each item's leave-one-out forecast."""
         self._cut_points = {}
         self._cuts = [x.new_zeros(0) for _ in self._targets]
-        beliefs = None
+        beliefs = self._by_trait(x, held_out)
         for trait, (raters, ratings, _) in enumerate(self.likelihood_.by_trait(observed)):
             if ratings.class_count > 1:
-                beliefs = beliefs or self._by_trait(x, self.predictor_.held_out(x, pooled))
                 expected = raters.forecast(ratings, *beliefs[trait])
                 self._cut_points[trait] = CutPoints(ratings).fit(ratings, expected)
                 self._cuts[trait] = self._cut_points[trait].of_crowd(ratings.levels)

@@ -92,11 +92,6 @@ class PriorGP(gpytorch.models.GP):
             self.kernel_unit.copy_(size.where(size > 0, 1.0))
         return self
 
-    @property
-    def isotropic(self) -> bool:
-        """Whether the kernel is a named one with one length scale, so needs only distances."""
-        return self.kernel_unit is None and self.kernel.ard_num_dims is None
-
     def similarity(self, left: Tensor, right: Tensor) -> Tensor:
         """[left, right]: the kernel."""
         # GPyTorch's own distances double the work of a gradient, and cannot be exported.
@@ -111,7 +106,8 @@ class PriorGP(gpytorch.models.GP):
 
     def similarity_among(self, x: Tensor) -> Callable[[], Tensor]:
         """`similarity(x, x)` as a function of the kernel's current parameters."""
-        if not self.isotropic:
+        # A named kernel with one length scale needs only the distances.
+        if self.kernel_unit is not None or self.kernel.ard_num_dims:
             return lambda: self.similarity(x, x)
         squared = squared_distances(x, x).fill_diagonal_(0)
         return lambda: self._of_distances(squared, self.kernel.lengthscale[0, 0])

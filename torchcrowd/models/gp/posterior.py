@@ -60,8 +60,11 @@ class PosteriorGP(gpytorch.models.GP):
         return self.prior.mean + similarity @ (on_points @ self.prior.signal.root().mT)
 
     @torch.no_grad()
-    def condition(self, x: Tensor, pooled: Pooled) -> Self:
-        """Take the ratings of the items `x`, in place of any earlier ones."""
+    def condition(self, x: Tensor, pooled: Pooled, *, same_noise: bool = False) -> Self:
+        """Take the ratings of the items `x`, in place of any earlier ones.
+
+        With `same_noise`, only their means have changed, so `root` stays.
+        """
         x = x.to(self.points)
         reading = self.prior.observe(pooled)
         signal_root = self.prior.signal.root()
@@ -71,17 +74,13 @@ class PosteriorGP(gpytorch.models.GP):
             coordinates = self._coordinates(x[rows])
             noise = self._left_out(x[rows], coordinates) + reading.variance[rows].diag_embed()
             gain = signal_root.mT @ noise.inverse()
-            weighted = coordinates[:, None, :, None] * (gain @ signal_root)[:, :, None, :]
-            precision += (coordinates.mT @ weighted.flatten(1)).view_as(precision)
             information += coordinates.mT @ _times(gain, reading.mean[rows])
-        self.root = torch.linalg.cholesky(precision)
+            if not same_noise:
+                weighted = coordinates[:, None, :, None] * (gain @ signal_root)[:, :, None, :]
+                precision += (coordinates.mT @ weighted.flatten(1)).view_as(precision)
+        self.root = self.root if same_noise else torch.linalg.cholesky(precision)
         self.weights = torch.cholesky_solve(information.view(-1, 1), self.root).view_as(information)
         return self
-
-    def move_to(self, points: Tensor) -> None:
-        """Change to other coordinates, in which the `points` are as similar as before."""
-        self.points = points
-        self._clear_cache()
 
     def predict(self, x: Tensor) -> Normal:
         """The means and variances of `forward`, in memory that does not grow with the items."""

@@ -64,6 +64,8 @@ class LogisticEstimator(CrowdClassifier):
     max_iter: int = 200
     tol: float = 1e-6
 
+    max_centres = 0
+
     def fit(self, X: Any, y: Any, groups: Any = None, anchors: Any = None) -> Self:
         x, ratings = self._start_fit(X, y)
         problem = self._problem(ratings, anchors)
@@ -74,7 +76,7 @@ class LogisticEstimator(CrowdClassifier):
         shuffled = rng.permutation(np.flatnonzero(labelled.cpu()))
         bases = self._make_basis(x[shuffled])
         basis, self.penalty_ = self._choose(problem, x, bases, shuffled, groups)
-        self._basis = self._complete(basis, x[shuffled])
+        self._basis = basis.with_centres(x[shuffled[: self.max_centres]])
         penalty = x.new_full((1, 1), self.penalty_)
         solution = solve(problem, self._basis.design(x), penalty, labelled[None])
 
@@ -194,10 +196,6 @@ class LogisticEstimator(CrowdClassifier):
         width = widths[best]
         return bases[width : width + 1], self.best_params_["penalty"]
 
-    def _complete(self, basis: Basis, x: Tensor) -> Basis:
-        """The final fit's basis, from the one that the search chose."""
-        return basis
-
     def _per_class(self, rates: np.ndarray) -> np.ndarray:
         return rates[:, 1] if len(self.classes_) == 2 else rates
 
@@ -304,16 +302,8 @@ class KernelLogistic(LogisticEstimator):
                 f"{len(centres):,} random ones serve as Nyström centres."
             )
         gammas = _grid_values("gamma", self.gamma) or self._default_gammas(centres)
-        return self._kernel_basis(centres[:SEARCH_CENTRES], x.new_tensor(gammas))
-
-    def _complete(self, basis: Basis, x: Tensor) -> Basis:
-        centres = x[: self.max_centres]
-        if basis.kernel is None or len(centres) <= SEARCH_CENTRES:
-            return basis
-        return self._kernel_basis(centres, basis.kernel.gamma)
-
-    def _kernel_basis(self, centres: Tensor, gammas: Tensor) -> Basis:
-        return Basis.of_kernel(Kernel(self.kernel, centres.clone(), gammas, self.degree))
+        centres = centres[:SEARCH_CENTRES].clone()
+        return Basis.of_kernel(Kernel(self.kernel, centres, x.new_tensor(gammas), self.degree))
 
     def _default_gammas(self, centres: Tensor) -> list[float]:
         """For the RBF kernel, none so narrow that an item hardly resembles its neighbours."""
