@@ -301,3 +301,32 @@ def test_json_of_columns_keeps_its_own_names(save):
         save(json.dumps({"t0": [0.5, 1], "kind": ["u", "v"], "rate": 8000}), "a.txt")
     )
     assert table.to_dict("list") == {"t0": ["0.5", "1"], "kind": ["u", "v"], "rate": ["8000"] * 2}
+
+
+def test_a_grade_beside_raters_is_neither_the_label_nor_a_rater_unasked(save):
+    path = save("item,Ann,Ben,grade\na,1,2,2\nb,3,,3\nc,1,1,1\n")
+    assert [rater for _, rater, _ in read(path, advice("--ignore_columns", path))].count("Ben") == 2
+    assert read(path, "--label_column grade") == [("a", 2, 1), ("b", 3, 1), ("c", 1, 1)]
+    assert advice("--ignore_columns", path, "--layout wide") == '--ignore_columns "[grade]"'
+    assert len(read(save("item,grade,age,site,extra\na,1,30,1,\nb,2,41,2,\nc,2,52,1,\n"))) == 3
+
+
+def test_a_stray_column_among_uneven_votes_is_no_class_unasked(save):
+    votes = pd.DataFrame({"item": list("abcdefghijkl"), "cat": [0, 3, 1] * 4, "dog": [2, 0, 5] * 4})
+    path = save(votes.assign(site=[1, 2] * 6, snr=range(10, 22)).to_csv(index=False))
+    assert advice("--classes", path, "--layout counts") == '--classes "[cat,dog]"'
+    even = save(votes.assign(bird=9 - votes.cat - votes.dog).to_csv(index=False))
+    assert sum(count for *_, count in read(even, "--layout counts")) == 9 * 12
+
+
+def test_an_id_with_and_without_its_suffix_is_not_two_items(save):
+    with pytest.raises(InputError, match=r"with and without a suffix \(a\)"):
+        read(save(f"{LONG}a.wav,Cy,calm\n"))
+    assert len(read(save("item,label\na.wav,calm\na.mp4,tense\n"))) == 2
+
+
+def test_a_surveys_trait_is_its_question_without_the_recordings_marks(save):
+    questions = [f"How rough is {name}.wav?,Rate {name}.wav for strain" for name in "ab"]
+    path = save(f"rater,{','.join(questions)}\nAnn,1,2,3,1\nBen,2,2,3,3\n")
+    config = configured("aggregate", "--labels", path)
+    assert list(read_labels(path, config).traits) == ["How rough is", "Rate for strain"]

@@ -178,7 +178,7 @@ def test_headings_that_name_recordings_are_items_and_other_columns_are_listed(sa
     )
     assert rows_in(path) == [(f"{item}.wav", rater, label) for item, rater, label in RATED]
     assert "rater: Name" in notes(path)
-    assert "not used for this: Headphones" in notes(path)
+    assert "Other columns: Headphones" in notes(path)
 
 
 def test_another_question_in_a_survey_is_refused_and_the_advice_is_right(save, rows_in):

@@ -101,15 +101,18 @@ class Table:
         return replace(self, notes=(*self.notes, note))
 
     def describe_roles(self, form: str, roles: Mapping[str, Any]) -> str:
-        """The column or columns of each role, if it has any; and those that have no role."""
-        used = set(names.among(self.columns, self.options.item_columns))
+        """The column or columns of each role, if it has any; and the others.
+
+        Those are not called unused, since a flag such as --by may use them later.
+        """
+        used = names.among(self.columns, self.options.item_columns)
         given = []
         for role, columns in roles.items():
             if columns := [columns] if isinstance(columns, str) else columns:
-                used.update(columns)
+                used += columns
                 given.append(f"{role}: {listing(name or 'the first column' for name in columns)}")
-        unused = [column or "the unnamed one" for column in self.columns if column not in used]
-        others = f" Other columns, not used for this: {listing(unused, 40)}." if unused else ""
+        rest = [column or "the unnamed one" for column in self.columns if column not in used]
+        others = f" Other columns: {listing(rest, 40)}." if rest else ""
         return f"{self}: {form} ({'; '.join(given)}).{others}"
 
     def find(self, usual: names.Names, besides: Collection[str | None] = ()) -> str | None:

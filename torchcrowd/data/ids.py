@@ -60,6 +60,16 @@ def refuse_no_overlap(positions: np.ndarray, rated: pd.Index, asked: pd.Index, r
         )
 
 
+def refuse_two_spellings(ids: pd.Index, source: object) -> None:
+    """In one table, `a` and `a.wav` would be two items, each with some of the ratings."""
+    bare = ids.str.replace(_SUFFIX, "", regex=True)
+    if len(twice := ids.intersection(bare[bare != ids])):
+        raise InputError(
+            f"{source}: some ids are written both with and without a suffix ({listing(twice)}). "
+            "Write each item in one way, or name another column of ids with --item_column."
+        )
+
+
 def near_matches(missing: pd.Index, unused: pd.Index) -> str:
     """A sentence, led by a space, on unused ids that resemble missing ones."""
     folded = {str(name).casefold(): name for name in unused[:_MAX_COMPARED]}

@@ -24,6 +24,7 @@ MAX_TRAITS = 200
 _NOT_A_RATER = re.compile(
     r"(?is)(?<![a-z])(age|sex|gender|date|duration|diagnosis|speaker|patient|subject|mean|average"
     r"|avg|median|mode|sd|total|sum|summary|consensus|majority|gold|truth)(?![a-z])(?!.*\d$)"
+    r"|^(grade|score|label|rating)$"
 )
 _DESCRIPTIVE = names.BOOKKEEPING + names.SITTING
 _ABOUT_ITEMS = (*names.SPEAKER, "sentence")
@@ -268,6 +269,8 @@ def _label_columns(table: Table, options: LabelOptions, candidates: list[str]) -
         raise InputError(
             f"{table}: any of {listing(usual)} could hold the labels. Choose with --label_column."
         )
+    if usual and options.layout == "auto" and not _rater_column(table, options):
+        wide.refuse_raters_beside(table, usual[0], candidates, options)
     candidates = names.among(usual, names.LABEL) or candidates
     return {ONLY_TRAIT: candidates[0]} if len(candidates) == 1 else {}
 
@@ -371,7 +374,7 @@ def _count_columns(table: Table, options: LabelOptions, candidates: list[str]) -
     doubtful = {*names.among(numeric, _NUMBERINGS), *filter(_NOT_A_RATER.search, numeric)}
     doubtful -= {*totals, *names.among(numeric, names.REMARKS)}
     doubtful |= totals.symmetric_difference(counts.summary_columns(means=False))
-    if doubtful := doubtful or set(counts.beside_even_votes()) - totals:
+    if doubtful := doubtful or set(counts.stray_counts()) - totals:
         likely = set(numeric).difference(doubtful, totals)
         raise InputError(
             f"{table}: it is unclear whether these are classes: {listing(sorted(doubtful))}. Pass "

@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from torchcrowd.data import names, paths
 from torchcrowd.data.cells import Table
-from torchcrowd.data.ids import match_ids
+from torchcrowd.data.ids import match_ids, refuse_two_spellings
 from torchcrowd.data.options import OTHER_ANSWERS, LabelOptions, Scale, as_texts
 from torchcrowd.data.sheets import answers, spellings
 from torchcrowd.data.sheets.layouts import (
@@ -301,6 +301,7 @@ def _number_items(
     numbered = {}
     for table in tables:
         codes, ids = table.ids.replace("", None).factorize()
+        refuse_two_spellings(ids, table)
         positions = match_ids(ids, items, options, table)
         new = positions < 0
         positions[new] = len(items) + np.arange(new.sum())

@@ -69,12 +69,19 @@ class ColumnSample:
         counts = np.nan_to_num(self.values)
         return counts.sum(0).var() < counts.var(1).sum() * (0.5 if numbered else 1)
 
-    def beside_even_votes(self) -> list[str]:
-        """Those without which the other columns give every item one number of votes."""
+    def stray_counts(self) -> list[str]:
+        """Where items differ in their numbers of votes, the columns that may be no classes.
+
+        Without such a one the numbers are equal; or else it is never 0, as some classes are.
+        """
         counts = np.nan_to_num(self.values)
-        rest = counts.sum(0) - counts
-        can_tell = len(counts) > 2 and counts.shape[1] >= MIN_VALUES
-        return list(compress(self.columns, can_tell & (rest.std(1) == 0) & counts.any(1)))
+        totals = counts.sum(0)
+        if len(counts) < 3 or len(totals) < MIN_VALUES or totals.std() == 0:
+            return []
+        is_stray = (totals - counts).std(1) == 0
+        if not (is_stray.any() or counts.all()):
+            is_stray = counts.all(1)
+        return list(compress(self.columns, is_stray))
 
     def odd_columns(self) -> list[str]:
         """Those that mostly hold words of their own, or numbers far from the other columns'."""
@@ -129,6 +136,20 @@ def refuse_crossed_headings(table: Table, columns: list[str], what: str, otherwi
         raise InputError(
             f"{table}: the headings {listing(columns, 4)} seem to cross {what} with traits. "
             f"Name the traits, perhaps --traits {as_list(traits)}, or {otherwise}."
+        )
+
+
+def refuse_raters_beside(
+    table: Table, label: str, columns: list[str], options: LabelOptions
+) -> None:
+    """A column such as `grade` may only sum up raters' `columns`, which then hold its values."""
+    cells = table.frame(names.among(table.distinct_columns, columns)).replace("", None)
+    shared = cells.isin(table.text(label).unique()).sum() / cells.count()
+    if len(alike := shared.index[shared > 0.5]) > 2:
+        raise InputError(
+            f"{table}: the columns {listing(alike)} hold similar answers. Pass --label_column "
+            f'"{label}" if it has the labels, or {options.also_ignoring([label])} if the others '
+            "are raters."
         )
 
 
@@ -228,10 +249,7 @@ def _split_headings(table: Table, columns: list[str], options: LabelOptions) -> 
         # With one question for each recording, its wording or number names no trait.
         has_traits = len(set(map(_recording_in, columns))) < len(columns)
         return {
-            column: (
-                _recording_in(column),
-                _RECORDING.sub("", column).strip(" _-:()[]") if has_traits else "",
-            )
+            column: (_recording_in(column), _question_in(column) if has_traits else "")
             for column in columns
         }
     if options.items is None:
@@ -243,6 +261,11 @@ def _split_headings(table: Table, columns: list[str], options: LabelOptions) -> 
 def _recording_in(heading: str) -> str:
     match = _RECORDING.search(heading)
     return match[0] if match else heading
+
+
+def _question_in(heading: str) -> str:
+    """Without the recording, and without the marks and spaces that it leaves behind."""
+    return " ".join(_RECORDING.sub("", heading).split()).strip(' _-:()[]"?')
 
 
 def _refuse_other_questions(table: Table, columns: list[str], options: LabelOptions) -> None:
