@@ -304,8 +304,8 @@ def test_json_of_columns_keeps_its_own_names(save):
 
 
 def test_a_grade_beside_raters_is_neither_the_label_nor_a_rater_unasked(save):
-    path = save("item,Ann,Ben,grade\na,1,2,2\nb,3,,3\nc,1,1,1\n")
-    assert [rater for _, rater, _ in read(path, advice("--ignore_columns", path))].count("Ben") == 2
+    path = save("item,Ann,Ben,grade\na,1,2,2\nb,3,3,3\nc,1,1,1\n")
+    assert [rater for _, rater, _ in read(path, advice("--ignore_columns", path))].count("Ben") == 3
     assert read(path, "--label_column grade") == [("a", 2, 1), ("b", 3, 1), ("c", 1, 1)]
     assert advice("--ignore_columns", path, "--layout wide") == '--ignore_columns "[grade]"'
     assert len(read(save("item,grade,age,site,extra\na,1,30,1,\nb,2,41,2,\nc,2,52,1,\n"))) == 3

@@ -268,7 +268,7 @@ def _read_trait(
 
 def _read_design(labels: Labels, by: str, config: AggregateConfig) -> Design:
     ignored = config.ignore_columns or []
-    source = Source(tables_of(labels.columns), labels.items, ignored, labels.columns)
+    source = Source([*tables_of(labels.columns)], labels.items, ignored, labels.columns)
     systems = find_systems(by, source)
     groups = find_pairing(config.group, systems, source)
     return systems, "none" if groups is None else groups

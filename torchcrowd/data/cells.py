@@ -255,14 +255,12 @@ class Table:
 
         text = self.stacked(columns)
         parsed = parse_numbers(text, self.options.decimal, self)
-        typos = text[np.isnan(parsed) & ~text.isin(blanks.tolist())]
-        if len(typos):
-            cell, typo = next(typos.items())
-            column, position = divmod(cell, len(self))
+        if len(typos := text[np.isnan(parsed) & ~text.isin(blanks.tolist())]):
+            column, position = divmod(typos.index[0], len(self))
             raise InputError(
-                f"{self.place(position, columns[column])}: '{typo}' is not a finite number. "
-                "Correct it, leave the cell blank, or remove the column (in training, with "
-                "--ignore_columns)."
+                f"{self.place(position, columns[column])}: '{typos.iloc[0]}' is not a finite "
+                "number. Correct it, leave the cell blank, or remove the column (in training, "
+                "with --ignore_columns)."
             )
         return parsed.reshape(values.shape).T
 

@@ -191,7 +191,7 @@ def load_dataset(
     if labels is not None:
         joined = {trait: ratings.reindex(items) for trait, ratings in labels.traits.items()}
         ids = items if units is None else pd.Index(of_items)
-        of_ratings = Source(tables_of(rated), ids, taken, rated)
+        of_ratings = Source([*tables_of(rated)], ids, taken, rated)
         sources.append(of_ratings)
     if sheet is not None and features is not None:
         sources.append(Source([sheet], features.index[rows.features], [*taken, *features], rated))

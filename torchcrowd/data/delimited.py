@@ -4,7 +4,7 @@ import csv
 import io
 import re
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import islice, zip_longest
 from pathlib import Path
@@ -94,7 +94,7 @@ def find_header(rows: list[Row], options: TableOptions, given: Row | None) -> tu
     return rows[top], top + 1
 
 
-def usual_headings(row: Row, options: TableOptions) -> Row:
+def usual_headings(row: Iterable[str], options: TableOptions) -> Row:
     return names.among(row, [*names.HEADINGS, *options.item_columns])
 
 
@@ -132,7 +132,7 @@ def build_table(
     return table
 
 
-def as_columns(rows: Sequence[Row]) -> list[Column]:
+def as_columns(rows: Iterable[Row]) -> list[Column]:
     return [pa.chunked_array([cells], "string") for cells in zip_longest(*rows, fillvalue="")]
 
 

@@ -144,7 +144,7 @@ def read_annotators(
     sources = paths.as_paths(source)
     authors = {}
     for path in sources:
-        files, folder = reading.list_files(path)
+        files, folder = paths.list_files(path)
         for file in paths.with_suffixes(files, TABLE_SUFFIXES + reading.TIERED_SUFFIXES):
             authors[file] = path.stem if sources[1:] else paths.item_of(file, folder).split("/")[0]
     is_lone = named and list(authors) == sources[:1]
@@ -229,7 +229,7 @@ def read_listing(path: Path, options: AudioOptions) -> Manifest:
     """As `read_manifest`, but a recording that was found empty has a clip too."""
     if path in LISTED:
         return Manifest(LISTED[path])
-    files, folder = reading.list_files(path)
+    files, folder = paths.list_files(path)
     if path.is_dir():
         return _from_files(_recordings_among(files, folder), folder)
     first = next((file for file in files if not reading.is_blank(file)), None)

@@ -99,15 +99,19 @@ def visible_files(folder: Path) -> list[Path]:
     return sorted(files)
 
 
-def expand_wildcard(pattern: Path) -> tuple[list[Path], Path]:
-    """The files that match, and the folder where the wildcard begins."""
-    folder = next(parent for parent in pattern.parents if not re.search(r"[*?]", str(parent)))
-    wildcard = str(pattern.relative_to(folder))
+def list_files(source: Path) -> tuple[list[Path], Path]:
+    """The files of a folder, a file or a wildcard, and the folder below which they are named."""
+    if source.is_dir():
+        return visible_files(source), source
+    if source.exists():
+        return [source], source.parent
+    folder = next(parent for parent in source.parents if not re.search(r"[*?]", str(parent)))
+    wildcard = str(source.relative_to(folder))
     matches = glob.glob(wildcard, root_dir=folder, recursive=True)  # noqa: PTH207
     files = [folder / match for match in matches if _is_visible(match)]
     files = sorted(filter(Path.is_file, files))
     if not files:
-        raise InputError(f"{pattern}: no such file or folder. Check the path.")
+        raise InputError(f"{source}: no such file or folder. Check the path.")
     return files, folder
 
 

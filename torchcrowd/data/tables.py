@@ -17,7 +17,7 @@ from pyarrow.csv import WriteOptions, write_csv
 
 from torchcrowd.data import names, paths
 from torchcrowd.data.annotations import label_studio
-from torchcrowd.data.cells import Column, Table, clean, escape
+from torchcrowd.data.cells import Table, clean, escape
 from torchcrowd.data.delimited import (
     Row,
     as_columns,
@@ -59,7 +59,13 @@ def write_table(frame: pd.DataFrame, path: Path) -> None:
     """
     if set(frame.index.names) != {None}:
         frame = frame.reset_index()
-    columns = [_writable(cells) for _, cells in frame.items()]
+    is_numeric = pd.api.types.is_any_real_numeric_dtype
+    columns = [
+        pa.array(cells)
+        if is_numeric(cells)
+        else escape(pa.array(cells.astype("str"), "large_string"))
+        for _, cells in frame.items()
+    ]
     texts = [cells for cells in columns if cells.type == "large_string"]
     # Arrow quotes either all text or none.
     quoted = any(pc.any(pc.match_substring_regex(cells, '[,"\r\n]')).as_py() for cells in texts)
@@ -129,12 +135,6 @@ def sheets_with_items(tables: list[Table]) -> list[Table]:
         for table in tables
         if table in with_items or table.text(table.columns[0]).isin(with_items[0].ids).mean() > 0.5
     ]
-
-
-def _writable(cells: pd.Series) -> Column:
-    if pd.api.types.is_any_real_numeric_dtype(cells):
-        return pa.array(cells)
-    return escape(pa.array(cells.astype("str"), "large_string"))
 
 
 def _without_question_rows(table: Table) -> Table:
@@ -226,21 +226,18 @@ def _spell(value: object, options: TableOptions) -> str:
         return value.value
     if not isinstance(value, float):
         return str(value)
-    if value.is_integer():
-        return str(int(value))
-    return str(value).replace(".", ",") if options.decimal == "comma" else str(value)
+    text = str(int(value) if value.is_integer() else value)
+    return text.replace(".", ",") if options.decimal == "comma" else text
 
 
 def _read_json(path: Path, options: TableOptions, ask_layout: bool) -> Table:
     """A row per record. Nested keys are joined by dots, and a list of values by semicolons."""
     try:
         records = _records(_parse_json(path, options), path, options, ask_layout)
-        if label_studio.are_tasks(records):
+        if all(map(label_studio.is_task, records)):
             records = label_studio.annotation_records(records)
-        elif ratings := _beaqle_ratings(records):
-            records = ratings
-        elif records and not label_studio.is_export(list(records[0])):
-            records = _with_inner_records(records)
+        elif not label_studio.is_export(records[0]):
+            records = _beaqle_ratings(records) or _with_inner_records(records)
         frame = pd.DataFrame(map(_flattened, records), dtype=object)
         columns = pa.table(frame).columns
     except (RecursionError, UnicodeEncodeError) as error:
@@ -282,9 +279,9 @@ def _records(document: Any, path: Path, options: TableOptions, ask_layout: bool)
             f'{path}: the JSON is not a table. Give records, as in [{{"item": "a", "label": "x"}}].'
         )
     values = list(document.values())
-    has_headings = usual_headings(list(document), options)
+    has_headings = usual_headings(document, options)
     nested = list(filter(_are_records, values))
-    if label_studio.are_tasks([document]) or (nested and has_headings):
+    if label_studio.is_task(document) or (nested and has_headings):
         return [document]
     if len(nested) == 1:
         return nested[0]

@@ -5,7 +5,7 @@ form.
 """
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import replace
 from operator import itemgetter
 from pathlib import PurePosixPath
@@ -21,23 +21,22 @@ from torchcrowd.data.paths import RECORDING_SUFFIXES, is_local
 from torchcrowd.data.spans import numbered_ids
 from torchcrowd.options import values_of
 
+Record = dict[str, Any]  # a JSON object
+
 _ANSWER_KEYS = ("labels", "choices", "rating", "number", "taxonomy", "text")
 _SPAN_KEYS = ["start", "end", "channel"]
 _SpanAnswers = dict[tuple, dict[str, str]]  # by (row, start, end, channel), then by question
 
 
-def are_tasks(records: list[dict[str, Any]]) -> bool:
-    return bool(records) and all(
-        isinstance(task.get("data"), dict) and isinstance(task.get("annotations"), list)
-        for task in records
-    )
+def is_task(record: Record) -> bool:
+    return isinstance(record.get("data"), dict) and isinstance(record.get("annotations"), list)
 
 
-def is_export(headings: Sequence[str]) -> bool:
+def is_export(headings: Iterable[str]) -> bool:
     return {"id", "annotator"} <= set(map(names.name_key, headings))
 
 
-def annotation_records(tasks: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def annotation_records(tasks: list[Record]) -> list[Record]:
     """A record per annotation that was submitted.
 
     A model's predictions and drafts are nobody's ratings.
@@ -97,7 +96,7 @@ def unpacked(table: Table) -> Table:
     return replace(table, cells=cells, rows=table.rows[frame.index])
 
 
-def _objects(value: Any) -> list[dict[str, Any]]:
+def _objects(value: Any) -> list[Record]:
     return [entry for entry in values_of(value) if isinstance(entry, dict)]
 
 
@@ -109,25 +108,18 @@ def _unpack(cell: str, row: int, column: str, spans: _SpanAnswers) -> str:
         return cell
     answers = []
     for value in values:
-        key = next((key for ending in _ANSWER_KEYS for key in value if key.endswith(ending)), None)
-        answer = "" if key is None else _spell(value[key])
+        key = next((key for ending in _ANSWER_KEYS for key in value if key.endswith(ending)), "")
+        # A taxonomy's answer is a list of paths through it.
+        paths = map(values_of, values_of(value.get(key)))
+        answer = ";".join("/".join(map(str, path)) for path in paths)
         if "start" in value and "end" in value:
             span = spans.setdefault((row, *(str(value.get(name) or 0) for name in _SPAN_KEYS)), {})
             span[column] = ";".join(filter(None, [span.get(column), answer]))
-        elif key is None:
+        elif not key:
             return cell
         else:
             answers.append(answer)
     return ";".join(answers) if values else cell
-
-
-def _spell(answer: Any) -> str:
-    """A taxonomy's answer is a list of paths through it."""
-    if not isinstance(answer, list):
-        return "" if answer is None else str(answer)
-    return ";".join(
-        "/".join(map(str, entry)) if isinstance(entry, list) else str(entry) for entry in answer
-    )
 
 
 def _span_rows(frame: pd.DataFrame, spans: _SpanAnswers, chosen: str | None) -> pd.DataFrame:
@@ -181,4 +173,4 @@ def _with_recordings(
         item = numbered_ids(item, spans.groupby(list(spans), sort=False).ngroup())
     elif column := table.find(["item"]):
         item = frame[column]
-    return frame.assign(item=item, path=frame[media]).drop(columns=list({media} - {"item", "path"}))
+    return frame.drop(columns=media).assign(item=item, path=frame[media])

@@ -6,7 +6,7 @@ from pathlib import Path
 from torchcrowd.data import paths
 from torchcrowd.data.annotations import elan, praat
 from torchcrowd.data.annotations.marks import OwnFile
-from torchcrowd.data.annotations.reading import TIERED_SUFFIXES, grid_origin, list_files
+from torchcrowd.data.annotations.reading import TIERED_SUFFIXES, grid_origin
 from torchcrowd.data.audio import probe
 from torchcrowd.data.frames import is_frame_file
 from torchcrowd.data.locating import Recordings, find_recording
@@ -21,7 +21,7 @@ def find_own_files(
 
     `source` is a file, a folder or a wildcard.
     """
-    files = paths.with_suffixes(list_files(source)[0], TIERED_SUFFIXES)
+    files = paths.with_suffixes(paths.list_files(source)[0], TIERED_SUFFIXES)
     if not files:
         raise InputError(
             f"--add_to {source}: there is no TextGrid or ELAN file. For other formats, use "

@@ -39,13 +39,6 @@ _TEXT_SUFFIXES = (".txt", ".tsv", ".csv")
 _TIMIT_SUFFIXES = {"word": ".wrd", "phone": ".phn"}
 
 
-def list_files(source: Path) -> tuple[list[Path], Path]:
-    """The files of a folder, a file or a wildcard, and the folder below which they are named."""
-    if source.is_dir():
-        return paths.visible_files(source), source
-    return ([source], source.parent) if source.exists() else paths.expand_wildcard(source)
-
-
 def find_reader(path: Path, options: AudioOptions) -> Callable[..., Annotation] | None:
     """What reads the file, given these same arguments, if it is an annotation file.
 
@@ -155,7 +148,7 @@ def read_alignments(path: Path, unit: str, items: pd.Index, options: AudioOption
     `unit` is "word" or "phone": the column of a table, or the tier (also in the plural) of TextGrid
     or ELAN files.
     """
-    files, folder = list_files(path)
+    files, folder = paths.list_files(path)
     if path.is_dir():
         tiered = paths.with_suffixes(files, TIERED_SUFFIXES)
         files = tiered or paths.with_suffixes(files, (_TIMIT_SUFFIXES[unit],))
@@ -247,11 +240,10 @@ def grid_origin(path: Path, domain: tuple[float, float], seconds: float, notes: 
 
 def _refuse_mixed_guesses(annotations: dict[Path, Annotation]) -> None:
     """Where the calls are left blank, the only filled tier or column is something else."""
-    guessed = {path: file for path, file in annotations.items() if file.guess}
-    guesses = {file.guess: path for path, file in guessed.items() if file.spans}
-    for path, file in guessed.items():
+    guesses = {file.guess: path for path, file in annotations.items() if file.spans}
+    for path, file in annotations.items():
         for rival in file.offered:
-            if rival in guesses and rival != file.guess:
+            if rival in guesses and file.guess not in (None, rival):
                 raise InputError(
                     f"{path} has its labels in {file.guess}, but {guesses[rival]} in {rival}. "
                     f"Choose one with {file.flag}."

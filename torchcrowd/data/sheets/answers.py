@@ -34,9 +34,11 @@ COLUMNS = ("item", "annotator", "trait", "label", PAGE_COLUMN, "timestamp")
 LATER_COLUMNS = ("seconds_heard", "undone", "scale", "instructions", "digest")  # than 0.2.0
 
 
-def answer_files(path: Path) -> list[Path]:
-    """The saved pages at a path, which may be a folder."""
-    files = with_suffixes(visible_files(path) if path.is_dir() else [path], (".csv",))
+def answer_files(labels: object) -> list[Path]:
+    """The saved pages among the files and folders of --labels."""
+    files = []
+    for path in as_paths(labels):
+        files += with_suffixes(visible_files(path) if path.is_dir() else [path], (".csv",))
     return [file for file in files if file.is_file() and _is_saved_page(file)]
 
 
@@ -108,7 +110,7 @@ def stated_scale(columns: Sequence[RatingColumn], options: LabelOptions) -> Scal
 
 def what_pages_say(options: LabelOptions) -> tuple[list, dict[str, dict], str]:
     """Each item and rater with only "cannot tell"; each trait's last scale; the instructions."""
-    files = [file for path in as_paths(options.labels) for file in answer_files(path)]
+    files = answer_files(options.labels)
     if not files:
         return [], {}, ""
     _, answers = _open_pages(files, options)

@@ -68,7 +68,7 @@ def find_rating_columns(
     rater_of = {
         table: compose(table.sheet or source.stem)
         if table.path == source
-        else rater_of_file(table.path, source)
+        else item_of(unpacked_name(table.path), source)
         for table in tables
     }
     offered = sorted(set(rater_of.values()))
@@ -111,10 +111,6 @@ def choose_raters(source: object, raters: Collection[str], options: LabelOptions
             f"{listing(dict.fromkeys(raters))}."
         )
     return chosen
-
-
-def rater_of_file(path: Path, folder: Path) -> str:
-    return item_of(unpacked_name(path), folder)
 
 
 def _columns_of_table(
@@ -393,8 +389,7 @@ def _check_rows(
     table = first.table
     labels = dict.fromkeys(rated.column for rated in columns)
     ids = [table.item_column(), *filter(None, [first.rater_column, first.trait_column])]
-    spare = names.without(spare, [*ids, *labels])
-    spare = [name for name in table.distinct_columns if name in spare]
+    spare = names.without(names.among(table.distinct_columns, spare), [*ids, *labels])
     if not spare and (first.layout == "long" or table.ids.is_unique):
         return
     answered = np.zeros(len(table), bool)

@@ -4,7 +4,7 @@ The files are opened, `layouts` finds their columns of ratings, those are stacke
 reads their cells as labels.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
@@ -24,7 +24,6 @@ from torchcrowd.data.sheets.layouts import (
     Reserved,
     choose_raters,
     find_rating_columns,
-    rater_of_file,
 )
 from torchcrowd.data.sheets.spellings import TAG_CLASSES
 from torchcrowd.data.tables import TABLE_SUFFIXES, read_sheets, sheets_with_items
@@ -83,7 +82,7 @@ def read_long_table(
     sources = paths.as_paths(labels)
     if not sources or len(set(map(Path.resolve, sources))) < len(sources):
         raise InputError("--labels names no file, or one file twice. Name each once.")
-    saved = [file for path in sources for file in answers.answer_files(path)]
+    saved = answers.answer_files(sources)
     merging = len(sources) > 1 or saved
     stems = [path.stem for path in sources]
     columns = []
@@ -106,7 +105,7 @@ def read_long_table(
 
 def to_long_table(columns: list[RatingColumn], source: object, options: LabelOptions) -> LongTable:
     """Items keep the order in which the tables first list them. Unrated ones are left out."""
-    notes = _describe_tables(columns)
+    notes = list(_describe_tables(columns))
     columns = [answers.without_rejected(rated, options) for rated in columns]
     options = replace(options, scale=options.scale or answers.stated_scale(columns, options))
     named = [rated for rated in columns if rated.names_raters]
@@ -155,11 +154,12 @@ def to_long_table(columns: list[RatingColumn], source: object, options: LabelOpt
     return LongTable(source, columns, traits, items, annotators, options.scale, notes)
 
 
-def tables_of(columns: list[RatingColumn]) -> list[Table]:
-    return list(_by_table(columns))
+def tables_of(columns: list[RatingColumn]) -> dict[Table, list[RatingColumn]]:
+    """Each table, with its columns. Those always come together."""
+    return {table: list(own) for table, own in groupby(columns, lambda rated: rated.table)}
 
 
-def refuse_unknown_columns(tables: list[Table], options: LabelOptions) -> None:
+def refuse_unknown_columns(tables: Iterable[Table], options: LabelOptions) -> None:
     known = [column for table in tables for column in (*table.columns, *table.headings)]
     for flag in "ignore_columns", "label_column", "annotator_column", "trait_column":
         if unknown := names.without(as_texts(getattr(options, flag)), known):
@@ -177,7 +177,9 @@ def _rating_tables(path: Path, options: LabelOptions) -> list[Table]:
         raise InputError(
             f"{path}: the folder holds no table. Name a file, or a folder with one table per rater."
         )
-    raters = {file: rater_of_file(file, path) for file in files if file not in saved}
+    raters = {
+        file: paths.item_of(paths.unpacked_name(file), path) for file in files if file not in saved
+    }
     if options.raters and set(options.raters).issubset(raters.values()):
         raters = {file: rater for file, rater in raters.items() if rater in options.raters}
     try:
@@ -248,16 +250,11 @@ def _options_among_others(table: Table, options: LabelOptions) -> LabelOptions:
     return options
 
 
-def _by_table(columns: list[RatingColumn]) -> dict[Table, list[RatingColumn]]:
-    """A table's columns always come together."""
-    return {table: list(own) for table, own in groupby(columns, lambda rated: rated.table)}
-
-
 def _refuse_unrelated_counts(columns: list[RatingColumn]) -> None:
     """--layout counts would take the raters of a wide table for classes."""
     counts = [rated for rated in columns if rated.counts]
     classes = {rated.column for rated in counts if rated.table is counts[0].table}
-    for table, its_columns in _by_table(counts).items():
+    for table, its_columns in tables_of(counts).items():
         if classes.isdisjoint(rated.column for rated in its_columns):
             raise InputError(
                 f"{table}: as vote counts, it shares no class with {counts[0].table}. Give the "
@@ -266,15 +263,14 @@ def _refuse_unrelated_counts(columns: list[RatingColumn]) -> None:
             )
 
 
-def _describe_tables(columns: list[RatingColumn]) -> list[str]:
+def _describe_tables(columns: list[RatingColumn]) -> Iterator[str]:
     """The role of each column. Tables that are read alike, as in a folder, are described once."""
-    by_table = _by_table(columns)
+    by_table = tables_of(columns)
     alike: dict[tuple, list[Table]] = {}
     for table, (first, *_) in by_table.items():
         alike.setdefault((first.layout, *table.columns, *table.headings), []).append(table)
-    notes: list[str] = []
     for table, *others in alike.values():
-        notes += table.notes
+        yield from table.notes
         if not table.headings:  # a survey has noted its roles already
             first = by_table[table][0]
             role = {"wide": "raters", "counts": "classes"}.get(first.layout, "label")
@@ -284,14 +280,13 @@ def _describe_tables(columns: list[RatingColumn]) -> list[str]:
                 "trait": first.trait_column,
                 role: dict.fromkeys(rated.column for rated in by_table[table]),
             }
-            notes.append(table.describe_roles(f"ratings in the {first.layout} layout", roles))
+            yield table.describe_roles(f"ratings in the {first.layout} layout", roles)
         if others:
-            notes.append(f"Read in the same way: {listing(others)}.")
-    return notes
+            yield f"Read in the same way: {listing(others)}."
 
 
 def _number_items(
-    tables: list[Table], options: LabelOptions
+    tables: Iterable[Table], options: LabelOptions
 ) -> tuple[pd.Index, dict[Table, np.ndarray]]:
     """The items, and each table's rows as positions in them, or -1 for a blank id.
 
@@ -375,12 +370,12 @@ def _vote_counts(table: Table, column: str) -> np.ndarray:
     except InputError as error:
         raise InputError(f"{error} {choice}") from error
     is_wrong = (count < 0) | (count % 1 != 0) | (count > MAX_VOTES)
-    if is_wrong.any():
-        row = int(is_wrong.argmax())
-        raise InputError(
-            f"{table.place(row, column)}: {count[row]:g} is not a number of votes. "
-            f"Counts are whole numbers from 0 to {MAX_VOTES:,}. {choice}"
-        )
+    table.refuse(
+        is_wrong,
+        f"{count[is_wrong.argmax()]:g} is not a number of votes. Counts are whole numbers from 0 "
+        f"to {MAX_VOTES:,}. {choice}",
+        column,
+    )
     return count
 
 

@@ -181,7 +181,13 @@ def melt_survey(table: Table, options: LabelOptions, reserved: names.Names) -> T
     items, traits = zip(*headings.values(), strict=True)
     for trait in dict.fromkeys(traits):
         questions = [column for column in headings if headings[column][1] == trait]
-        _refuse_other_questions(table, questions, options)
+        are_chosen = options.items is not None or any(map(_RECORDING.search, questions))
+        if not are_chosen and (odd := ColumnSample(table, questions, options).odd_columns()):
+            raise InputError(
+                f"{table}: going by their values, these are not rated like the other items: "
+                f"{listing(odd)}. Pass {options.also_ignoring(odd)} if they are no items, or "
+                'choose the columns with --items, as in --items "Q*".'
+            )
 
     table = _without_unopened_forms(table, headings)
     raters = np.array([f"{table.path.stem} row {row}" for row in table.rows], object)
@@ -266,17 +272,6 @@ def _recording_in(heading: str) -> str:
 def _question_in(heading: str) -> str:
     """Without the recording, and without the marks and spaces that it leaves behind."""
     return " ".join(_RECORDING.sub("", heading).split()).strip(' _-:()[]"?')
-
-
-def _refuse_other_questions(table: Table, columns: list[str], options: LabelOptions) -> None:
-    if options.items is not None or any(map(_RECORDING.search, columns)):
-        return
-    if odd := ColumnSample(table, columns, options).odd_columns():
-        raise InputError(
-            f"{table}: going by their values, these are not rated like the other items: "
-            f"{listing(odd)}. Pass {options.also_ignoring(odd)} if they are no items, or choose "
-            'the columns with --items, as in --items "Q*".'
-        )
 
 
 def _without_unopened_forms(table: Table, headings: Headings) -> Table:
