@@ -83,8 +83,8 @@ def test_near_matches_lead_to_a_pattern(save, record, tmp_path):
 
 def test_two_rated_ids_cannot_share_a_recording(save, record, tmp_path):
     record("clips/a.wav")
-    with pytest.raises(InputError, match=r"a, a\.wav all match a"):
-        load(labels=save("item,label\na,1\na.wav,2\n"), audio=tmp_path / "clips")
+    with pytest.raises(InputError, match=r"a\.flac, a\.wav all match a"):
+        load(labels=save("item,label\na.flac,1\na.wav,2\n"), audio=tmp_path / "clips")
 
 
 def test_a_manifest_gives_spans_labels_and_groups(save, record):
