@@ -1,5 +1,7 @@
 """How closely `voice` follows Praat, and `emobase` openSMILE, on PVQD and on samples of RAVDESS.
 
+The peers measure whole clips, so pauses are kept here too.
+
 Usage: scripts/study feature_agreement
 """
 
@@ -25,7 +27,7 @@ def read_folder(folder, every=1):
 
 
 def voice_agreement(waves):
-    voice = Voice(FeatureOptions(rate=RATE))
+    voice = Voice(FeatureOptions(rate=RATE, keep_pauses=True))
     ours = pd.DataFrame(voice(waves).numpy(), columns=voice.names)[PRAAT_MEASURES]
     theirs = pd.DataFrame([praat_voice(wave.numpy()) for wave in waves], columns=PRAAT_MEASURES)
     return pd.DataFrame(
@@ -43,7 +45,7 @@ def emobase_agreement(waves):
     """By contour: the correlation over all frames, and the median over its 38 functionals of that
     over clips.
     """
-    emobase = Emobase(FeatureOptions(rate=RATE))
+    emobase = Emobase(FeatureOptions(rate=RATE, keep_pauses=True))
     by_frame, by_clip = (
         opensmile.Smile(opensmile.FeatureSet.emobase, level)
         for level in (
