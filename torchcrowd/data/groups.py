@@ -70,7 +70,8 @@ class Source:
             pd.DataFrame({"item": table.ids, "value": table.text(table.require(column, "--group"))})
             for table in self.holders(column)
         )
-        return pairs[(pairs.value != "") & pairs["item"].isin(self.ids)].drop_duplicates()
+        is_known = self.ids.unique().get_indexer(pairs["item"]) >= 0  # `isin` is slow for text
+        return pairs[(pairs.value != "") & is_known].drop_duplicates()
 
     def describes_items(self, column: str) -> bool:
         """Whether each item has one value."""

@@ -276,18 +276,16 @@ def maximise(
 def _one_blas_thread() -> Iterator[None]:
     """Keep SciPy's idle threads from spinning on torch's cores, which slows a fit fourfold.
 
-    The limit holds for the whole process, so of fits that run side by side the first sets it and
-    the last lifts it.
+    The limit holds for the whole process. Fits that run side by side stack their limits, so the
+    last to end restores what the first found.
     """
     with _LIMITS_LOCK:
-        _limits.append(_limits[0] if _limits else _scipy_blas().limit(limits=1))
+        _limits.append(_scipy_blas().limit(limits=1))
     try:
         yield
     finally:
         with _LIMITS_LOCK:
-            limit = _limits.pop()
-            if not _limits:
-                limit.restore_original_limits()
+            _limits.pop().restore_original_limits()
 
 
 @cache

@@ -232,7 +232,9 @@ def cross_validate(
     The score is the held-out log probability per rating. A range of `penalties` is the grid steps
     from which `climb_penalties` starts.
     """
-    problem = replace(problem, tol=max(problem.tol, SEARCH_TOLERANCE))
+    has_em = not RATER_MODELS[problem.raters].fixed
+    tolerance = SEARCH_TOLERANCE if has_em else SEARCH_TOLERANCE / NEWTON_TOLERANCE
+    problem = replace(problem, tol=max(problem.tol, tolerance))
     tried = []  # the penalties of each width
     scores: list[Tensor] = []
     for widths in batch_slices(len(bases), 8 * len(x) * bases.axes.shape[2], x.device):

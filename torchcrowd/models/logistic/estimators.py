@@ -42,7 +42,7 @@ from torchcrowd.raters.categorical import RATER_MODELS, ExactLabels, default_nam
 
 Grid = float | Sequence[float] | None
 
-SEARCH_ITEMS, SEARCH_CENTRES = 5000, 500
+SEARCH_ITEMS, SEARCH_CENTRES = 5000, 300
 KERNELS = ("linear", "polynomial", "rbf")
 MULTICLASS = ("multinomial", "pairwise")
 MAX_PAIRWISE_CLASSES = 100
@@ -250,7 +250,7 @@ class KernelLogistic(LogisticEstimator):
     Like `penalty`, `gamma` is a number, a list to choose from, or None for values that suit the
     data. `multiclass` is `multinomial`, or `pairwise` for a binary model per pair of classes,
     coupled. Above `max_centres` items, that many random ones serve as Nyström centres; the search
-    uses at most 500. The other parameters and the fitted attributes are `CrowdSoftmax`'s, with
+    uses at most 300. The other parameters and the fitted attributes are `CrowdSoftmax`'s, with
     `gamma_` for `coef_`.
     """
 
