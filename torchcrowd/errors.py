@@ -39,3 +39,8 @@ def listing(names: Iterable[object], most: int = 10) -> str:
     names = list(names)
     shown = ", ".join(map(str, names[:most]))
     return shown if len(names) <= most else f"{shown} and {len(names) - most} more"
+
+
+def number_of(count: float, many: str, one: str = "") -> str:
+    """`3 items` or `1 item`. Give the words for `one` unless they only lack the last letter."""
+    return f"1 {one or many[:-1]}" if count == 1 else f"{count:,} {many}"

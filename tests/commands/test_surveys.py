@@ -123,7 +123,7 @@ def test_a_column_names_the_sites_of_recordings_without_stamps(command, grader, 
     manifest.write_text("path\nx.wav\n20240501_053000.wav\n")
     run = command("predict", grader, **flags)
     assert pd.read_csv(run / "hourly.csv").sounds.tolist() == [1]
-    assert "1 recordings have no time stamp" in (run / "metrics.json").read_text()
+    assert "1 recording has no time stamp" in (run / "metrics.json").read_text()
 
 
 def test_a_threshold_rejects_a_graders_unsure_sounds(command, marks, survey, tmp_path):

@@ -489,4 +489,4 @@ def test_a_file_of_points_or_of_joined_tables_is_not_an_empty_recording(save, re
         ("c", True),
         ("d", False),
     ]
-    assert sum("1 points have no length" in note for note in notes) == 2
+    assert sum("1 point has no length" in note for note in notes) == 2

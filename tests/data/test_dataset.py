@@ -28,7 +28,7 @@ def test_inputs_are_joined_by_id_and_unrated_ones_are_counted(save, record, tmp_
     assert list(dataset.items) == [clip.path.stem for clip in dataset.clips] == ["NA", "007"]
     np.testing.assert_array_equal(dataset.features, [[-2, 3], [1.5, np.nan]])
     assert labels_of(dataset) == {"NA": "x", "007": "y"}
-    assert sum("1 items are not rated" in note for note in dataset.notes) == 2
+    assert sum("1 item is left out for lack of a rating" in note for note in dataset.notes) == 2
     assert "independent" in dataset.notes[-1]
 
 
@@ -37,7 +37,7 @@ def test_rated_items_without_audio_are_an_error_unless_skipped(save, record, tmp
     options = {"labels": save("item,label\na,1\nb,2\nc,1\n"), "audio": tmp_path / "clips"}
     with pytest.raises(
         InputError,
-        match=r"(?s)1 rated items have no recording.*\(c\).*--skip_missing true.*other 2",
+        match=r"(?s)1 rated item has no recording.*\(c\).*--skip_missing true.*other 2",
     ):
         load(**options)
     assert list(load(**options, skip_missing=True).items) == ["a", "b"]
@@ -275,7 +275,7 @@ def test_only_the_named_features_are_read_from_a_file_or_a_frame(save):
         features = load_dataset(source, labelled=False, frame=given, columns=["0", "g"]).features
         assert (list(features.index), list(features.columns)) == (["007", "b"], ["0", "g"])
         np.testing.assert_array_equal(features, [[3, 1], [4, np.nan]])
-        with pytest.raises(InputError, match=r"lacks 1 columns .*\(h\)"):
+        with pytest.raises(InputError, match=r"lacks 1 column .*\(h\)"):
             load_dataset(source, labelled=False, frame=given, columns=["0", "h"])
 
 

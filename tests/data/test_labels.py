@@ -60,7 +60,7 @@ def test_an_empty_rater_column_is_a_rater_and_an_unrated_item_is_counted(save):
     labels = read_labels(save("item,r1,r2,r3\na,x,x,\nb,,,\nc,y,y,\n"), LabelOptions())
     assert list(labels.traits["label"].annotators) == ["r1", "r2", "r3"]
     assert list(labels.items) == ["a", "c"]
-    assert any("1 items have no rating" in note for note in labels.notes)
+    assert any("1 item is left out for lack of a rating" in note for note in labels.notes)
 
 
 def test_vote_counts(save):

@@ -191,7 +191,7 @@ DAS = (
 def test_the_tables_of_das(read, name, options):
     manifest = read(f"{DAS}pulse,0.7,0.7,-1\n", name, **options)
     assert (spans(manifest), list(manifest.table.label)) == ([(0, 1), (1, 1.5)], ["sine", "sine"])
-    assert "1 points have no length" in " ".join(manifest.notes)
+    assert "1 point has no length" in " ".join(manifest.notes)
 
 
 def test_a_table_of_points_alone_is_not_an_empty_recording(read, tmp_path):

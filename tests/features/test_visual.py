@@ -200,7 +200,7 @@ def test_fusion_leaves_a_missing_face_or_soundtrack_blank_and_counts_it(tmp_path
     assert filled.filter(like="mfcc.").any(axis=1).tolist() == [True, True, False]
     assert filled.filter(like="lbp.").any(axis=1).tolist() == [True, False, True]
     report = (out / "report.html").read_text()
-    assert "1 videos have no soundtrack" in report
+    assert "1 video has no soundtrack" in report
     assert "no face" in report
 
 

@@ -146,7 +146,7 @@ def test_ids_that_do_not_match_are_refused():
         (lambda: CrowdSoftmax().fit(X.set_axis(np.arange(100, 140)), LONG), "X names none"),
         (lambda: CrowdSoftmax().fit(X, TRUTH.set_axis(IDS + 100)), "None of the ids"),
         (lambda: CrowdSoftmax().fit(X.reset_index(drop=True), LONG), "X names none"),
-        (lambda: CrowdSoftmax().fit(X[1:], AS_TEXT), "1 rated items have no row in X"),
+        (lambda: CrowdSoftmax().fit(X[1:], AS_TEXT), "1 rated item has no row in X"),
         (
             lambda: align_ratings([Path(f"take{item}.wav") for item in IDS], TRUTH, None),
             "None of the ids",

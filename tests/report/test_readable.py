@@ -252,7 +252,7 @@ def test_other_commands_open_with_a_finding_and_the_next_step(
     one = study / "audio/voice000.wav"
     compared = opens("aggregate", **listening_test, by="system")
     assert re.match(r"By system, the mean is highest for a .* lowest for b .* p_holm", compared)
-    assert re.match(r"1 items were .* predictions\.csv", opens("predict", run=trained, audio=one))
+    assert re.match(r"1 item was .* predictions\.csv", opens("predict", run=trained, audio=one))
     assert re.search(r"were measured .* features\.csv", opens("features", audio=one, sets=["mfcc"]))
     write_wav(tmp_path / "hiss.wav", np.random.default_rng(0).normal(0, 0.01, 16_000), 16_000)
     with pytest.warns(UserWarning, match="Nothing stands out"):

@@ -19,7 +19,7 @@ from torchcrowd.data.sheets.labels import Labels, labels_in, read_answers, read_
 from torchcrowd.data.sheets.long_table import LongTable, read_long_table, tables_of
 from torchcrowd.data.spans import as_manifest, span_clips
 from torchcrowd.data.storage import load_bundle, save_bundle
-from torchcrowd.errors import Finding, InputError, listing
+from torchcrowd.errors import Finding, InputError, listing, number_of
 from torchcrowd.evaluation.metrics import (
     Reference,
     calibration_scores,
@@ -281,11 +281,14 @@ def _of_ratings(
     ratings = trait.ratings.to(consensus_device(context.device, trait.ratings))
     anchors = anchor_tensor(trait.anchors, ratings)
     if anchors is not None:
-        context.say(f"{anchors.isfinite().sum():,} items are anchored.")
+        context.say(f"{number_of(int(anchors.isfinite().sum()), 'items are', 'item is')} anchored.")
     if model := trait.fitted:
         belief = model.predict(ratings, anchors)
         if len(new := ratings.annotators.difference(model.annotators, sort=False)):
-            context.say(f"{len(new):,} raters are new, and get the crowd's prior: {listing(new)}.")
+            context.say(
+                f"{number_of(len(new), 'new raters get', 'new rater gets')} the crowd's prior: "
+                f"{listing(new)}."
+            )
     else:
         flags = {flag: getattr(config, flag) for flag in FITTING_FLAGS}
         model, belief = fit_consensus(ratings, anchors=anchors, progress=context.progress, **flags)

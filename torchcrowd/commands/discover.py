@@ -2,7 +2,7 @@
 
 from torchcrowd.data.annotations.writing import Exporter, labelled_manifest
 from torchcrowd.dtw.options import DiscoveryOptions
-from torchcrowd.errors import InputError
+from torchcrowd.errors import InputError, number_of
 from torchcrowd.options import subset
 from torchcrowd.report.page import Outcome
 from torchcrowd.report.terms import term_sections
@@ -31,7 +31,7 @@ def run(config: DiscoverConfig, context: Context) -> Outcome:
 
     exporter.write(results.terms, context.folder, config.out)
     return Outcome(
-        f"{len(results.summary):,} terms from {len(results.pairs):,} pairs",
+        f"{number_of(len(results.summary), 'terms')} from {number_of(len(results.pairs), 'pairs')}",
         {"pairs.csv": results.pairs, "terms.csv": labelled_manifest(results.terms, ["cluster"])},
         metrics=results.figures | results.details,
         sections=term_sections(results),

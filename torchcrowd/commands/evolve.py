@@ -9,7 +9,7 @@ import pandas as pd
 from torchcrowd.data.copies import fingerprints, groups_with_copies, same_sounds
 from torchcrowd.data.dataset import Dataset, load_dataset
 from torchcrowd.data.options import DatasetOptions
-from torchcrowd.errors import Detail, InputError, listing
+from torchcrowd.errors import Detail, InputError, listing, number_of
 from torchcrowd.evolve.formulas.fitness import TEAM
 from torchcrowd.evolve.formulas.protocol import (
     CallSplit,
@@ -117,7 +117,10 @@ def _read_calls(config: EvolveConfig, context: Context) -> Dataset:
         )
     context.say_all(dataset.notes)
     if boxed := sum(clip.low is not None or clip.high is not None for clip in dataset.clips or []):
-        context.say(f"{boxed:,} calls are filtered to their selection's frequency box.")
+        context.say(
+            f"{number_of(boxed, 'calls are filtered to their', 'call is filtered to its')} "
+            "selection's frequency box."
+        )
     if dataset.groups is not None and len(set(dataset.groups)) == 1:
         context.warn(
             "All calls are in one group, so the scores do not show how the formulas do on another."

@@ -8,7 +8,7 @@ from torchcrowd.data.audio import Clip
 from torchcrowd.data.dataset import load_dataset
 from torchcrowd.data.options import DatasetOptions
 from torchcrowd.data.spans import BOX_COLUMNS, as_manifest, span_table
-from torchcrowd.errors import Finding, InputError, listing
+from torchcrowd.errors import Finding, InputError, listing, number_of
 from torchcrowd.features.extract import assemble_features
 from torchcrowd.features.formulas.formula_set import FormulaSet
 from torchcrowd.features.options import AUDIO_SETS, FeatureOptions
@@ -57,20 +57,21 @@ def run(config: FeaturesConfig, context: Context) -> Outcome:
     always_blank = table.columns[table.isna().all() & (len(table) > 1)]
     if len(always_blank):
         context.say(
-            f"{len(always_blank):,} features are blank for every clip ({listing(always_blank, 5)})."
+            f"{number_of(len(always_blank), 'features are', 'feature is')} blank for every clip "
+            f"({listing(always_blank, 5)})."
         )
     gaps = table.drop(columns=always_blank).isna()
     if len(incomplete := table.index[gaps.any(axis=1)]):
         context.say(
             Finding(
-                f"{len(incomplete):,} clips have undefined values, left blank "
-                f"({listing(incomplete, 5)})."
+                f"{number_of(len(incomplete), 'clips have', 'clip has')} undefined values, left "
+                f"blank ({listing(incomplete, 5)})."
             )
         )
 
     statistics = _statistics(table, sets)
     by_set = statistics.missing.groupby("set", sort=False).agg(features="size", missing="sum")
-    finding = f"{table.shape[1]:,} features were measured on each of {len(table):,} clips."
+    finding = f"{table.shape[1]:,} features were measured on {number_of(len(table), 'clips')}."
     advice = (
         "Analyse features.csv, or learn from it:\n"
         "  torchcrowd train --features $RUN/features.csv --labels LABELS.csv"
@@ -83,7 +84,7 @@ def run(config: FeaturesConfig, context: Context) -> Outcome:
     missing = by_set.missing.sum()
     counts = {"items": len(table), "features": table.shape[1], "missing_values": missing}
     return Outcome(
-        f"Features of {len(table):,} clips",
+        f"Features of {number_of(len(table), 'clips')}",
         tables,
         metrics=counts | recorded,
         sections=sections,

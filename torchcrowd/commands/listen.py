@@ -4,7 +4,7 @@ import shlex
 
 import pandas as pd
 
-from torchcrowd.errors import InputError, listing
+from torchcrowd.errors import InputError, listing, number_of
 from torchcrowd.report.listening import prepare_sounds, write_form
 from torchcrowd.report.page import Outcome, Section, Tabular
 from torchcrowd.review.forms import make_form
@@ -42,9 +42,9 @@ def run(config: ListenConfig, context: Context) -> Outcome:
         )
     command = shlex.join(["torchcrowd", *map(str, form.next_step)])
     finding = (
-        f"listen.html holds {len(queue):,} items, with {minutes:,.1f} minutes of sound "
-        f"({megabytes:,.1f} MB), and needs no other file. It holds the recordings themselves, so "
-        "send it only to those who may hear them."
+        f"listen.html holds {number_of(len(queue), 'items')}, with {minutes:,.1f} minutes of "
+        f"sound ({megabytes:,.1f} MB), and needs no other file. It holds the recordings "
+        "themselves, so send it only to those who may hear them."
     )
     advice = (
         "Open or send $RUN/listen.html. With the file that it saves as SAVED.csv, "

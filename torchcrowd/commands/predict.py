@@ -6,7 +6,7 @@ import pandas as pd
 from torchcrowd.commands.segment import run_detection
 from torchcrowd.data.options import DatasetOptions
 from torchcrowd.data.sheets.layouts import ONLY_TRAIT
-from torchcrowd.errors import InputError
+from torchcrowd.errors import InputError, number_of
 from torchcrowd.events.detector import load_detector
 from torchcrowd.options import subset
 from torchcrowd.report.page import Outcome, Section, Tabular
@@ -82,13 +82,13 @@ def run(config: PredictConfig, context: Context) -> Outcome:
     if dataset.clips is not None:
         to_check["listen"] = to_check["item"].map({clip.item: clip for clip in dataset.clips})
     finding = (
-        f"{counts['items']:,} items were graded, of which {counts['unfamiliar'] or 'none'} are "
-        "marked as unlike the training data."
+        f"{number_of(counts['items'], 'items were', 'item was')} graded, with "
+        f"{counts['unfamiliar'] or 'none'} marked as unlike the training data."
     )
     advice = "Take the grades from predictions.csv. The report lists those that are worth checking."
     legend = "First the unfamiliar items, whose grades are not to be trusted. Then the least sure."
     return Outcome(
-        f"Predictions for {len(table):,} items",
+        f"Predictions for {number_of(len(table), 'items')}",
         tables | scored.tables,
         metrics=counts | scored.metrics | grader.extraction.analysis(),
         sections=[

@@ -5,7 +5,7 @@ from torchcrowd.data.locating import with_digests
 from torchcrowd.data.sheets.answers import YES
 from torchcrowd.data.spans import BOX_COLUMNS, as_manifest
 from torchcrowd.dtw.options import SearchOptions
-from torchcrowd.errors import Finding, InputError
+from torchcrowd.errors import Finding, InputError, number_of
 from torchcrowd.events.scoring import Gold
 from torchcrowd.options import subset
 from torchcrowd.report.page import Outcome
@@ -65,21 +65,21 @@ def run(config: SearchConfig, context: Context) -> Outcome:
         "review.csv": labelled_manifest(hits, ["cost", "score", "own", "verdict"]),
     }
     exporter.write(hits if events is None else events, context.folder, config.out)
-    title = f"{len(hits):,} hits for {len(summary):,} queries"
+    title = f"{number_of(len(hits), 'hits')} for {number_of(len(summary), 'queries', 'query')}"
     sections = hit_sections(summary, examples, hits)
     if events is not None:
         tables["events.csv"] = as_manifest(events[EVENT_COLUMNS])
         known = sum(events.own | (events.verdict == YES))
         context.say(
             Finding(
-                f"events.csv has {len(events):,} sounds: {known:,} that were marked or "
-                f"confirmed, and {len(events) - known:,} that nobody has checked."
+                f"events.csv has {number_of(len(events), 'sounds')}: {known:,} that were marked "
+                f"or confirmed, and {len(events) - known:,} that nobody has checked."
             )
         )
         scores = {"events": figures["events"]}
         if gold:
             scores |= gold.score(events, labelled=by_label, examples=hits[hits.own])
-        title = f"{len(events):,} events and {title}"
+        title = f"{number_of(len(events), 'events')} and {title}"
         sections.insert(0, labelled_section(events, scores))
         figures |= scores
     return Outcome(title, tables, figures | details, sections, headline=figures)

@@ -12,7 +12,7 @@ from torchcrowd.data.groups import by_file_name
 from torchcrowd.data.locating import with_digests
 from torchcrowd.data.options import DatasetOptions
 from torchcrowd.data.spans import span_table, with_times
-from torchcrowd.errors import InputError, Say, listing
+from torchcrowd.errors import InputError, Say, listing, number_of
 from torchcrowd.events.detector import Detector, event_table
 from torchcrowd.events.repertoire import segment_manifest
 from torchcrowd.events.scoring import Gold
@@ -38,7 +38,7 @@ def run(config: SegmentConfig, context: Context) -> Outcome:
     if len(empty := dataset.items.difference(sounds["item"])):
         tell = context.say if len(sounds) else context.warn
         tell(
-            f"Nothing stands out from the noise in {len(empty):,} recordings "
+            f"Nothing stands out from the noise in {number_of(len(empty), 'recordings')} "
             f"({listing(empty, 5)}). For faint sounds, pass their --band."
         )
 
@@ -46,7 +46,7 @@ def run(config: SegmentConfig, context: Context) -> Outcome:
     scores = gold.score(sounds) if gold else {}
     headline = {"sounds": len(sounds), "clusters": sounds.label.nunique()} | scores
     return Outcome(
-        f"{len(sounds):,} sounds in {len(dataset.items):,} recordings",
+        f"{number_of(len(sounds), 'sounds')} in {number_of(len(dataset.items), 'recordings')}",
         {"segments.csv": with_digests(segment_manifest(sounds))},
         metrics=headline | {"recordings": len(dataset.items), "time_scale": time_scale},
         sections=pages.repertoire_sections(sounds),
@@ -92,7 +92,7 @@ def run_detection(model: "Grader | Detector", config: PredictConfig, context: Co
     if activity and len(sounds):
         *_, finest = activity.values()
         sections.insert(1, Section("Activity", pages.activity_pictures(finest, by)))
-    title = f"{len(sounds):,} sounds in {len(dataset.items):,} recordings"
+    title = f"{number_of(len(sounds), 'sounds')} in {number_of(len(dataset.items), 'recordings')}"
     return Outcome(title, tables | activity, headline | metrics, sections, headline)
 
 
@@ -118,8 +118,8 @@ def _activity(
         files["hourly.csv"] = [*keys, "hour"]
         if len(untimed := scanned.index[scanned.recorded_at.isna()]):
             warn(
-                f"{len(untimed):,} recordings have no time stamp in their names, so hourly.csv "
-                f"leaves them out ({listing(untimed, 5)})."
+                f"{number_of(len(untimed), 'recordings have', 'recording has')} no time stamp in "
+                f"the name, and so no place in hourly.csv ({listing(untimed, 5)})."
             )
     return {name: pages.activity_table(sounds, scanned, keys) for name, keys in files.items()}
 

@@ -12,7 +12,7 @@ from torchcrowd.data.dataset import load_dataset, recordings_of
 from torchcrowd.data.manifest import read_listing
 from torchcrowd.data.options import AudioOptions
 from torchcrowd.data.spans import as_manifest
-from torchcrowd.errors import InputError
+from torchcrowd.errors import InputError, number_of
 from torchcrowd.evaluation.prediction import of_trait
 from torchcrowd.events.learning import train_detector
 from torchcrowd.events.marks import MATCHED_FILE, with_matched_marks
@@ -141,7 +141,7 @@ def _method(training: Training, config: TrainConfig) -> dict[str, Any]:
 def _describe_folds(evaluation: Evaluation, column: str | None, reused_fit: bool) -> str:
     """`column` names the user's own folds."""
     count = len(set(evaluation.parts["folds"]))
-    folds = f"{count:,} folds" if count > 1 else "1 fold"
+    folds = number_of(count, "folds")
     if column:
         folds += f" given by {column}"
     if evaluation.groups is not None:

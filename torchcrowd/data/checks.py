@@ -14,7 +14,7 @@ from torchcrowd.data.audio import AudioInfo, Clip, read_clips, stream_audio
 from torchcrowd.data.cache import FeatureCache
 from torchcrowd.data.frames import is_frame_file
 from torchcrowd.data.options import AudioOptions
-from torchcrowd.errors import InputError, Say
+from torchcrowd.errors import InputError, Say, number_of
 
 # Of full scale: under one step of 24-bit audio, and above what lossy codecs make of zeros.
 SILENCE = 1e-7
@@ -68,7 +68,7 @@ def usable_clips(
             if usable:
                 remedy += f", or pass --skip_bad true to go on with the other {len(usable):,}"
             raise InputError(f"{bad:,} of {len(clips):,} clips cannot be used:{listed}\n{remedy}.")
-        warn(f"{bad:,} bad clips are left out:{listed}")
+        warn(f"{number_of(bad, 'bad clips are', 'bad clip is')} left out:{listed}")
     return dict(sorted(usable.items()))
 
 

@@ -17,7 +17,7 @@ from scipy.sparse.csgraph import connected_components
 from torchcrowd.data.audio import Clip, read_audio, read_clips
 from torchcrowd.data.dataset import Dataset
 from torchcrowd.devices import CPU
-from torchcrowd.errors import Say, listing
+from torchcrowd.errors import Say, listing, number_of
 from torchcrowd.parallel import side_by_side
 
 # Whole numbers of Hz, spaced as mels are. Stored runs hold fingerprints at these frequencies.
@@ -129,8 +129,9 @@ def groups_with_copies(dataset: Dataset, searches: list[np.ndarray], say: Say) -
     joined = groups[_first_linked(len(rows), np.r_[apart, np.c_[_first_alike(groups), rows]])]
     examples = listing((f"{items[copy]} = {items[first]}" for first, copy in apart), 5)
     say(
-        f"{len(set(apart[:, 1])):,} items are copies of others ({examples}). "
-        f"Copies are held out together, which makes {len(set(joined)):,} groups."
+        f"{number_of(len(set(apart[:, 1])), 'items are copies', 'item is a copy')} of others "
+        f"({examples}). Copies are held out together, which makes "
+        f"{number_of(len(set(joined)), 'groups')}."
     )
     return joined
 

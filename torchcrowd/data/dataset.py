@@ -36,7 +36,7 @@ from torchcrowd.data.sheets.layouts import RatingColumn, Reserved, find_rating_c
 from torchcrowd.data.sheets.long_table import refuse_unknown_columns, tables_of, to_long_table
 from torchcrowd.data.sheets.spellings import twins_among
 from torchcrowd.data.tables import open_table
-from torchcrowd.errors import InputError, Say, listing
+from torchcrowd.errors import InputError, Say, listing, number_of
 
 MAX_CUT_CLIPS = 10_000_000
 MIN_NAMED_BY_CLUSTER = 0.9  # of the rows; a listener corrects some
@@ -239,7 +239,8 @@ def load_dataset(
             refuse_one_class(ratings, options.labels_name or options.audio or options.features)
     if dataset.groups is not None:
         notes.append(
-            f"{len(dataset.items):,} items in {len(set(dataset.groups)):,} groups, from {origin}."
+            f"{number_of(len(dataset.items), 'items')} in "
+            f"{number_of(len(set(dataset.groups)), 'groups')}, from {origin}."
         )
     elif labels is not None:
         notes.append(
@@ -344,8 +345,8 @@ def _join(
         unused = ids.delete(positions[positions >= 0])
         if len(missing):
             fact = (
-                f"{owner}: {len(missing):,} {rated}items have no {kind} in {source} "
-                f"({listing(missing)})"
+                f"{owner}: {number_of(len(missing), rated + 'items have', rated + 'item has')} no "
+                f"{kind} in {source} ({listing(missing)})"
             )
             hint = near_matches(missing, unused)
             others = len(items) - len(missing)
@@ -357,8 +358,11 @@ def _join(
                 )
             notes.append(f"{fact}, and are left out.{hint}")
         if len(unused):
-            reason = "are not rated" if labels else "have no recording"
-            notes.append(f"{source}: {len(unused):,} items {reason}, and are left out.")
+            reason = "a rating" if labels else "a recording"
+            notes.append(
+                f"{source}: {number_of(len(unused), 'items are', 'item is')} left out for lack of "
+                f"{reason}."
+            )
         rows[kind] = positions
     rows = rows[(rows >= 0).all(axis=1)]
     if rows.empty:
@@ -376,7 +380,8 @@ def _with_usable_clips(
     infos = usable_clips(clips, options, notes.append, probe_audio_or_video)
     if mute := [clips[position].item for position, info in infos.items() if not info.rate]:
         notes.append(
-            f"{len(mute):,} videos have no soundtrack, so no audio features ({listing(mute, 5)})."
+            f"{number_of(len(mute), 'videos have', 'video has')} no soundtrack, so no audio "
+            f"features ({listing(mute, 5)})."
         )
     return rows.iloc[list(infos)], [clips[position] for position in infos], list(infos.values())
 
@@ -408,8 +413,8 @@ def _cut(dataset: Dataset, seconds: float, options: DatasetOptions) -> Dataset:
     if not clips:
         raise InputError(f"Every clip of {seconds:g} s is silent. Pass a longer --clip_seconds.")
     dataset.notes.append(
-        f"{len(lengths):,} recordings were cut into {len(clips):,} clips of {seconds:g} s, "
-        f"leaving out {len(cuts) - len(clips):,} silent ones."
+        f"{number_of(len(lengths), 'recordings were', 'recording was')} cut into {len(clips):,} "
+        f"clips of {seconds:g} s, leaving out {number_of(len(cuts) - len(clips), 'silent ones')}."
     )
     groups = dataset.items.to_numpy(object) if dataset.groups is None else dataset.groups
     return replace(

@@ -19,7 +19,7 @@ from torchcrowd.data.sheets.spellings import (
     missing_markers,
     refuse_codes,
 )
-from torchcrowd.errors import InputError, listing
+from torchcrowd.errors import InputError, listing, number_of
 
 # The answer must never pass for a feature, even when it is a number.
 # fmt: off
@@ -95,7 +95,7 @@ def feature_columns(
             )
     notes += [
         *table.notes,
-        f"{table}: item: {item or 'the first column'}; {len(features):,} features: "
+        f"{table}: item: {item or 'the first column'}; {number_of(len(features), 'features')}: "
         f"{listing(features)}.",
     ]
     if left_out := [column for column in columns if column not in chosen]:
@@ -115,7 +115,7 @@ def read_features(
     table = table.renamed({table.find([name], besides=columns): name for name in respelt})
     if len(absent := respelt.difference(table.columns, sort=False)):
         raise InputError(
-            f"{table}: it lacks {len(absent):,} columns that the model was trained on "
+            f"{table}: it lacks {number_of(len(absent), 'columns')} that the model was trained on "
             f"({listing(absent)}). Add them, in any order."
         )
     ids = table.unique_ids()

@@ -14,7 +14,7 @@ import pandas as pd
 from torchcrowd.data import paths
 from torchcrowd.data.audio import Clip
 from torchcrowd.data.cache import file_digest
-from torchcrowd.errors import InputError, listing
+from torchcrowd.errors import InputError, listing, number_of
 
 DIGEST_PREFIX = "sha256-"  # without which a spreadsheet may take one for a number
 _SUFFIXES = [suffix for lower in paths.RECORDING_SUFFIXES for suffix in (lower, lower.upper())]
@@ -51,9 +51,10 @@ def refuse_changed(source: Path, files: pd.Series, digests: pd.Series) -> None:
     now = files[ours].map(cache(digest_of))
     if len(changed := files[ours][(now != "") & (now != digests[ours])].unique()):
         raise InputError(
-            f"{source}: {len(changed):,} recordings are not those that it was made for "
-            f"({listing(changed, 3)}). Restore them, or correct the paths. If they were only "
-            "converted or tagged, delete the column digest."
+            f"{source}: "
+            f"{number_of(len(changed), 'recordings are not those', 'recording is not the one')} "
+            f"that it was made for ({listing(changed, 3)}). Restore them, or correct the paths. "
+            "If they were only converted or tagged, delete the column digest."
         )
 
 

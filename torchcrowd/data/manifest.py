@@ -27,7 +27,7 @@ from torchcrowd.data.locating import (
 )
 from torchcrowd.data.options import AudioOptions, DatasetOptions
 from torchcrowd.data.tables import TABLE_SUFFIXES, open_table, read_sheets, read_spaced
-from torchcrowd.errors import InputError, listing
+from torchcrowd.errors import InputError, listing, number_of
 from torchcrowd.options import subset
 
 NO_LABEL = ["", *NOT_A_NUMBER]
@@ -104,7 +104,10 @@ def read_manifest(path: Path, options: AudioOptions) -> Manifest:
         )
     if empty := {clip.path for clip in manifest.clips} - {clip.path for clip in marked.clips}:
         stems = listing(sorted(file.stem for file in empty))
-        marked.notes.append(f"{len(empty):,} recordings are marked as empty: no clip ({stems}).")
+        marked.notes.append(
+            f"{number_of(len(empty), 'recordings are', 'recording is')} marked as empty: no clip "
+            f"({stems})."
+        )
     return marked
 
 
@@ -123,8 +126,9 @@ def read_marks(path: Path, options: AudioOptions) -> tuple[pd.DataFrame, list[st
     blank = has_times & marks.start.isna() & marks.label.isin(NO_LABEL)
     if len(untimed := marks["item"][marks.end.isna() & ~blank]):
         raise InputError(
-            f"{path}: {len(untimed):,} items have no start or end ({listing(untimed, 5)}). Give "
-            "a manifest with times, or annotation files, such as 'marks/*.TextGrid'."
+            f"{path}: {number_of(len(untimed), 'items have', 'item has')} no start or end "
+            f"({listing(untimed, 5)}). Give a manifest with times, or annotation files, such as "
+            "'marks/*.TextGrid'."
         )
     return marks.drop(columns="item"), manifest.notes
 
@@ -417,7 +421,10 @@ def _with_own_recording(table: Table, audio: Path | None) -> Table:
     written = [recording.name if beside else str(recording)] * len(table)
     table = replace(table, cells=blanked).with_text("path", written)
     if points.any():
-        note = f"{table}: {points.sum():,} points have no length, so give no clip."
+        note = (
+            f"{table}: {number_of(points.sum(), 'points have', 'point has')} no length, and so no "
+            "clip."
+        )
         table = table.keep(~points).with_note(note)
     label = table.find(["name", "cluster"], table.options.item_columns)  # DAS and WhisperSeg
     if label is None or label_column(table):
@@ -447,8 +454,8 @@ def _locate(table: Table, written: pd.Series, audio: Path | None, notes: list[st
         )
         example = next(iter(moved))
         notes.append(
-            f"{len(moved):,} recordings are not where {table.path.name} says, but near it: "
-            f"{example} is {moved[example]}."
+            f"{number_of(len(moved), 'recordings are', 'recording is')} not where "
+            f"{table.path.name} says, but near it: {example} is {moved[example]}."
         )
     return written.map(local)
 

@@ -7,7 +7,7 @@ import pandas as pd
 from scipy.sparse import coo_array
 
 from torchcrowd.data.ratings import Ratings
-from torchcrowd.errors import InputError, listing
+from torchcrowd.errors import InputError, listing, number_of
 
 NEVER_HELD_OUT = -1  # the fold of an item that only ever trains
 TRAINING_NAMES = ("train", "training")
@@ -79,9 +79,9 @@ def own_folds(
     torn = folds_per_group.index[folds_per_group > 1]
     if len(torn):
         raise InputError(
-            f"--folds {column} splits {len(torn):,} groups ({listing(torn, 5)}), so the model "
-            "would be scored on groups that it has learnt from. Put each group in one fold, or "
-            "pass --group none if that is the design."
+            f"--folds {column} splits {number_of(len(torn), 'groups')} ({listing(torn, 5)}), so "
+            "the model would be scored on groups that it has learnt from. Put each group in one "
+            "fold, or pass --group none if that is the design."
         )
     held = may_hold_out & ~pd.Index(names).str.lower().isin(TRAINING_NAMES)
     fold = np.full(len(names), NEVER_HELD_OUT)

@@ -20,7 +20,7 @@ from torchcrowd.data.sheets.layouts import ONLY_TRAIT
 from torchcrowd.data.spans import BOX_COLUMNS, as_manifest, overlaps, with_times
 from torchcrowd.data.storage import load_bundle, save_bundle
 from torchcrowd.devices import CPU, Device, resolve_device
-from torchcrowd.errors import InputError, listing
+from torchcrowd.errors import InputError, listing, number_of
 from torchcrowd.evaluation.prediction import stack_traits
 from torchcrowd.events import segmenter
 from torchcrowd.events.network import CallDetector, propose, stream_levels, windows
@@ -185,8 +185,9 @@ class Detector:
         top = self.network.settings["band"][1]
         if len(dull := dataset.items[[info.rate < 1.8 * top for info in infos]]):
             runtime.warn(
-                f"The detector hears up to {top:.0f} Hz, which {len(dull):,} recordings do not "
-                f"reach ({listing(dull, 5)}). Train on such recordings too, or with a lower --band."
+                f"The detector hears up to {top:.0f} Hz, which "
+                f"{number_of(len(dull), 'recordings do', 'recording does')} not reach "
+                f"({listing(dull, 5)}). Train on such recordings too, or with a lower --band."
             )
         if self.probe:
             file = Path(self.probe.model)

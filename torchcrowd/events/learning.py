@@ -22,7 +22,7 @@ from torchcrowd.data.ratings import Ratings
 from torchcrowd.data.spans import overlaps, span_clips, span_table
 from torchcrowd.data.storage import Checkpoint
 from torchcrowd.devices import CPU, Device, resolve_device
-from torchcrowd.errors import InputError, Say, listing
+from torchcrowd.errors import InputError, Say, listing, number_of
 from torchcrowd.evaluation.folds import assign_folds
 from torchcrowd.events.detector import Detector, Probe, embed, join_candidates, name_candidates
 from torchcrowd.events.fitting import UNKNOWN, Fit, Frames, fit_together, seeded
@@ -234,7 +234,10 @@ def _read(
     drawn, judged = rows[rows.verdict == ""].dropna(subset="start"), rows[rows.verdict != ""]
     if len(judged):
         yes, no = sum(judged.verdict == "yes"), sum(judged.verdict == "no")
-        say(f"Listeners' verdicts add {yes:,} calls and {no:,} spans of background.")
+        say(
+            f"Listeners' verdicts add {number_of(yes, 'calls')} and {number_of(no, 'spans')} of "
+            "background."
+        )
     overruled = drawn.index[match_events(drawn, judged, ["item", "label"]) >= 0]
     is_background = rows.label.str.casefold().isin(BACKGROUND) | (rows.verdict == "no")
     is_call = rows.start.notna() & ~is_background & ~rows.index.isin(overruled)
@@ -263,9 +266,10 @@ def _known_stretches(rows: pd.DataFrame, typical: float, say: Say) -> pd.DataFra
             f"{Path(row.path).name} {row.start:.1f}-{row.end:.1f} s" for row in partial.itertuples()
         ]
         say(
-            f"{len(partial):,} recordings have a long end without marks, which is not learnt as "
-            f"background. Only these stretches are used: {listing(names, 5)}. If you checked all "
-            "of a recording, give it a row with blank times too."
+            f"{number_of(len(partial), 'recordings have', 'recording has')} a long end without "
+            "marks, which is not learnt as background. Only these stretches are used: "
+            f"{listing(names, 5)}. If you checked all of a recording, give it a row with blank "
+            "times too."
         )
     known = pd.concat([known.reset_index(), rows[rows.verdict != ""]], ignore_index=True)
     return known[["item", "path", "start", "end", "channel", "group"]]

@@ -18,7 +18,7 @@ from torchcrowd.data.ratings import Ratings
 from torchcrowd.data.sheets.spellings import twins_among
 from torchcrowd.data.spans import BOX_COLUMNS, as_manifest, overlaps
 from torchcrowd.data.tables import write_table
-from torchcrowd.errors import InputError, Say, listing
+from torchcrowd.errors import InputError, Say, listing, number_of
 from torchcrowd.events.scoring import MIN_IOU, best_pairs, middles, score_events
 from torchcrowd.options import changed_flags
 from torchcrowd.raters.agreement import measure_agreement, ratio_score
@@ -210,7 +210,7 @@ def with_matched_marks(options: Flags, folder: Path, say: Say, *, detect: bool =
             "aggregate, and train on its consensus.csv."
         )
     fit = TimeMarks(options).fit_rows(rows)
-    notes += f"The marks match into {len(fit.consensus_):,} events.", *fit.audit_.notes
+    notes += f"The marks match into {number_of(len(fit.consensus_), 'events')}.", *fit.audit_.notes
     for note in notes:
         say(note)
     events = fit.consensus_.filter(["item", "path", *EDGES, "channel", *BOX_COLUMNS, "label"])

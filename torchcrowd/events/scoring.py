@@ -16,7 +16,7 @@ from torchcrowd.data.locating import Recordings
 from torchcrowd.data.manifest import read_marks
 from torchcrowd.data.options import AudioOptions
 from torchcrowd.data.spans import overlaps, span_table
-from torchcrowd.errors import Finding, InputError, listing
+from torchcrowd.errors import Finding, InputError, listing, number_of
 from torchcrowd.options import subset
 from torchcrowd.parallel import PLAIN_RUNTIME, Runtime
 
@@ -67,8 +67,9 @@ class Gold:
         late = rows["item"][rows.start > rows.seconds]
         if len(late):
             raise InputError(
-                f"{path}: {len(late):,} marks start after their recording's end "
-                f"({listing(late.unique(), 5)}). To name their unit, see --rename."
+                f"{path}: "
+                f"{number_of(len(late), 'marks start after their', 'mark starts after its')} "
+                f"recording's end ({listing(late.unique(), 5)}). To name their unit, see --rename."
             )
         self.checked = rows[["item", "annotator"]].drop_duplicates()
 
@@ -88,8 +89,9 @@ class Gold:
             self.say(f"Scores pool the counts against each annotator ({listing(annotators)}).")
         if unchecked := sorted(set(scanned["item"]) - set(rows["item"])):
             self.say(
-                f"{len(unchecked):,} recordings are not in --gold, and are not scored "
-                f"({listing(unchecked, 5)}). If they hold no sound, give each a row of blank times."
+                f"{number_of(len(unchecked), 'recordings are', 'recording is')} not in --gold, "
+                f"and so not scored ({listing(unchecked, 5)}). If they hold no sound, give each a "
+                "row of blank times."
             )
 
     def seek(self, labels: pd.Series) -> bool:

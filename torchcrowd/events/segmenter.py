@@ -21,7 +21,7 @@ from torchcrowd.data.options import AudioOptions
 from torchcrowd.data.spans import BOX_COLUMNS, span_table
 from torchcrowd.devices import CPU
 from torchcrowd.dtw.tracks import joined_runs, runs_of
-from torchcrowd.errors import InputError, listing
+from torchcrowd.errors import InputError, listing, number_of
 from torchcrowd.parallel import Runtime, counted, map_tasks, read_ahead, side_by_side
 
 Band = tuple[float, float]
@@ -135,7 +135,8 @@ def audible_clips(dataset: Dataset) -> list[Clip]:
     mute = dataset.items[[not info.rate for info in dataset.infos or []]]
     if len(mute):
         raise InputError(
-            f"{len(mute):,} videos have no soundtrack to scan ({listing(mute, 5)}). Leave them out."
+            f"{number_of(len(mute), 'videos have', 'video has')} no soundtrack to scan "
+            f"({listing(mute, 5)}). Leave them out."
         )
     return dataset.clips or []
 

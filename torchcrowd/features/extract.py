@@ -13,7 +13,7 @@ from torchcrowd.data.checks import probe_audio_or_video
 from torchcrowd.data.dataset import Dataset
 from torchcrowd.data.media import is_video
 from torchcrowd.devices import Device
-from torchcrowd.errors import InputError, listing
+from torchcrowd.errors import InputError, listing, number_of
 from torchcrowd.features.engine import analyse_clips
 from torchcrowd.features.formulas.formula_set import FormulaSet
 from torchcrowd.features.options import VISUAL_SETS, FeatureOptions
@@ -74,8 +74,8 @@ def assemble_features(
         faceless = visual.index[visual.isna().all(axis=1)]
         if not visual.empty and len(faceless):
             runtime.warn(
-                f"{len(faceless):,} clips show no face, so have no visual features "
-                f"({listing(faceless, 5)})."
+                f"{number_of(len(faceless), 'clips show', 'clip shows')} no face, and so "
+                f"no visual features ({listing(faceless, 5)})."
             )
     if formulas:
         heard = list(filter(_has_soundtrack, clips))
@@ -90,8 +90,8 @@ def assemble_features(
     table = pd.concat([part.set_axis(dataset.items) for part in tables], axis=1).rename_axis("item")
     if len(twice := table.columns[table.columns.duplicated()]):
         raise InputError(
-            f"--features has {len(twice):,} columns that are also being measured "
-            f"({listing(twice, 3)}). Leave their set out of --sets, or rename them."
+            f"--features has {number_of(len(twice), 'columns that are', 'column that is')} also "
+            f"being measured ({listing(twice, 3)}). Leave their set out of --sets, or rename them."
         )
     return table
 

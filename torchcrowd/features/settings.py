@@ -9,7 +9,7 @@ import numpy as np
 
 from torchcrowd.data.audio import AudioInfo, Clip, read_clips
 from torchcrowd.data.cache import FeatureCache
-from torchcrowd.errors import Detail, InputError, listing
+from torchcrowd.errors import Detail, InputError, listing, number_of
 from torchcrowd.features.frontend import analysis_band
 from torchcrowd.features.options import (
     AUDIO_SETS,
@@ -109,9 +109,10 @@ def bandwidth_warnings(settings: FrameOptions, clips: Sequence[Clip], infos: Inf
     if narrow := [clip.item for clip, rate in rates.items() if rate / 2 < high]:
         lowest = min(rates.values())
         warnings.append(
-            f"The model relies on a band up to {high:g} Hz, but {len(narrow)} recordings lack "
-            f"some of it, with rates down to {lowest} Hz ({listing(narrow)}). Their predictions "
-            f"are unreliable: train again with --rate {lowest}."
+            f"The model relies on a band up to {high:g} Hz, but "
+            f"{number_of(len(narrow), 'recordings lack', 'recording lacks')} some of it, with "
+            f"rates down to {lowest} Hz ({listing(narrow)}). Their predictions are unreliable: "
+            f"train again with --rate {lowest}."
         )
     if unheard := energy_above(high, rates):
         warnings.append(f"{unheard[0]} The model does not hear it.")

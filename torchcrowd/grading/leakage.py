@@ -28,7 +28,7 @@ from torchcrowd.data.ids import match_ids
 from torchcrowd.data.options import DatasetOptions
 from torchcrowd.data.storage import load_bundle, save_bundle
 from torchcrowd.data.tables import open_table, write_table
-from torchcrowd.errors import InputError, Say, listing
+from torchcrowd.errors import InputError, Say, listing, number_of
 
 if TYPE_CHECKING:
     from torchcrowd.features.formulas.formula_set import FormulaSet
@@ -77,7 +77,8 @@ def group_copies(
         pairs = [f"{dataset.items[copy]} = {dataset.items[original[copy]]}" for copy in apart]
         if pairs:
             raise InputError(
-                f"--folds {options.folds} parts {len(pairs):,} items from their copies "
+                f"--folds {options.folds} parts "
+                f"{number_of(len(pairs), 'items from their copies', 'item from its copy')} "
                 f"({listing(pairs, 5)}), so the model would be scored on what it has learnt. "
                 "Remove the copies, or put them in one fold. Only if they are versions that are "
                 "rated for their differences, pass --group none."
@@ -179,17 +180,17 @@ class TrainedOn:
         facts = ""
         if seen.any():
             facts += (
-                f"{seen.sum():,} test items, or copies of them, were trained on "
-                f"({listing(table.index[seen], 5)}). "
+                f"{number_of(seen.sum(), 'test items were', 'test item was')} trained on, perhaps "
+                f"as a copy ({listing(table.index[seen], 5)}). "
             )
         if by_group and dataset.groups is not None:
             groups = pd.Index(dataset.groups)
             related = groups.isin([*self.groups, *groups[seen]]) & ~seen
             if related.any():
                 facts += (
-                    f"{related.sum():,} test items are of groups that were trained on "
-                    f"({listing(groups[related].unique(), 5)}); rename groups that only share a "
-                    "name, or pass --group none if that is the design. "
+                    f"{number_of(related.sum(), 'test items are', 'test item is')} of groups that "
+                    f"were trained on ({listing(groups[related].unique(), 5)}); rename groups "
+                    "that only share a name, or pass --group none if that is the design. "
                 )
             seen |= related
         elif by_group and self.groups:

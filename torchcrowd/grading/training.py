@@ -19,7 +19,7 @@ from torchcrowd.data.dataset import Dataset, load_dataset
 from torchcrowd.data.sheets.layouts import ONLY_TRAIT
 from torchcrowd.data.storage import Checkpoint
 from torchcrowd.devices import CPU
-from torchcrowd.errors import InputError, Say, listing
+from torchcrowd.errors import InputError, Say, listing, number_of
 from torchcrowd.evaluation.folds import (
     NEVER_HELD_OUT,
     assign_folds,
@@ -146,8 +146,8 @@ def train(
         table = normalise_groups(table, dataset.groups)
     if gaps := table.isna().any(axis=1).sum():
         say(
-            f"{gaps:,} items have undefined features, which take the median of each fold's "
-            "training items."
+            f"{number_of(gaps, 'items have', 'item has')} undefined features, which take the "
+            "median of each fold's training items."
         )
     examples = Examples(table, extraction.columns_by_set(table), dataset.traits, groups, anchors)
     rows = fold_rows(fold)
@@ -264,8 +264,8 @@ def _split(
         fold = own_folds(dataset.parts["folds"], dataset.groups, unseen, folds)
         if only_train := (fold[unseen] == NEVER_HELD_OUT).sum():
             say(
-                f"The {only_train:,} items marked train are not scored. The saved model learns "
-                "from all items."
+                f"The {number_of(only_train, 'items marked train are', 'item marked train is')} "
+                "not scored. The saved model learns from all items."
             )
     else:
         # Three speakers make three folds, unless another number was asked for.

@@ -19,7 +19,7 @@ from torch import Tensor
 from torchcrowd.data.audio import Clip
 from torchcrowd.data.ids import match_ids, refuse_no_overlap
 from torchcrowd.data.ratings import Ratings, Scale, as_frame, may_be_row_numbers
-from torchcrowd.errors import InputError, listing
+from torchcrowd.errors import InputError, listing, number_of
 
 
 def feature_tensor(X: Any) -> Tensor:
@@ -237,8 +237,8 @@ def _by_id(ratings: Ratings, ids: pd.Index) -> Ratings:
     absent = ratings.items[(rows < 0) & is_rated]
     if len(absent):
         raise InputError(
-            f"{len(absent)} rated items have no row in X ({listing(absent)}). Put the ids in X's "
-            "index or its `item` column. To drop those items, and before any cross-validation, "
-            "use ratings.reindex(X.index)."
+            f"{number_of(len(absent), 'rated items have', 'rated item has')} no row in X "
+            f"({listing(absent)}). Put the ids in X's index or its `item` column. To drop those "
+            "items, and before any cross-validation, use ratings.reindex(X.index)."
         )
     return ratings.reindex(ids)

@@ -10,6 +10,7 @@ from typing import Any
 from torchcrowd import __version__
 from torchcrowd.data.options import OTHER_ANSWERS
 from torchcrowd.data.sheets.layouts import ONLY_TRAIT
+from torchcrowd.errors import number_of
 from torchcrowd.features.options import PAUSE_WORDS, is_birdnet
 from torchcrowd.grading.options import TrainOptions
 
@@ -311,19 +312,22 @@ def _predict(config: Any, metrics: Metrics) -> Sentences:
     if "threshold" in metrics:
         yield (
             f"Calls of confidence {metrics['threshold']:g} or more are found in "
-            f"{metrics['recordings']:,} recordings by {model}."
+            f"{number_of(metrics['recordings'], 'recordings')} by {model}."
         )
     elif config.detect:
         yield (
-            f"Sounds in {metrics['recordings']:,} recordings are found by their level, and graded "
-            f"by {model}."
+            f"Sounds in {number_of(metrics['recordings'], 'recordings')} are found by their "
+            f"level, and graded by {model}."
         )
         if config.threshold:
             yield f"Those of confidence {config.threshold:g} or more are kept."
         if config.reject:
-            yield f"{metrics['rejected']:,} sounds are rejected as unlike every class."
+            yield (
+                f"{number_of(metrics['rejected'], 'sounds are', 'sound is')} rejected as unlike "
+                "every class."
+            )
     else:
-        yield f"{metrics['items']:,} items are graded by {model}."
+        yield f"{number_of(metrics['items'], 'items are', 'item is')} graded by {model}."
         yield f"Of these, {metrics['unfamiliar']:,} are marked as unlike the training data."
 
 
@@ -340,8 +344,8 @@ def _measure(config: Any, metrics: Metrics) -> Sentences:
 def _segment(config: Any, metrics: Metrics) -> Sentences:
     band = " between {:g} and {:g} Hz".format(*config.band) if config.band else ""
     yield (
-        f"Sounds in {metrics['recordings']:,} recordings are found{band} by the level of the "
-        "frequency band that stands out most from each recording's own noise."
+        f"Sounds in {number_of(metrics['recordings'], 'recordings')} are found{band} by the level "
+        "of the frequency band that stands out most from each recording's own noise."
     )
     if metrics["sounds"]:
         chosen = "" if config.clusters else ", a number chosen by the silhouette"
@@ -375,7 +379,7 @@ def _search(config: Any, metrics: Metrics) -> Sentences:
     limit = ""
     if config.threshold is not None:
         limit = f", at a mean frame distance of at most {config.threshold:g}"
-    yield f"{metrics['hits']:,} hits are kept{limit}."
+    yield f"{number_of(metrics['hits'], 'hits are', 'hit is')} kept{limit}."
 
 
 def _discover(config: Any, metrics: Metrics) -> Sentences:
@@ -389,7 +393,7 @@ def _discover(config: Any, metrics: Metrics) -> Sentences:
         yield f"The thresholds on the frame distance are {seed:.3g} and {extend:.3g}."
     yield (
         f"The spans of {metrics['pairs']:,} pairs are clustered by average linkage into "
-        f"{metrics['terms']:,} terms."
+        f"{number_of(metrics['terms'], 'terms')}."
     )
 
 

@@ -10,7 +10,7 @@ import pandas as pd
 from torchcrowd.data.audio import Clip
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.data.spans import span_clips
-from torchcrowd.errors import listing
+from torchcrowd.errors import listing, number_of
 from torchcrowd.evaluation.metrics import format_score
 from torchcrowd.events.marks import TimeMarks
 from torchcrowd.raters.audit import FAULTS, AnswerAudit, Audit
@@ -153,11 +153,13 @@ def gold_section(gold: dict[str, Any], reliability: pd.DataFrame | None) -> Sect
     rule = LEADING_SCORES[name]
     table = pd.DataFrame({"consensus": gold["scores"], rule: gold["plain"]}).map(format_score)
     finding = (
-        f"On {gold['items']:,} items with a known answer, the {name.replace('_', ' ')} of the "
-        f"consensus is {table.consensus[name]}, and that of {rule} is {table[rule][name]}."
+        f"On {number_of(gold['items'], 'items')} with a known answer, the "
+        f"{name.replace('_', ' ')} of the consensus is {table.consensus[name]}, and that of "
+        f"{rule} is {table[rule][name]}."
     )
     blocks: list[Block] = [
-        f"{gold['items']:,} items have gold, which the fit never saw. The intervals are 95%.",
+        f"{number_of(gold['items'], 'items have', 'item has')} gold, which the fit never saw. The "
+        "intervals are 95%.",
         Tabular(table.reset_index(names="metric")),
     ]
     if reliability is not None:
@@ -180,8 +182,8 @@ def describe_pairing(comparison: Comparison) -> str:
             f"The items are grouped by {group}, and not paired: each group has a single {column}."
         )
     return (
-        f"The items are paired by {group}: {comparison.paired:,} groups have more than one "
-        f"{column}."
+        f"The items are paired by {group}: "
+        f"{number_of(comparison.paired, 'groups have', 'group has')} more than one {column}."
     )
 
 
@@ -235,7 +237,7 @@ def _agreement_table(audit: Audit | AnswerAudit) -> Tabular:
 def _agreement_section(audit: Audit | AnswerAudit, items: int, advice: str) -> Section:
     legend = "1 is perfect agreement and 0 is chance. Between raters, retests are left out."
     alpha = audit.agreement["krippendorff_alpha"]
-    finding = f"{items:,} items have a consensus. The raters' agreement "
+    finding = f"{number_of(items, 'items have', 'item has')} a consensus. The raters' agreement "
     if "reason" in alpha:
         finding += "cannot be measured."
     else:
@@ -289,7 +291,7 @@ def _raters_section(
 
 def _describe_rater(rater: pd.Series) -> list[Block]:
     detail = f"; {rater.detail}" if rater.detail else ""
-    lines: list[Block] = [f"{rater.ratings:,} ratings{detail}"]
+    lines: list[Block] = [f"{number_of(rater.ratings, 'ratings')}{detail}"]
     for name in WITH_INTERVALS.split():
         if pd.notna(low := rater.get(f"{name}_low")):
             score = {"value": rater[name], "low": low, "high": rater[f"{name}_high"]}
@@ -300,7 +302,7 @@ def _describe_rater(rater: pd.Series) -> list[Block]:
             for name in ("alpha", "agreement", "SD")
             if pd.notna(value := rater.get(f"retest_{name.lower()}"))
         ]
-        lines.append(f"{rater.retests:,} retests: {', '.join(parts)}")
+        lines.append(f"{number_of(rater.retests, 'retests')}: {', '.join(parts)}")
     return lines
 
 
@@ -316,8 +318,8 @@ def _review_section(audit: Audit, ratings: Ratings, clips: Mapping[Any, Clip] | 
     if clips is not None:
         table["listen"] = [clips.get(item) for item in table["item"]]
     legend = (
-        f"Raters differ on {is_disputed.sum():,} items, and another rating would help these most. "
-        "review.csv ranks all items, disputed or not."
+        f"Raters differ on {number_of(is_disputed.sum(), 'items')}, and another rating would help "
+        "these most. review.csv ranks all items, disputed or not."
     )
     return Section("Most disputed items", [legend, Tabular(table)])
 

@@ -13,7 +13,7 @@ from torchcrowd.data.groups import by_file_name
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.data.sheets.layouts import ONLY_TRAIT
 from torchcrowd.data.storage import load_bundle, save_bundle
-from torchcrowd.errors import Say
+from torchcrowd.errors import Say, number_of
 from torchcrowd.evaluation.metrics import (
     Jackknife,
     Scores,
@@ -189,8 +189,8 @@ def _finding(evaluation: Evaluation) -> str:
     else:
         metric, name, is_better = "accuracy", "accuracy", gaps["accuracy"]["low"] > 0
     finding = (
-        f"Tested on {reference.known.sum():,} items against {reference.name}, the model's {name} "
-        f"is {format_score(scores[MODEL][metric])}"
+        f"Tested on {number_of(reference.known.sum(), 'items')} against {reference.name}, the "
+        f"model's {name} is {format_score(scores[MODEL][metric])}"
     )
     if CONTROL in scores:
         finding += f", beside {scores[CONTROL][metric]['value']:.3f} for a plain linear model"
@@ -205,9 +205,14 @@ def _finding(evaluation: Evaluation) -> str:
 
 def _describe_method(evaluation: Evaluation, design: str) -> str:
     reference, known = evaluation.reference, evaluation.reference.known
-    text = f"{known.sum():,} items are scored against {reference.name}. {design}"
+    text = (
+        f"{number_of(known.sum(), 'items are', 'item is')} scored against {reference.name}. "
+        f"{design}"
+    )
     if reference.tied is not None and (ties := (reference.tied[known].sum(1) > 1).sum()):
-        text += f" On {ties:,} items the raters tie, and the tied answers share the credit."
+        text += (
+            f" On {number_of(ties, 'items')} the raters tie, and the tied answers share the credit."
+        )
     count = 0 if evaluation.groups is None else len(set(evaluation.groups[known]))
     units = f"the {count:,} groups" if count > 1 else "the items, assuming independent items"
     return f"{text} Brackets hold 95% jackknife intervals over {units}."

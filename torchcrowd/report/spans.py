@@ -9,6 +9,7 @@ import pandas as pd
 
 from torchcrowd.data.audio import Clip
 from torchcrowd.data.spans import span_clips
+from torchcrowd.errors import number_of
 from torchcrowd.report.excerpts import MIN_WIDTH, Spectrogram
 from torchcrowd.report.figures import BLUE, MAX_NAMED_ROWS, Picture, new_figure, short_label
 from torchcrowd.report.page import MAX_TABLE_ROWS, Card, Section, Tabular
@@ -51,7 +52,10 @@ def repertoire_sections(sounds: pd.DataFrame) -> list[Section]:
         span_card(label, spans[:CLOSE_UPS], len(spans), number < MAX_DRAWN)
         for number, (label, spans) in enumerate(sounds.sort_values("distance").groupby("label"))
     ]
-    finding = f"{len(sounds):,} sounds were found, and fall into {len(cards):,} clusters."
+    finding = (
+        f"{number_of(len(sounds), 'sounds were', 'sound was')} found, in "
+        f"{number_of(len(cards), 'clusters')}."
+    )
     advice = (
         "Name the clusters, so that `train` can learn them. Edit segments.csv, or do it by ear:\n"
         "  torchcrowd listen $RUN"
@@ -73,10 +77,16 @@ def detection_sections(
     sections = [Section("Recordings", [Tabular(recordings)], finding, advice)]
     if len(sounds):
         counts = sounds.label.value_counts()
-        finding = f"{len(sounds):,} sounds were found, in {sounds['item'].nunique():,} recordings."
+        finding = (
+            f"{number_of(len(sounds), 'sounds were', 'sound was')} found, in "
+            f"{number_of(sounds['item'].nunique(), 'recordings')}."
+        )
         advice = "Listen to the least certain in the report, before you rely on events.csv."
         if "confidence" in sounds:
-            finding += f" The commonest label is “{counts.index[0]}” ({counts.iloc[0]:,} sounds)."
+            finding += (
+                f" The commonest label is “{counts.index[0]}” "
+                f"({number_of(counts.iloc[0], 'sounds')})."
+            )
             advice = "Check some before you rely on events.csv:\n  torchcrowd listen $RUN"
         uncertainty = -sounds.confidence if "confidence" in sounds else sounds.sd
         least_certain = sounds.loc[uncertainty.nlargest(MAX_PLAYED).index]

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from torchcrowd.data.sheets.answers import YES
+from torchcrowd.errors import number_of
 from torchcrowd.report.page import Card, Section, Shading, Tabular
 from torchcrowd.report.spans import event_section, playable, span_card
 from torchcrowd.retrieval.discovery import DiscoveryResults
@@ -32,8 +33,8 @@ def hit_sections(
         for number, query in enumerate(summary["query"][:QUERIES_PLAYED])
     ]
     finding = (
-        f"{len(hits):,} hits were found. Of these, {len(confirmed):,} are confirmed, and "
-        f"{len(new):,} are new and not yet judged."
+        f"{number_of(len(hits), 'hits')} were found. Of these, {len(confirmed):,} are confirmed, "
+        f"and {len(new):,} are new and not yet judged."
     )
     advice = (
         "Take the hits from hits.csv, or export them for Raven, Praat or ELAN:\n"
@@ -70,7 +71,10 @@ def term_sections(results: DiscoveryResults) -> list[Section]:
         span_card(term, terms[terms.label == term][:OCCURRENCES_PLAYED], count, row < CARDS_DRAWN)
         for row, (term, count) in enumerate(summary.occurrences.head(TERMS_PLAYED).items())
     ]
-    finding = f"{len(summary):,} words or other sounds recur, {len(terms):,} times in all."
+    finding = (
+        f"{number_of(len(summary), 'words or other sounds recur', 'word or other sound recurs')}, "
+        f"{len(terms):,} times in all."
+    )
     advice = "Name these terms in terms.csv, or by ear:\n  torchcrowd listen $RUN"
     if terms.empty:
         advice = "Run again with more recordings, or with a higher `--seed_quantile`."

@@ -22,7 +22,7 @@ from torchcrowd.data.spans import span_table
 from torchcrowd.dtw.options import Distance, PreprocessOptions
 from torchcrowd.dtw.preprocess import learn_axes, prepare
 from torchcrowd.dtw.tracks import Track
-from torchcrowd.errors import InputError, listing
+from torchcrowd.errors import InputError, listing, number_of
 from torchcrowd.features.frames import FramePieces, frames_of_files
 from torchcrowd.features.options import FrameOptions
 from torchcrowd.options import changed_flags, refuse_unused, subset
@@ -95,7 +95,9 @@ class Corpus:
     infos: Sequence[AudioInfo] = ()
 
     def __str__(self) -> str:
-        return f"{len(self.clips):,} recordings, {self.seconds / 60:,.1f} minutes in all."
+        return (
+            f"{number_of(len(self.clips), 'recordings')}, {self.seconds / 60:,.1f} minutes in all."
+        )
 
     @property
     def seconds(self) -> float:

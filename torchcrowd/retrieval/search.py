@@ -16,7 +16,7 @@ from torchcrowd.dtw.options import DEFAULT_TOP_K, ENCODER_FEEDBACK, SearchOption
 from torchcrowd.dtw.overlaps import keep_disjoint
 from torchcrowd.dtw.searching import MAX_QUERY_FRAMES, Searcher
 from torchcrowd.dtw.tracks import sound_extent
-from torchcrowd.errors import Finding, InputError, listing
+from torchcrowd.errors import Finding, InputError, listing, number_of
 from torchcrowd.evaluation.purity import average_precisions, words_of_queries
 from torchcrowd.features.frames import log_mel_spectra
 from torchcrowd.features.frontend import Framing, analysis_rate
@@ -93,7 +93,10 @@ def search_corpus(
     verdicts = _checked_verdicts(verdicts, precision, corpus)
     tokens = corpus.alignments(words, "word")
     groups = None if per is None else _groups_of(corpus, per)
-    corpus.runtime.say(f"{len(names):,} examples of {names.nunique():,} queries; {corpus}")
+    corpus.runtime.say(
+        f"{number_of(len(names), 'examples')} of "
+        f"{number_of(names.nunique(), 'queries', 'query')}; {corpus}"
+    )
 
     # Only a label says what a sound is, and so what it is not.
     confirmed = verdicts[verdicts.verdict == YES]
@@ -136,8 +139,8 @@ def search_corpus(
         corpus.runtime.say(
             Finding(
                 f"Mean average precision is {precisions.mean():.3f} at {SCORED_HITS:,} hits a "
-                f"query, over the {precisions.count():,} queries whose word occurs elsewhere in "
-                "the alignments."
+                f"query, over the {number_of(precisions.count(), 'queries whose', 'query whose')} "
+                "word occurs elsewhere in the alignments."
             )
         )
     details = {

@@ -28,7 +28,7 @@ from torchcrowd.data.paths import as_paths
 from torchcrowd.data.sheets.answers import NO, SPELLINGS, UNSURE, YES
 from torchcrowd.data.spans import SPAN_COLUMNS, as_manifest, overlaps, span_table
 from torchcrowd.data.tables import TABLE_SUFFIXES, open_table, write_table
-from torchcrowd.errors import InputError, Say, listing
+from torchcrowd.errors import InputError, Say, listing, number_of
 from torchcrowd.runs.config import read_config
 from torchcrowd.runs.context import Context
 from torchcrowd.runs.folder import VERDICTS, command_of, is_edited
@@ -140,7 +140,10 @@ def only_found(rows: pd.DataFrame, remedy: str, skip: bool, warn: Say) -> pd.Dat
     """Stop if a row's recording is gone or has changed; or else `skip` that row."""
     found = is_found(rows)
     if len(lost := rows.path[~found].unique()):
-        fact = f"{len(lost):,} recordings are gone, or have changed ({listing(lost, 3)}). {remedy}"
+        fact = (
+            f"{number_of(len(lost), 'recordings are gone, or have', 'recording is gone, or has')} "
+            f"changed ({listing(lost, 3)}). {remedy}"
+        )
         if not skip:
             raise InputError(fact)
         warn(fact)
@@ -182,9 +185,9 @@ def recall_search(
         )
     if len(orphans := verdicts.question[~verdicts.question.isin(given.question)].unique()):
         context.say(
-            f"{len(orphans):,} labels have verdicts but no example ({listing(orphans, 5)}), so "
-            "each is sought from its first confirmed hit, if it has one. If they had examples, "
-            "list the run that found the hits in --queries too."
+            f"{number_of(len(orphans), 'labels have', 'label has')} verdicts but no example "
+            f"({listing(orphans, 5)}), so each is sought from its first confirmed hit, if it has "
+            "one. If they had examples, list the run that found the hits in --queries too."
         )
     columns = [*SPAN_COLUMNS, "label"]
     return examples[columns].assign(query=examples.question), verdicts[[*columns, "verdict"]]

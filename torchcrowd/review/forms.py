@@ -21,7 +21,7 @@ from torchcrowd.data.sheets.answers import COLUMNS, LATER_COLUMNS, NO, YES
 from torchcrowd.data.sheets.layouts import ONLY_TRAIT
 from torchcrowd.data.spans import as_manifest, span_clips
 from torchcrowd.data.tables import write_table
-from torchcrowd.errors import InputError, listing
+from torchcrowd.errors import InputError, listing, number_of
 from torchcrowd.evaluation.prediction import stack_traits
 from torchcrowd.events.marks import MATCHED_FILE
 from torchcrowd.options import changed_flags, subset
@@ -331,7 +331,7 @@ def _names(run: Path, config: ListenConfig, context: Context) -> Form:
             sounds = [Excerpt(clips[k], *MEMBER_VIEW) for k in shown]
             about = {"item": cluster, "label": name, "members": len(labels), "shown": len(shown)}
             part = f", of which {len(shown)} are shown" if len(hidden) else ""
-            title = f"{cluster}, {len(labels):,} sounds{part}"
+            title = f"{cluster}, {number_of(len(labels), 'sounds')}{part}"
             cards.append(Card(sounds, [rows[k] for k in (*shown, *hidden)], about, title))
         elif name:
             other_rows += [rows[k] for k in labels.index]

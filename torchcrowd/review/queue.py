@@ -17,7 +17,7 @@ from torchcrowd.data.audio import Clip
 from torchcrowd.data.options import AudioOptions
 from torchcrowd.data.paths import compose
 from torchcrowd.data.ratings import Ratings
-from torchcrowd.errors import InputError, Say, listing
+from torchcrowd.errors import InputError, Say, listing, number_of
 from torchcrowd.options import check_range
 from torchcrowd.raters.panels import find_panels
 from torchcrowd.review.study import Study, read_study
@@ -98,7 +98,10 @@ def next_items(
             "--retests."
         )
     if len(rows) < count:
-        say(f"Only {len(rows):,} items are left for this rater, not {count:,}.")
+        say(
+            f"Only {number_of(len(rows), 'items are', 'item is')} left for this rater, not "
+            f"{count:,}."
+        )
 
     totals = np.max([ratings.totals().numpy() for ratings in traits.values()], axis=0)
     reasons = np.select([only_links, totals[new] == 0], ["shared", "unrated"], "doubt")

@@ -26,7 +26,7 @@ from torchcrowd.data.spans import (
     refuse_headerless,
 )
 from torchcrowd.data.tables import WORKBOOK_SUFFIXES, open_table, read_spaced
-from torchcrowd.errors import InputError, listing
+from torchcrowd.errors import InputError, listing, number_of
 
 TIMIT_RATE = 16_000
 # A grid may miss its recording's length by so many seconds, or by such a share: codecs pad, and
@@ -111,7 +111,10 @@ def read_annotations(
             if instants or span["start"] != span["end"]
         ]
         if points := len(spans) - len(marks):
-            notes.append(f"{path}: {points:,} points have no length, so give no clip.")
+            notes.append(
+                f"{path}: {number_of(points, 'points have', 'point has')} no length, and so no "
+                "clip."
+            )
         for link in dict.fromkeys(annotation.checked or [()]):
             if link in links:
                 continue
@@ -127,7 +130,7 @@ def read_annotations(
     _refuse_mixed_guesses(annotations)
     notes = brief(notes)
     if faults:
-        notes.append("\n  ".join([f"{len(faults):,} annotation files are left out:", *faults]))
+        notes.append("\n  ".join(["Annotation files that are left out:", *faults]))
     table = pd.DataFrame(rows, columns=[*SPAN_COLUMNS, "label"])
     # Raven writes 0 for no limit, and Audacity -1.
     table[BOX_COLUMNS] = table[BOX_COLUMNS].where(table[BOX_COLUMNS] > 0)

@@ -36,9 +36,7 @@ class Exporter:
             recordings = [clip.path for clip in clips]
             self.add_to, others = find_own_files(options.add_to, recordings, options)
             if others:
-                warn(
-                    f"{len(others):,} files of --add_to belong to no recording ({listing(others)})."
-                )
+                warn(f"These files of --add_to belong to no recording: {listing(others)}.")
         if late := [
             file.path
             for file in self.add_to

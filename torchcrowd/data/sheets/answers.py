@@ -21,7 +21,7 @@ from torchcrowd.data.options import LabelOptions, Scale
 from torchcrowd.data.paths import as_paths, first_lines, visible_files, with_suffixes
 from torchcrowd.data.sheets.layouts import ONLY_TRAIT, RatingColumn
 from torchcrowd.data.tables import open_table
-from torchcrowd.errors import InputError, listing
+from torchcrowd.errors import InputError, listing, number_of
 
 YES, NO, UNSURE = "yes", "no", "?"
 SPELLINGS = (
@@ -146,8 +146,9 @@ def _open_pages(files: Sequence[Path], options: LabelOptions) -> tuple[list[Tabl
     heard = latest.query("digest != ''").drop_duplicates(["item", "digest"])
     if len(shared := heard["item"][heard["item"].duplicated()]):
         raise InputError(
-            f"{listing(files)}: {len(shared):,} ids stand for different sounds in different files "
-            f"({listing(shared, 5)}). Give each sound its own id in the column item."
+            f"{listing(files)}: {number_of(len(shared), 'ids stand', 'id stands')} for different "
+            f"sounds in different files ({listing(shared, 5)}). Give each sound its own id in the "
+            "column item."
         )
     return pages, latest
 

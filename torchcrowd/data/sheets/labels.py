@@ -17,7 +17,7 @@ from torchcrowd.data.sheets import long_table, spellings
 from torchcrowd.data.sheets.layouts import ONLY_TRAIT, RatingColumn, Reserved
 from torchcrowd.data.sheets.spellings import TAG_CLASSES, missing_markers
 from torchcrowd.data.tables import open_table
-from torchcrowd.errors import InputError, Say, listing
+from torchcrowd.errors import InputError, Say, listing, number_of
 
 Coding = Callable[[long_table.LongTable], dict[str, Ratings]]
 
@@ -111,10 +111,10 @@ def labels_in(
 
 def _describe(trait: str, ratings: Ratings, options: LabelOptions) -> str:
     prefix = "" if trait == ONLY_TRAIT else f"{trait}: "
-    raters = "" if ratings.anonymous else f" by {len(ratings.annotators):,} raters"
+    raters = "" if ratings.anonymous else f" by {number_of(len(ratings.annotators), 'raters')}"
     note = (
-        f"{prefix}{int(ratings.count.sum()):,} ratings of {len(ratings):,} items{raters}; "
-        f"{ratings.scale} scale"
+        f"{prefix}{number_of(int(ratings.count.sum()), 'ratings')} of "
+        f"{number_of(len(ratings), 'items')}{raters}; {ratings.scale} scale"
     )
     classes = ratings.classes
     if classes is None:

@@ -27,7 +27,7 @@ from torchcrowd.data.sheets.layouts import (
 )
 from torchcrowd.data.sheets.spellings import TAG_CLASSES
 from torchcrowd.data.tables import TABLE_SUFFIXES, read_sheets, sheets_with_items
-from torchcrowd.errors import InputError, listing
+from torchcrowd.errors import InputError, listing, number_of
 
 MAX_VOTES = 10**9
 
@@ -148,7 +148,8 @@ def to_long_table(columns: list[RatingColumn], source: object, options: LabelOpt
         rows["item"] = positions[rows["item"]]
     if len(unrated := items[~is_rated]):
         notes.append(
-            f"{len(unrated):,} items have no rating and are left out ({listing(unrated, 5)})."
+            f"{number_of(len(unrated), 'items are', 'item is')} left out for lack of a rating "
+            f"({listing(unrated, 5)})."
         )
     items = items[is_rated].rename("item")
     return LongTable(source, columns, traits, items, annotators, options.scale, notes)

@@ -17,7 +17,7 @@ from sklearn.tree import DecisionTreeClassifier
 from torch import Tensor
 
 from torchcrowd.data.dataset import Dataset
-from torchcrowd.errors import InputError
+from torchcrowd.errors import InputError, number_of
 from torchcrowd.evaluation.folds import assign_folds
 from torchcrowd.evolve.formulas.fitness import (
     TEAM,
@@ -148,8 +148,7 @@ def score_formulas(
     sets = {}
     for most in (*FEATURE_COUNTS, None):
         columns = values[:, :most]
-        count = columns.shape[1]
-        sets["1 formula" if count == 1 else f"{count} formulas"] = columns
+        sets[number_of(columns.shape[1], "formulas")] = columns
     sets["20 MFCC statistics"] = baseline
 
     labels, classes, held_out, distinct = split

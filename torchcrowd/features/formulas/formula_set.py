@@ -21,7 +21,7 @@ from torchcrowd.data.audio import Clip, probe, read_clips
 from torchcrowd.data.cache import file_digest
 from torchcrowd.data.storage import write_atomically
 from torchcrowd.devices import Device, fixed_budget, memory_budget, resolve_device
-from torchcrowd.errors import InputError, Say, listing
+from torchcrowd.errors import InputError, Say, listing, number_of
 from torchcrowd.features.formulas.curves import band_pass, high_pass
 from torchcrowd.features.formulas.language import Formula, analyse, check, parse
 from torchcrowd.features.formulas.series import FormulaError, Series, power_of_two
@@ -159,9 +159,10 @@ class FormulaSet:
         paths = sorted({clip.path for clip in clips})
         if slower := [path.name for path in paths if probe(path).rate < self.rate]:
             warn(
-                f"The formulas were made for {self.rate} Hz, but {len(slower)} recordings have a "
-                f"lower rate ({listing(slower, 3)}). They lack high frequencies that the formulas "
-                "may rely on."
+                f"The formulas were made for {self.rate} Hz, but "
+                f"{number_of(len(slower), 'recordings have', 'recording has')} a lower rate "
+                f"({listing(slower, 3)}). They lack high frequencies that the formulas may rely "
+                "on."
             )
         values = self._values(_read_calls(clips, self.rate), len(clips), device, progress)
         items = pd.Index([clip.item for clip in clips], name="item")
