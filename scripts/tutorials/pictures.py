@@ -82,9 +82,9 @@ def naming_page(folder, names, **options):
 
 
 def clinic():
-    raters = "#part3 + .blocks figure >> nth=1"
-    yield "raters", screenshot("audit/report.html", "#part3", raters, 900)
-    yield "scores", screenshot("model/report.html", "h1", "#part1 + .blocks table", 900)
+    raters, result = 'h2:text-is("Raters")', 'h2:text-is("Result")'
+    yield "raters", screenshot("audit/report.html", raters, f"{raters} + div figure", 900)
+    yield "scores", screenshot("model/report.html", result, f"{result} + div table", 900)
     yield "page", listening_page("page")
 
     new = pd.read_csv("graded/predictions.csv", keep_default_na=False)
