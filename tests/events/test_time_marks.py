@@ -297,3 +297,16 @@ def test_the_two_annotators_of_fly_song_agree(shared_data):
     assert model.audit().agreement["pairwise_event_f"]["value"] == pytest.approx(
         2 * 433 / (435 + 478)
     )
+
+
+def test_a_stray_mark_does_not_split_an_event_among_many_annotators():
+    """The first annotator marks each call twice, and the others' edges lie between the two."""
+    rng = np.random.default_rng(0)
+    rows = [
+        ("r.wav", k + late, k + late + 0.3, "a", "a00") for k in range(20) for late in (0, 0.04)
+    ]
+    for name in range(1, 30):
+        starts = np.arange(20) + 0.02 + rng.uniform(-0.02, 0.02, 20)
+        rows += [("r.wav", start, start + 0.3, "a", f"a{name:02}") for start in starts]
+    consensus = fit(*rows).consensus_
+    assert consensus.start.round().tolist() == list(range(20)) and consensus.marks.min() > 20

@@ -30,6 +30,8 @@ Flags = TypeVar("Flags", bound=DatasetOptions)
 
 EDGES = ["start", "end"]
 SAME_LABEL_BONUS = 0.2  # to the intersection over union of two marks
+# An event with more marks draws more. Else one that a stray mark began beside it would take half.
+SUPPORT_POWER = 0.25
 MAX_INSTANT_WIDTH = 1.0  # seconds
 ROUNDS, MARK_ROUNDS = 15, 6  # of EM on the labels, and on the marks within each of those
 MAX_CELLS, BLOCK = 100_000_000, 10_000
@@ -250,7 +252,7 @@ def _match(marks: pd.DataFrame, width: float) -> tuple[pd.DataFrame, pd.DataFram
     Marks are matched twice: loosely, and then without each rater's earliness or lateness.
     """
     raw, kind = marks[EDGES], pd.factorize(marks.label)[0]
-    spans = marks[["item", "rater", *EDGES, "channel", *BOX_COLUMNS]].assign(kind=kind)
+    spans = marks[["item", "rater", *EDGES, "channel", *BOX_COLUMNS]].assign(kind=kind, marks=1)
     last = raw.end.groupby(marks["item"]).transform("max")
     for margin in width, 0:
         wide = widened(spans, width)
@@ -287,16 +289,20 @@ def _link(spans: pd.DataFrame) -> pd.Series:
     """Each mark's event. A recording's raters take turns to join those that earlier ones began."""
     event = np.arange(len(spans))
     turn = spans.groupby("item").rater.rank(method="dense")
-    summary = dict.fromkeys(spans, "first") | dict.fromkeys(EDGES, "mean")
-    for number, own in spans.groupby(turn):
-        earlier = ((turn < number) & spans["item"].isin(own["item"])).to_numpy()
-        begun = spans[earlier].groupby(event[earlier]).agg(summary)
+    summary = dict.fromkeys(spans, "first") | dict.fromkeys([*EDGES, "marks"], "sum")
+    earlier = spans[:0]
+    for _, own in spans.groupby(turn):
+        earlier = earlier[earlier["item"].isin(own["item"])]
+        begun = earlier.groupby(event[earlier.index]).agg(summary)
+        earlier = pd.concat([begun, own])
+        begun[EDGES] = begun[EDGES].div(begun.marks, axis=0)
         pairs = overlaps(own, begun, ["item", "channel"])
         ours = own.iloc[pairs["first"]].set_axis(pairs.index)
         theirs = begun.iloc[pairs.second].set_axis(pairs.index)
         pairs["merit"] = pairs.shared / pairs.union + SAME_LABEL_BONUS * (ours.kind == theirs.kind)
         bands_apart = (ours.low_hz > theirs.high_hz) | (theirs.low_hz > ours.high_hz)
-        match = best_pairs(pairs[(pairs.merit >= MIN_IOU) & ~bands_apart], "merit", len(own))
+        pairs["pull"] = pairs.merit * theirs.marks**SUPPORT_POWER
+        match = best_pairs(pairs[(pairs.merit >= MIN_IOU) & ~bands_apart], "pull", len(own))
         event[own.index[match >= 0]] = begun.index[match[match >= 0]]
     return pd.Series(event)
 
