@@ -3,6 +3,7 @@ import json
 import math
 import shlex
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -310,3 +311,13 @@ def test_a_stray_mark_does_not_split_an_event_among_many_annotators():
         rows += [("r.wav", start, start + 0.3, "a", f"a{name:02}") for start in starts]
     consensus = fit(*rows).consensus_
     assert consensus.start.round().tolist() == list(range(20)) and consensus.marks.min() > 20
+
+
+def test_a_data_frame_may_hold_paths_and_labels_of_mixed_types():
+    rows = [
+        (Path("r.wav"), k, k + 0.3, label, name)
+        for k, label in enumerate([1, "a"])
+        for name in "xy"
+    ]
+    consensus = fit(*rows, (Path("quiet.wav"), None, None, None, "x")).consensus_
+    assert consensus.label.tolist() == ["1", "a"] and consensus.marks.tolist() == [2, 2]

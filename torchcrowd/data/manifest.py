@@ -142,7 +142,9 @@ def read_annotators(
     entry of the folder or the list is one. With `named`, a lone file must have that column.
     """
     if isinstance(source, pd.DataFrame):
-        return _table_marks(Table.from_frame(source, Path("marks"), options), "", options, notes)
+        objects = source.columns[source.dtypes == "object"]  # Arrow takes no paths or mixed types
+        frame = source.astype(dict.fromkeys(objects, "str"))
+        return _table_marks(Table.from_frame(frame, Path("marks"), options), "", options, notes)
     if options.layout != "auto" or options.columns:
         return None
     sources = paths.as_paths(source)
