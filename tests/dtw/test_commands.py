@@ -421,6 +421,11 @@ def test_python_searches_in_rounds_as_the_command_does(corpus, command, tmp_path
     assert second.details["verdicts"] == {"yes": 3, "no": 3}
     with pytest.raises(InputError, match="A verdict must be"):
         search_corpus(recordings, examples, verdicts.assign(verdict="maybe"))
+    with pytest.raises(InputError, match="verdicts must have the columns"):
+        search_corpus(recordings, examples, verdicts.drop(columns="label"))
+    for unfit in examples[:0], examples.drop(columns="item"):
+        with pytest.raises(InputError, match="examples must have a row"):
+            search_corpus(recordings, unfit)
 
 
 def test_python_discovers_as_the_command_does(corpus, command):

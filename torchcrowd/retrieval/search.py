@@ -76,6 +76,8 @@ def search_corpus(
     and a yes for that label. The rest are the flags of `torchcrowd search`, with `SearchOptions` as
     `options`; --gold and --export belong to the command.
     """
+    if examples.empty or not {"item", "path"}.issubset(examples):
+        raise InputError("examples must have a row for each, with the columns item and path.")
     settings = SearchOptions(**options)
     if corpus.settings.encoder:
         # Narrower frames save time, which only discovery needs, and an encoder's lose precision.
@@ -357,6 +359,8 @@ def _checked_verdicts(
     """The rows that have a verdict, as a span table."""
     if verdicts is None:
         verdicts = span_table([]).assign(label="", verdict="")
+    if not {"path", "label", "verdict"}.issubset(verdicts):
+        raise InputError("verdicts must have the columns path, label (the query) and verdict.")
     verdicts = verdicts[verdicts.verdict.fillna("") != ""]
     if not verdicts.verdict.isin([YES, NO, UNSURE]).all():
         raise InputError(f"A verdict must be {YES!r}, {NO!r}, {UNSURE!r} or blank.")
