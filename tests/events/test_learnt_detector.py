@@ -129,6 +129,13 @@ def test_what_is_known_of_a_recording(tmp_path):
     assert sorted(training.marks.start) == pytest.approx(sorted(calls))
 
 
+def test_a_second_round_keeps_the_band_of_the_drawn_marks(tmp_path):
+    drawn = record(tmp_path / "drawn.wav", 0).assign(low_hz=600, high_hz=2400)
+    confirmed = record(tmp_path / "survey.wav", 1).assign(verdict="yes")
+    network = train(tmp_path, drawn, verdicts=confirmed).detector.network
+    assert network.settings["band"] == pytest.approx([0.8 * 600, 1.25 * 2400])
+
+
 def test_nothing_is_learnt_from_unknown_or_held_out_frames(tmp_path):
     marks = record(tmp_path / "a.wav", 0).assign(kind=1)
     known = pd.DataFrame({"start": [0, 2], "end": [2, 4], "fold": [0, 1]})

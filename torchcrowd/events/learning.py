@@ -312,6 +312,8 @@ def _within(spans: pd.DataFrame, known: pd.DataFrame) -> pd.DataFrame:
 
 def _band_of(calls: pd.DataFrame, rate: int) -> tuple[float, float]:
     """Wide around the frequencies at which each class's marks stand out from their surroundings."""
+    # A confirmed hit has no frequency box, so it counts only for a class without drawn marks.
+    calls = calls[calls.verdict == calls.groupby("label").verdict.transform("min")]
     calls = calls.groupby("label").head(MARKS_HEARD // calls.label.nunique() + 3)
     lengths = calls.end - calls.start
     around = calls.assign(start=(calls.start - 2 * lengths).clip(0), end=calls.end + 2 * lengths)
