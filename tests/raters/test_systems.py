@@ -115,3 +115,14 @@ def test_intervals_of_continuous_means_stay_within_the_ratings():
     means = compare_systems(frame, systems, scale="continuous").means
     assert list(means.mean_low) == [5.5, 5.5] and list(means.mean_high) == [95, 95]
     np.testing.assert_allclose(means["mean"], [51.25, 50.125])
+
+
+@pytest.mark.parametrize(("scale", "width"), [("ordinal", 3), ("continuous", 3), ("nominal", 1)])
+def test_no_contrast_reaches_beyond_the_scale(scale, width):
+    rows = pd.MultiIndex.from_product(
+        [["A1", "A2", "B1", "B2"], ["ann", "bo"]], names=["item", "annotator"]
+    )
+    frame = rows.to_frame(index=False).assign(label=[2, 3, 3, 3, 4, 4, 5, 3])
+    systems = {item: item[0] for item in frame["item"]}
+    contrasts = compare_systems(frame, systems, scale=scale).contrasts
+    assert (contrasts.difference_low.min(), contrasts.difference_high.max()) == (-width, width)

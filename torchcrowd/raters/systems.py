@@ -17,7 +17,6 @@ import torch
 from scipy import sparse
 from scipy.sparse.linalg import cg
 from scipy.special import stdtr, stdtrit
-from torch.nn.functional import one_hot
 
 from torchcrowd.data.groups import pairing_in
 from torchcrowd.data.ids import match_ids
@@ -100,7 +99,8 @@ def compare_systems(
         raise InputError(f'`groups` is {groups!r}. Give it as {{item: group}}, or as "none".')
     ratings = _without(ratings, pd.Index(list(without)))
     # A rater counts once for an item.
-    item, rater, _, weight = discount_retests(ratings, np.ones(len(ratings.annotators))).arrays()
+    counted = discount_retests(ratings, np.ones(len(ratings.annotators)))
+    item, rater, value, weight = counted.arrays()
     system, names = of_item.iloc[item].factorize()
     names.name = _heading(of_item.name)
     if len(names) > MAX_SYSTEMS or len(item) * (len(names) + ratings.class_count) > MAX_CELLS:
@@ -125,21 +125,21 @@ def compare_systems(
     if ratings.anonymous:
         del counts["raters"]
     classes = ratings.classes if ratings.scale == "nominal" else None
-    answers = ratings.numbers[:, None] if classes is None else one_hot(ratings.value, len(classes))
-    fit = CrossedFit(answers.double().numpy(), weight, system, list(factors.values()))
+    answers = ratings.numbers.numpy()[:, None] if classes is None else np.eye(len(classes))[value]
+    fit = CrossedFit(answers, weight, system, list(factors.values()))
 
+    # A continuous scale's ends are not stated, so the extreme ratings stand for them.
+    levels = ratings.levels.numpy() if ratings.scale == "ordinal" else answers
     order, each = np.arange(len(names)), fit.each()
     if classes is None:
         order = np.argsort(-each.value[:, 0], kind="stable")
         means = pd.DataFrame(interval("mean", each.value[:, 0], each.margin[:, 0]), names)
-        # A continuous scale's ends are not stated, so the extreme ratings stand for them.
-        levels = (ratings.value if ratings.classes is None else ratings.levels).numpy()
         means = means.iloc[order].clip(levels.min(), levels.max())
     else:
         means = _shares(each, counts, classes)
-    first, second = order[np.array(np.triu_indices(len(names), 1))]
+    first, second = order.take(np.triu_indices(len(names), 1))
     pairs = pd.DataFrame({names.name: names[first], "other": names[second]})
-    contrasts = _contrasts(fit.differences(first, second), pairs, classes)
+    contrasts = _contrasts(fit.differences(first, second), pairs, classes, np.ptp(levels))
     samples = {name: int(level.max()) + 1 for name, level in factors.items()}
     paired = int((pd.Series(system).groupby(group).nunique() > 1).sum())
     return Comparison(means.join(counts).reset_index(), contrasts, samples, group_name, paired)
@@ -206,16 +206,19 @@ def _shares(shares: Estimates, counts: pd.DataFrame, classes: pd.Index) -> pd.Da
     return pd.DataFrame(proportion("share", share.ravel(), trials.ravel()), rows)
 
 
-def _contrasts(contrasts: Estimates, pairs: pd.DataFrame, classes: pd.Index | None) -> pd.DataFrame:
-    first_tested = 0
+def _contrasts(
+    contrasts: Estimates, pairs: pd.DataFrame, classes: pd.Index | None, width: float
+) -> pd.DataFrame:
+    """No difference can exceed the scale's `width`."""
+    first_tested = int(contrasts.value.shape[1] == 2)  # of two classes, one says it all
     if classes is not None:
-        first_tested = int(len(classes) == 2)  # of two classes, one says it all
-        pairs = pairs.merge(pd.DataFrame({"class": classes[first_tested:]}), how="cross")
+        pairs = pairs.merge(classes[first_tested:].to_frame(name="class"), how="cross")
     tested = Estimates(*(values[:, first_tested:].ravel() for values in contrasts))
     size = np.abs(tested.value)
     # Systems that were always rated alike differ by rounding error alone.
     p = 2 * stdtr(tested.freedom, -size / tested.error.clip(1e-6 * size.max(initial=1)))
-    return pairs.assign(**interval("difference", tested.value, tested.margin), p=p, p_holm=holm(p))
+    differences = pd.DataFrame(interval("difference", tested.value, tested.margin))
+    return pairs.assign(**differences.clip(-width, width), p=p, p_holm=holm(p))
 
 
 class CrossedFit:
