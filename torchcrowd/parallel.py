@@ -59,6 +59,10 @@ class Runtime:
     say: Say = lambda message: None
     warn: Say = warnings.warn
 
+    def say_all(self, notes: Iterable[str]) -> None:
+        for note in notes:
+            self.say(note)
+
     @property
     def for_tasks(self) -> dict[str, Any]:
         """The keywords of a function that shares out its work."""

@@ -39,12 +39,8 @@ def run(config: DemoConfig, context: Context) -> Outcome:
         model="gp",
         seed=config.seed,
     )
-
-    def say(note: str) -> None:
-        """Nobody need check how files that were just generated are read."""
-        context.say(Detail(note.replace(str(data), "data")))
-
-    outcome = train.run(training, replace(context, say=say))
+    # Nobody need check how files that were just generated are read.
+    outcome = train.run(training, replace(context, say=lambda note: context.say(Detail(note))))
     return replace(outcome, title="Demo: a grader for synthetic voices")
 
 

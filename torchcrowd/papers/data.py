@@ -57,8 +57,7 @@ def measure_examples(
     if features.sets is None and dataset.clips is not None:
         features = replace(features, sets=[default_set])
     extraction, _ = plan_features(dataset, features, None, ModelOptions())
-    for note in [*dataset.notes, *extraction.notes()]:
-        context.say(note)
+    context.say_all([*dataset.notes, *extraction.notes()])
     return extraction.examples(dataset, context), extraction.analysis()
 
 

@@ -148,8 +148,7 @@ def frame_format(
 def advise_encoder(corpus: Corpus, gain: str, analysis: FrameOptions | None) -> None:
     """Say what an encoder would `gain`, if the analysis is that of speech and uses none."""
     if analysis and analysis.frame is None:
-        for note in encoder_advice(gain, analysis, corpus.clips, corpus.infos):
-            corpus.runtime.say(note)
+        corpus.runtime.say_all(encoder_advice(gain, analysis, corpus.clips, corpus.infos))
 
 
 def _joined(*corpora: Corpus) -> tuple[list[Clip], list[AudioInfo]]:

@@ -249,8 +249,7 @@ def read_corpus(audio: Path | str, runtime: Runtime | None = None, **options: An
     settings, runtime = CorpusSettings(audio=Path(audio), **options), runtime or Runtime()
     refuse_unused(settings)
     manifest = read_manifest(Path(audio), settings)
-    for note in manifest.notes:
-        runtime.say(note)
+    runtime.say_all(manifest.notes)
     first = manifest.clips[0].path
     ready_made = first.is_file() and is_frame_file(first)
 

@@ -94,8 +94,7 @@ def _new_study(config: ListenConfig, context: Context) -> Form:
             '--classes "[calm,angry]" or --range "[0,100]".'
         )
     manifest = read_manifest(config.audio, config)
-    for note in manifest.notes:
-        context.say(note)
+    context.say_all(manifest.notes)
     queue = first_items(
         manifest.items,
         config.annotator,

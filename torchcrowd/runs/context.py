@@ -1,7 +1,6 @@
 """What the runner gives a job, and how the job joins what it finds of several traits."""
 
 from collections import defaultdict
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -23,10 +22,6 @@ class Context(Runtime):
     device: str
     folder: Path
     scratch: Path
-
-    def say_all(self, notes: Iterable[str]) -> None:
-        for note in notes:
-            self.say(note)
 
 
 def join_traits(results: dict[str, Outcome], title: str) -> Outcome:

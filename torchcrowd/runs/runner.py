@@ -134,8 +134,8 @@ def run_job(request: Request, runtime: Runtime) -> tuple[Path, Outcome]:
             device=device,
             executor=executor,
             progress=runtime.progress,
-            say=_once(runtime.say, notes),
-            warn=_once(runtime.warn, cautions),
+            say=_once(runtime.say, notes, folder),
+            warn=_once(runtime.warn, cautions, folder),
         )
         outcome, device = _run_on_device(partial(job, config), context, config.device)
         facts = {"device": device, "notes": notes, "warnings": cautions}
@@ -263,10 +263,14 @@ def _device_warnings_to(warn: Say) -> Iterator[None]:
         yield
 
 
-def _once(listen: Say, heard: list[str]) -> Say:
-    """`listen`, for each text that is not yet among those `heard`."""
+def _once(listen: Say, heard: list[str], folder: Path) -> Say:
+    """`listen`, for each text that is not yet among those `heard`.
+
+    The run's own files go by their names alone, since `folder` is renamed when the run ends.
+    """
 
     def record(text: str) -> None:
+        text = type(text)(text.replace(f"{folder}/", ""))
         if text not in heard:
             heard.append(text)
             listen(text)
