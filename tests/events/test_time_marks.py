@@ -248,6 +248,10 @@ def test_the_command_scores_draws_and_exports_instants(study, command):
     assert back.consensus_.start.tolist() == events.start.tolist()
     assert "time marks" in command("listen", str(out), refused=True)
 
+    detector = command("train", audio=out / "consensus.csv", detect="true", steps=2, folds=0)
+    widened = pd.read_csv(detector / "matched.csv")
+    np.testing.assert_allclose((widened.start + widened.end) / 2, events.start, atol=1e-3)
+
 
 @pytest.mark.parametrize(
     ("row", "flags", "message"),
@@ -281,6 +285,8 @@ def test_graders_and_detectors_learn_from_raw_marks(study, command, tmp_path):
     grader = command("train", labels="marks.csv", **flags | {"sets": "mfcc"})
     assert pd.read_csv(grader / "consensus.csv")["item"].tolist() == events["item"].tolist()
     assert "time marks are matched" in (grader / "methods.txt").read_text()
+    notes = " ".join(json.loads((grader / "metrics.json").read_text())["notes"])
+    assert " matched.csv" in notes and ".partial" not in notes
     page = command("listen", str(grader), count=2)
     pd.DataFrame({"item": events["item"][:2], "annotator": "eve", "label": "low"}).to_csv(
         "SAVED.csv", index=False

@@ -199,7 +199,9 @@ def with_matched_marks(options: Flags, folder: Path, say: Say, *, detect: bool =
     in_labels = rows is not None
     may_be_audio = not in_labels and (detect or not options.labels)
     if may_be_audio and options.audio and options.audio.is_file():
-        rows = read_annotators(options.audio, options, notes)
+        # A detector needs instants widened even if nobody is named, as in a consensus.
+        needs_names = not detect or options.audio.suffix != ".csv"
+        rows = read_annotators(options.audio, options, notes, named=needs_names)
     if rows is None:
         return options
     is_shared = rows.groupby("path").annotator.nunique().max() > 1
