@@ -165,6 +165,16 @@ def test_its_scales_come_from_the_marks(scale, tmp_path):
     assert 7.5 < module.typical_frames < 50
 
 
+def test_a_recording_that_does_not_reach_the_band_is_warned_of(tmp_path):
+    marks, empty = record(tmp_path / "a.wav", 0), tmp_path / "empty.wav"
+    write_wav(empty, np.random.default_rng(0).normal(0, 0.01, RATE), RATE // 2)
+    blank, warnings = pd.DataFrame({"path": [empty]}), []
+    train(tmp_path, marks, blank, band=(300, RATE / 5), warn=warnings.append)
+    assert not warnings
+    train(tmp_path, marks, blank, band=(300, RATE / 2), warn=warnings.append)
+    assert len(warnings) == 1 and f"do not reach ({empty})" in warnings[0]
+
+
 def test_a_killed_run_resumes_and_ends_as_an_unbroken_one(tmp_path, monkeypatch):
     monkeypatch.setattr(fitting, "SAVING_SECONDS", 0)
     monkeypatch.setattr(fitting, "ROUND_STEPS", 2)

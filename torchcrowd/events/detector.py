@@ -32,6 +32,7 @@ LEADING = ["item", "start", "end", "trait", "label", "confidence"]
 TRAILING = ["event", "path", "channel"]
 
 DETECTOR_FILE, DETECTOR_FORMAT = "detector.safetensors", 1
+RATE_TO_REACH = 1.8  # times the top of the band; a lower sample rate leaves part of it silent
 NEAR_MISS = 0.5  # of the threshold
 FRAME_SECONDS = 1.5e-5  # of a core, to scan one
 PROBE_HOP, PROBE_PENALTY = 2, 0.3
@@ -183,7 +184,7 @@ class Detector:
         threshold = self.threshold if threshold is None else threshold
         clips, infos = segmenter.audible_clips(dataset), dataset.infos or []
         top = self.network.settings["band"][1]
-        if len(dull := dataset.items[[info.rate < 1.8 * top for info in infos]]):
+        if len(dull := dataset.items[[info.rate < RATE_TO_REACH * top for info in infos]]):
             runtime.warn(
                 f"The detector hears up to {top:.0f} Hz, which "
                 f"{number_of(len(dull), 'recordings do', 'recording does')} not reach "

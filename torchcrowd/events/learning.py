@@ -24,7 +24,14 @@ from torchcrowd.data.storage import Checkpoint
 from torchcrowd.devices import CPU, Device, resolve_device
 from torchcrowd.errors import InputError, Say, listing, number_of
 from torchcrowd.evaluation.folds import assign_folds
-from torchcrowd.events.detector import Detector, Probe, embed, join_candidates, name_candidates
+from torchcrowd.events.detector import (
+    RATE_TO_REACH,
+    Detector,
+    Probe,
+    embed,
+    join_candidates,
+    name_candidates,
+)
 from torchcrowd.events.fitting import UNKNOWN, Fit, Frames, fit_together, seeded
 from torchcrowd.events.marks import with_matched_marks
 from torchcrowd.events.network import CallDetector
@@ -139,6 +146,12 @@ def train_detector(
     low, high = band or _band_of(calls, rate)
     if not low < (high := min(high, rate / 2)):
         raise InputError(f"The recordings hold nothing above {rate / 2:g} Hz. Lower --band.")
+    if len(dull := rows.path[rows.rate < RATE_TO_REACH * high].unique()):
+        warn(
+            f"The detector hears up to {high:.0f} Hz, which some recordings do not reach "
+            f"({listing(dull, 5)}). It may learn their sample rate instead of their sounds. "
+            "Replace them, or lower --band."
+        )
     with seeded(seed, CPU):
         network = CallDetector(len(labels), rate, seconds, [low, high]).to(chosen)
     say(
