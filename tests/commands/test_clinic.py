@@ -95,6 +95,13 @@ def test_systems_are_ranked_without_labels_and_compared_with_them(trained, comma
     assert metrics(run)["rank_correlation"] == pytest.approx(wanted) and wanted < 0.9
 
 
+def test_a_patterns_named_group_heads_the_subsets(trained, command, tmp_path):
+    new = voices(12, 1).drop(columns="label")
+    run = command("predict", trained, features=saved(tmp_path, "new", new), by="(?P<system>.)$")
+    by = pd.read_csv(run / "by_system.csv", index_col="system")
+    assert by["items"].to_dict() == new["item"].str[-1].astype(int).value_counts().to_dict()
+
+
 def test_preferences_are_no_test_labels_and_the_error_says_what_is(trained, command, tmp_path):
     new = voices(20, 1)
     features = saved(tmp_path, "new", new.drop(columns="label"))

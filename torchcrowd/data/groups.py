@@ -172,9 +172,14 @@ def may_name_speakers(column: str) -> bool:
     return bool(_MAYBE_SPEAKER.fullmatch(name_key(column)))
 
 
+def heading_of(choice: str) -> str:
+    """What to call the values of --by: a pattern's first named group, or else what was typed."""
+    return re.sub(r".*?\(\?P<(\w+)>.*", r"\1", choice)
+
+
 def by_file_name(column: str) -> str:
     """`by_<column>.csv`, without the characters that could steer a path."""
-    words = re.sub(r"[^\w-]+", "_", column).strip("_")
+    words = re.sub(r"[^\w-]+", "_", heading_of(column)).strip("_")
     return f"by_{words[:MAX_NAME_LENGTH] or 'pattern'}.csv"
 
 
@@ -345,9 +350,8 @@ def pairing_in(ratings: object, systems: pd.Series) -> pd.Series | None:
 def _name_of(choice: str, source: Source) -> str:
     if holders := source.holders(choice):
         return holders[0].require(choice, "--by")
-    if choice == "folder":
-        return choice
-    return next(iter(re.compile(choice).groupindex), "pattern")
+    heading = heading_of(choice)
+    return heading if heading.isidentifier() else "pattern"
 
 
 def _pairing_column(systems: pd.Series, source: Source) -> str | None:

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from sklearn.metrics import auc, confusion_matrix, roc_curve
 
-from torchcrowd.data.groups import by_file_name
+from torchcrowd.data.groups import by_file_name, heading_of
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.data.sheets.layouts import ONLY_TRAIT
 from torchcrowd.data.storage import load_bundle, save_bundle
@@ -261,6 +261,7 @@ def add_subsets(
     evaluation: Evaluation | None = None,
 ) -> None:
     """The mean of the `predictions` for each of the `values` [items] of --by, and any scores."""
+    column = heading_of(column)
     averaged = predictions.filter(["expected"]).rename(columns={"expected": "mean"})
     known = np.arange(len(values))
     if evaluation:
@@ -269,13 +270,12 @@ def add_subsets(
             averaged["reference_mean"] = evaluation.reference.numbers
     elif averaged.empty:
         averaged = predictions.filter(regex="^p_")
-    subsets = pd.Series(known).groupby(values[known]).indices
-    numbers = pd.to_numeric(pd.Series(list(subsets), list(subsets)), errors="coerce")
-    names = numbers.sort_values(kind="stable").index  # so that 2 comes before 10
+    names = np.unique(values[known])
+    names = names[pd.to_numeric(names, errors="coerce").argsort(kind="stable")]  # 2 before 10
 
     rows, shown = [], []
     for name in names:
-        items = known[subsets[name]]
+        items = known[values[known] == name]
         scores = mean_scores(averaged.iloc[items], take(groups, items))
         if evaluation:
             scores |= evaluation.jackknife(rows=items).scores()
