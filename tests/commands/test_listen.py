@@ -159,7 +159,7 @@ def test_a_broken_recording_stops_the_page_unless_it_is_skipped(
     (audio / "broken.wav").write_bytes(b"RIFF")
     flags = {"audio": audio, "classes": "[a,b]"}
     assert "broken.wav" in command("listen", **flags, refused=True)
-    monkeypatch.setattr(listen, "MAX_MAILED_BYTES", 1000)
+    monkeypatch.setattr(listen, "MAX_MAILED_MB", 0.001)
     run = command("listen", **flags, skip_bad="true")
     assert items_of(run) == ["voice000"] and re.search(
         "broken.wav.*e-mail", notes_of(run, "warnings"), re.S

@@ -67,7 +67,8 @@ def test_a_sweep_names_its_extremes_and_the_next_step_of_a_run():
     accuracy = pd.read_csv("sweep/comparison.csv", index_col="run").accuracy
     assert f"accuracy goes from {accuracy.max():.3f} in {accuracy.idxmax()} to" in result
     assert "(item: item; rater: annotator; label: label)" in note
-    assert command == f"  torchcrowd listen sweep/{accuracy.idxmax()} --audio RECORDINGS"
+    best = f"sweep/{accuracy.idxmax()}"
+    assert command == f"  torchcrowd listen {best} --audio RECORDINGS --out {best}-page"
 
     error = "\n".join(printed("run sweep.yaml --gold absent.csv", status=2))
     assert "absent.csv" in error and "(item: item; rater: annotator; label: label)" in error

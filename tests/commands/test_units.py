@@ -38,6 +38,10 @@ def clinic():
     return recordings.assign(item=[f"r{k}" for k in range(120)]), ratings
 
 
+def next_step(run):
+    return json.loads((run / "metrics.json").read_text())["next_step"]
+
+
 def test_a_visit_is_scored_once_and_a_patient_stays_in_one_fold(clinic, command, save):
     recordings, ratings = clinic
     inputs = {"unit": "[patient,visit]", "features": save("x", recordings)}
@@ -57,8 +61,10 @@ def test_a_visit_is_scored_once_and_a_patient_stays_in_one_fold(clinic, command,
     np.testing.assert_allclose(held.reference, mean[held.index], atol=1e-4)
     assert list(pd.read_csv(run / "consensus.csv")["item"]) == list(held.index)
     assert json.loads((run / "metrics.json").read_text())["ratings"] == 56
+    assert next_step(run).endswith('--unit "[patient,visit]"')
 
     scored = command("predict", run, labels=save("z", ratings[~known[0]]), **inputs)
+    assert "grades from groups.csv" in next_step(scored)
     single = pd.read_csv(scored / "predictions.csv", index_col="item").expected[recordings["item"]]
     wanted = single.groupby((recordings.patient + "/" + recordings.visit).to_numpy()).mean()
     groups = pd.read_csv(scored / "groups.csv", index_col="item")

@@ -50,7 +50,7 @@ def run(config: FeaturesConfig, context: Context) -> Outcome:
         from torchcrowd.grading.leakage import write_evolved_on  # SciPy: 0.4 s
 
         write_evolved_on(formulas, dataset, context.folder)
-    if config.clip_seconds is not None:
+    if config.clip_seconds:
         manifest = as_manifest(span_table(clips).drop(columns=BOX_COLUMNS))
         tables["clips.csv"] = manifest.assign(group=dataset.groups)
 
@@ -95,7 +95,7 @@ def run(config: FeaturesConfig, context: Context) -> Outcome:
 def _sets(config: FeaturesConfig) -> list[str]:
     if config.sets is not None:
         return config.sets
-    if config.encoder is not None:
+    if config.encoder:
         return ["encoder"]
     return [] if config.formulas else DEFAULT_SETS
 
@@ -105,7 +105,7 @@ def _incomplete_clips(gaps: pd.DataFrame, clips: list[Clip]) -> Tabular:
     counts = gaps.sum(axis=1).reset_index(drop=True).nlargest(CLIPS_TO_HEAR)
     rows = [
         (clips[k].item, count, listing(gaps.columns[gaps.iloc[k]], 3), clips[k])
-        for k, count in zip(counts.index, counts, strict=True)
+        for k, count in counts.items()
         if count
     ]
     return Tabular(pd.DataFrame(rows, columns=["item", "undefined", "features", "listen"]))

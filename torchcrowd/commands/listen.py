@@ -11,7 +11,7 @@ from torchcrowd.review.forms import make_form
 from torchcrowd.runs.context import Context
 from torchcrowd.runs.schema import ListenConfig
 
-MAX_MAILED_BYTES = 18e6  # attachments grow by a third, and 25 MB is a usual limit
+MAX_MAILED_MB = 18  # attachments grow by a third, and 25 MB is a usual limit
 
 
 def run(config: ListenConfig, context: Context) -> Outcome:
@@ -32,15 +32,15 @@ def run(config: ListenConfig, context: Context) -> Outcome:
 
     page = context.folder / "listen.html"
     write_form(form, sounds, config.annotator, page, context.progress)
-    size = page.stat().st_size
     queue = pd.DataFrame(card.about for card in form.cards)
 
-    minutes, megabytes = sum(sound.seconds for sound in sounds.values()) / 60, size / 1e6
-    if size > MAX_MAILED_BYTES:
+    minutes = sum(sound.seconds for sound in sounds.values()) / 60
+    megabytes = page.stat().st_size / 1e6
+    if megabytes > MAX_MAILED_MB:
         context.warn(
             "listen.html is too large for most e-mail. Share it in another way, or lower --count."
         )
-    command = shlex.join(["torchcrowd", *map(str, form.next_step)])
+    command = shlex.join(map(str, form.next_step))
     finding = (
         f"listen.html holds {number_of(len(queue), 'items')}, with {minutes:,.1f} minutes of "
         f"sound ({megabytes:,.1f} MB), and needs no other file. It holds the recordings "
@@ -48,7 +48,7 @@ def run(config: ListenConfig, context: Context) -> Outcome:
     )
     advice = (
         "Open or send $RUN/listen.html. With the file that it saves as SAVED.csv, "
-        f"go on with:\n  {command}"
+        f"go on with:\n  torchcrowd {command}"
     )
     legend = "In the page's order. Keep this from the raters."
     figures = {"items": len(queue), "minutes": minutes, "megabytes": megabytes}

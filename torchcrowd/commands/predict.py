@@ -29,11 +29,10 @@ def run(config: PredictConfig, context: Context) -> Outcome:
     if config.detect:
         return run_detection(grader, config, context)
     options = subset(config, DatasetOptions)
-    is_scored = config.labels is not None or config.gold is not None
+    is_scored = config.labels or config.gold
     # With answers, their table may be the one that has the column of --by.
     dataset = grader.read(options, by=None if is_scored else config.by)
     context.say_all([*dataset.notes, *grader.extraction.notes()])
-    test_set = None
     if is_scored:
         from torchcrowd.grading.external import ExternalTest  # with the baselines, 0.8 s
 
@@ -47,12 +46,12 @@ def run(config: PredictConfig, context: Context) -> Outcome:
     if units is not None:
         tables["groups.csv"] = grader.grade_table(table, dataset, lambda _: None, units)
         context.say(
-            "groups.csv has the mean prediction of each --unit, or else of each group. To keep a "
-            'patient\'s visits apart, use --unit "[patient,visit]".'
+            "groups.csv has the mean prediction of each group, or of each --unit if you give one, "
+            'such as "[patient,visit]".'
         )
 
     results = {ONLY_TRAIT: Outcome()}
-    if test_set is not None:
+    if is_scored:
         from torchcrowd.report.scores import save_jackknives, score_results  # as above
 
         design = "They are an external test set"
@@ -79,13 +78,14 @@ def run(config: PredictConfig, context: Context) -> Outcome:
     counts = {"items": len(table), "unfamiliar": predictions["item"][is_unfamiliar].nunique()}
     summary = _summary(predictions.assign(unfamiliar=is_unfamiliar))
     to_check = _least_certain(predictions, is_unfamiliar)
-    if dataset.clips is not None:
+    if dataset.clips:
         to_check["listen"] = to_check["item"].map({clip.item: clip for clip in dataset.clips})
     finding = (
         f"{number_of(counts['items'], 'items were', 'item was')} graded, with "
         f"{counts['unfamiliar'] or 'none'} marked as unlike the training data."
     )
-    advice = "Take the grades from predictions.csv. The report lists those that are worth checking."
+    grades = "groups.csv" if config.unit else "predictions.csv"
+    advice = f"Take the grades from {grades}. The report lists those that are worth checking."
     legend = "First the unfamiliar items, whose grades are not to be trusted. Then the least sure."
     return Outcome(
         f"Predictions for {number_of(len(table), 'items')}",

@@ -10,7 +10,7 @@ import pandas as pd
 
 from torchcrowd.data.dataset import load_dataset, recordings_of
 from torchcrowd.data.manifest import read_listing
-from torchcrowd.data.options import AudioOptions
+from torchcrowd.data.options import AudioOptions, as_list
 from torchcrowd.data.spans import as_manifest
 from torchcrowd.errors import InputError, number_of
 from torchcrowd.evaluation.prediction import of_trait
@@ -23,7 +23,7 @@ from torchcrowd.grading.scores import MAX_REFITTED_FOLDS, Evaluation
 from torchcrowd.grading.training import Training, train
 from torchcrowd.models.preferences import PreferenceScores, with_scores
 from torchcrowd.models.preprocess import RANKS
-from torchcrowd.options import subset
+from torchcrowd.options import subset, values_of
 from torchcrowd.report.evolution import ensemble_sections, selection_sections
 from torchcrowd.report.page import Block, Outcome, Section, Tabular
 from torchcrowd.report.raters import rater_sections
@@ -64,13 +64,11 @@ def _run_grader(config: TrainConfig, context: Context) -> Outcome:
     training = train(
         config,
         dataset=dataset,
-        device=context.device,
         seed=config.seed,
-        executor=context.executor,
         checkpoints=context.scratch,
-        progress=context.progress,
         say=context.say,
         warn=context.warn,
+        **context.for_tasks,
     )
     folder, blend = context.folder, training.grader.blend
     training.grader.save(folder / "model")
@@ -196,6 +194,8 @@ def _add_model(results: Outcome, training: Training, trait: str, config: TrainCo
         advice += " --audio NEW_RECORDINGS"
     if config.features:
         advice += " --features NEW_FEATURES.csv"
+    if config.unit:
+        advice += f" --unit {as_list(values_of(config.unit))}"
     finding = "" if results.sections else f"{description} It has no held-out score."
     results.sections.append(Section("Model", blocks, finding, advice))
     results.metrics |= {"model": weights, "estimators": [main.model]}

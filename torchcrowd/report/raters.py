@@ -29,7 +29,7 @@ MAX_NAMED = 3
 MAX_CONTRASTS = 30
 EVENTS_A_STRETCH, MAX_PICTURES = 12, 6
 
-LISTEN = "\n  torchcrowd listen $RUN --audio RECORDINGS"
+LISTEN = "\n  torchcrowd listen $RUN --audio RECORDINGS --out $RUN-page"
 AGREEMENT_NAMES = {
     "pairwise_event_f": "Event F",
     "krippendorff_alpha": "Krippendorff's alpha",
@@ -221,7 +221,7 @@ def systems_section(comparison: Comparison, method: str) -> Section:
             legend += " Here each is set against the next; the file of contrasts has all pairs."
         p_values = contrasts[["p", "p_holm"]].map(lambda p: "<0.001" if p < 0.001 else p)
         blocks += [legend, Tabular(contrasts.assign(**p_values))]
-    advice = "Before you rank two of them, check in the report that their p_holm is under 0.05."
+    advice = "Before you rank a pair, check in the report that its p_holm is under 0.05."
     return Section(f"By {keys[0]}", blocks, finding, advice)
 
 

@@ -57,8 +57,8 @@ def repertoire_sections(sounds: pd.DataFrame) -> list[Section]:
         f"{number_of(len(cards), 'clusters')}."
     )
     advice = (
-        "Name the clusters, so that `train` can learn them. Edit segments.csv, or do it by ear:\n"
-        "  torchcrowd listen $RUN"
+        "Once the clusters in segments.csv have names, give that file to `train` as `--audio`. "
+        "Type the names into it, or choose them by ear:\n  torchcrowd listen $RUN --out $RUN-page"
     )
     legend = (
         "Each cluster's most typical sounds. To name a cluster, replace its label in segments.csv; "
@@ -87,7 +87,7 @@ def detection_sections(
                 f" The commonest label is “{counts.index[0]}” "
                 f"({number_of(counts.iloc[0], 'sounds')})."
             )
-            advice = "Check some before you rely on events.csv:\n  torchcrowd listen $RUN"
+            advice = "Check some of events.csv by ear:\n  torchcrowd listen $RUN --out $RUN-page"
         uncertainty = -sounds.confidence if "confidence" in sounds else sounds.sd
         least_certain = sounds.loc[uncertainty.nlargest(MAX_PLAYED).index]
         sections[:0] = [

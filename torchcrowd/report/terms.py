@@ -43,7 +43,8 @@ def hit_sections(
     if len(new):
         advice = (
             "Judge the new hits, and search again with this run as `--queries`. Write yes or no as "
-            "their verdict in hits.csv, or judge them by ear:\n  torchcrowd listen $RUN"
+            "their verdict in hits.csv, or judge them by ear:\n"
+            "  torchcrowd listen $RUN --out $RUN-page"
         )
     elif confirmed.empty:
         advice = "Search again with more examples, or with a higher `--top_k` or `--threshold`."
@@ -75,7 +76,7 @@ def term_sections(results: DiscoveryResults) -> list[Section]:
         f"{number_of(len(summary), 'words or other sounds recur', 'word or other sound recurs')}, "
         f"{len(terms):,} times in all."
     )
-    advice = "Name these terms in terms.csv, or by ear:\n  torchcrowd listen $RUN"
+    advice = "Name these terms in terms.csv, or by ear:\n  torchcrowd listen $RUN --out $RUN-page"
     if terms.empty:
         advice = "Run again with more recordings, or with a higher `--seed_quantile`."
     legend = (
