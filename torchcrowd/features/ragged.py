@@ -87,8 +87,8 @@ class Ragged:
     def filtered(self, taps: tuple[float, ...]) -> "Ragged":
         """Each row becomes the sum of its neighbours times `taps`. A segment's end rows repeat."""
         segments = self.by_segment()
-        rows = torch.arange(len(self.values), device=self.values.device)
         first = segments.spread(segments.firsts)
+        rows = first + self.positions()
         last = first + segments.spread(segments.lengths - 1)
         result = torch.zeros_like(self.values)
         for shift, tap in enumerate(taps, -(len(taps) // 2)):
