@@ -262,11 +262,15 @@ class Ratings:
 
     def _gather(self, positions: np.ndarray, items: pd.Index) -> Ratings:
         """New item k takes the ratings of item `positions[k]`, or none for -1."""
-        count = len(self.item)
-        cells = np.ones(count), (self.item.cpu().numpy(), np.arange(count))
-        owns = sparse.csr_array(cells, (len(self) + 1, count))  # the extra, empty item serves -1
-        owner, picked = self.item.new_tensor(np.array(owns[positions].nonzero()))
+        owner, picked = self.item.new_tensor(np.array(self._owns[positions].nonzero()))
         return replace(self.where(picked), item=owner, items=items)
+
+    @cached_property
+    def _owns(self) -> sparse.csr_array:
+        """[items + 1, ratings] bool, kept for the next batch. The extra, empty item serves -1."""
+        count = len(self.item)
+        cells = np.ones(count, bool), (self.item.cpu().numpy(), np.arange(count))
+        return sparse.csr_array(cells, (len(self) + 1, count))
 
 
 @dataclass(frozen=True)

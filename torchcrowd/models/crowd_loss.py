@@ -1,10 +1,8 @@
 """A loss with which any network learns from raw ratings."""
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import torch
 from torch import Tensor, nn
 
@@ -17,7 +15,6 @@ from torchcrowd.raters.dependence import discount_retests
 from torchcrowd.raters.gaussian import GaussianRaters, Normal, estimate_raters, rating_spread
 
 WARM_START = Fitting(max_iter=20, calibrate=False)
-COLUMNS = ("annotator", "value", "count")
 
 
 class CrowdLoss(nn.Module):
@@ -36,7 +33,6 @@ class CrowdLoss(nn.Module):
     """
 
     raters: RaterModel | GaussianRaters
-    starts: Tensor
 
     def __init__(self, ratings: Any, model: str = "auto", *, scale: Scale | None = None) -> None:
         super().__init__()
@@ -64,12 +60,7 @@ class CrowdLoss(nn.Module):
             if len(shared.item):
                 LatentClass(self.raters).to(ratings.device).fit(shared, None, WARM_START)
 
-        self._coding = ratings.where(ratings.item[:0])
-        order = ratings.item.argsort(stable=True)
-        for name in COLUMNS:
-            self.register_buffer(name, getattr(ratings, name)[order], persistent=False)
-        sizes = ratings.item.bincount(minlength=len(ratings))
-        self.register_buffer("starts", nn.functional.pad(sizes.cumsum(0), (1, 0)), persistent=False)
+        self._ratings = ratings
 
     def forward(self, output: Tensor, batch: Tensor | Ratings) -> Tensor:
         """`batch` is the items' positions in the training ratings, [batch].
@@ -78,7 +69,7 @@ class CrowdLoss(nn.Module):
         validation set. The raters' prior is added only in training mode.
         """
         evidence = self._infer(output, batch)[1]
-        prior = self.raters.log_prior().sum() / len(self._coding) if self.training else 0.0
+        prior = self.raters.log_prior().sum() / len(self._ratings) if self.training else 0.0
         return -(evidence.mean() + prior).to(output.dtype)
 
     def posterior(self, output: Tensor, batch: Tensor | Ratings) -> Tensor:
@@ -86,7 +77,7 @@ class CrowdLoss(nn.Module):
         return self._infer(output, batch)[0].to(output.dtype)
 
     def _infer(self, output: Tensor, batch: Tensor | Ratings) -> tuple[Tensor, Tensor]:
-        ratings = self._checked(batch) if isinstance(batch, Ratings) else self._gather(batch)
+        ratings = self._ratings_of(batch).to(output.device)
         output = output.to(ratings.count.dtype)
         size = len(ratings)
         if isinstance(self.raters, GaussianRaters):
@@ -104,27 +95,21 @@ class CrowdLoss(nn.Module):
         log_joint = output.log_softmax(-1).index_add(0, ratings.item, terms)
         return log_joint.softmax(-1), log_joint.logsumexp(-1)
 
-    def _gather(self, positions: Tensor) -> Ratings:
-        positions = torch.as_tensor(positions, device=self.starts.device)
+    def _ratings_of(self, batch: Tensor | Ratings) -> Ratings:
+        if isinstance(batch, Ratings):
+            same_classes = np.array_equal(self.classes, batch.classes)  # type: ignore[arg-type]
+            if not (same_classes and self._ratings.annotators.equals(batch.annotators)):
+                raise InputError(
+                    "The batch has other raters or classes than the training ratings. Slice both "
+                    "from one set."
+                )
+            return batch
+        positions = torch.as_tensor(batch, device="cpu")
         if positions.ndim != 1 or positions.is_floating_point() or positions.dtype == torch.bool:
             raise InputError(
                 "The batch must be the items' positions, as a vector of integers, or Ratings."
             )
-        first = self.starts[:-1][positions]
-        sizes = self.starts[1:][positions] - first
-        item = torch.repeat_interleave(sizes)
-        rows = torch.arange(len(item), device=item.device) + (first - sizes.cumsum(0) + sizes)[item]
-        columns = {name: self.get_buffer(name)[rows] for name in COLUMNS}
-        return replace(self._coding, item=item, items=pd.RangeIndex(len(positions)), **columns)
-
-    def _checked(self, ratings: Ratings) -> Ratings:
-        same_classes = np.array_equal(self.classes, ratings.classes)  # type: ignore[arg-type]
-        if not (same_classes and self._coding.annotators.equals(ratings.annotators)):
-            raise InputError(
-                "The batch has other raters or classes than the training ratings. Slice both from "
-                "one set."
-            )
-        return ratings.to(self.starts.device)
+        return self._ratings[positions]
 
 
 def _check_shape(output: Tensor, *allowed: tuple[int, ...]) -> None:
