@@ -1,8 +1,8 @@
 """Labels, recordings and features, joined by id and checked."""
 
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from itertools import compress, groupby
+from dataclasses import dataclass, replace
+from itertools import groupby
 from pathlib import Path
 from typing import Any, Self
 
@@ -59,10 +59,10 @@ class Dataset:
     features: pd.DataFrame | None
     groups: np.ndarray | None
     notes: list[str]
-    parts: dict[str, np.ndarray] = field(default_factory=dict)
-    from_clusters: bool = False
-    rated: dict[str, Ratings] = field(default_factory=dict)
-    units: np.ndarray | None = None
+    parts: dict[str, np.ndarray]
+    from_clusters: bool
+    rated: dict[str, Ratings]
+    units: np.ndarray | None
 
     def __getitem__(self, rows: Any) -> Self:
         """Some items, by position or mask."""
@@ -149,63 +149,63 @@ def load_dataset(
     if frame is not None:
         sheet = table_of_frame(frame, options)
         options = replace(options, features=sheet.path)
-    elif options.features is not None:
+    elif options.features:
         sheet = open_table(options.features, options)
-    if options.audio is None and sheet is None:
+    elif not options.audio:
         raise InputError("There is no input. Pass --audio, --features or both.")
-    manifest = None if options.audio is None else read_manifest(options.audio, options)
-    if manifest is not None and keep_samples:
+    manifest = read_manifest(options.audio, options) if options.audio else Manifest([])
+    if keep_samples:
         manifest = replace(manifest, clips=keeping_samples(manifest.clips))
-    listed = manifest.source if manifest else None
+    listed = manifest.source
     if labelled:
         labels = _read_labels(listed, sheet, options, [options.group, *parts.values()], code)
-    rated, notes, traits = [], [], {}
-    if labels is not None:
-        rated, notes, traits = labels.columns, list(labels.notes), labels.traits
-    offered = {}
-    if manifest is not None:
-        notes += manifest.notes
-        offered["recording"] = manifest.items
+    as_read = labels or Labels({}, [], [])
+    rated, notes = as_read.columns, as_read.notes + manifest.notes
+
+    # Which items every input has.
+    offered = {"recording": manifest.items} if options.audio else {}
     features = clips = infos = None
-    if sheet is not None:
+    if sheet:
         if columns is None:
             columns = feature_columns(sheet, rated, parts, options, notes)
         features = read_features(sheet, columns, options, notes)
         offered["features"] = features.index
     kind, ids = next(iter(offered.items()))
-    units = _find_units(labels, ids, listed or sheet, manifest, options)
-    if labels and units is not None:
-        labels, units = _shared(labels, units, kind, options, notes)
+    unit_of = _find_units(labels, ids, listed or sheet, manifest.clips, options)
+    if labels and unit_of is not None:
+        labels, unit_of = _shared(labels, unit_of, kind, options, notes)
     rows = _join(labels, offered, options, notes)
+    if options.audio:
+        rows, clips, infos = _with_usable_clips(rows, manifest, options, notes)
+    items = rows.index
+    units = None if unit_of is None else unit_of[items].to_numpy(object)
 
-    sources = []  # any input may have a column of groups
+    # Each input's part of those items. Any may have a column of groups.
+    sources, traits = [], {}
     taken = as_texts(options.ignore_columns)
     taken += filter(may_name_speakers, options.keep_features or [])
-    if manifest is not None:
-        rows, clips, infos = _with_usable_clips(rows, manifest, options, notes)
-        if listed:
-            sources.append(Source([listed], manifest.items[rows.recording], taken, rated))
-    items = rows.index
-    of_items = None if units is None else units[items].to_numpy(object)
-    joined = {}
-    if labels is not None:
-        joined = {trait: ratings.reindex(items) for trait, ratings in labels.traits.items()}
-        ids = items if units is None else pd.Index(of_items)
+    if listed:
+        sources.append(Source([listed], manifest.items[rows.recording], taken, rated))
+    if labels:
+        traits = {trait: ratings.reindex(items) for trait, ratings in labels.traits.items()}
+        ids = items if units is None else pd.Index(units)
         of_ratings = Source([*tables_of(rated)], ids, taken, rated)
         sources.append(of_ratings)
-    if sheet is not None and features is not None:
+    if sheet and features is not None:
         sources.append(Source([sheet], features.index[rows.features], [*taken, *features], rated))
         if labelled:
-            refuse_leaks(features, rows.features.to_numpy(), joined, options)
+            refuse_leaks(features, rows.features.to_numpy(), traits, options)
         features = features.iloc[rows.features].set_axis(items)
+
+    # Which of them belong together.
     to_score = None
     if labelled:
         refuse_unknown_columns([table for source in sources for table in source.tables], options)
         refuse_splits(sources, [options.group, parts.get("folds")])
-        to_score = next(iter(joined.values()))
+        to_score = next(iter(traits.values()))
     groups, origin = find_groups(options.group, items, sources, clips, to_score)
     values = {flag: find_parts(parts[flag], flag, items, sources, clips)[0] for flag in parts}
-    if of_items is not None:
+    if units is not None:
         if groups is None or origin == "source files":
             if labelled and options.group is None:
                 raise InputError(
@@ -213,27 +213,27 @@ def load_dataset(
                     "different folds. Name the patient in --group, or pass --group none if each "
                     "unit is of another patient."
                 )
-            groups, origin = of_items, "the units"
+            groups, origin = units, "the units"
         if labels:
             refuse_parted_units(of_ratings, {"group": groups} | values, sources)
 
-    from_clusters = any(map(_names_clusters, rated))
     dataset = Dataset(
         items,
-        joined,
+        traits,
         clips,
         infos,
         features,
         groups,
         notes,
         values,
-        from_clusters,
-        traits,
-        of_items,
+        any(map(_names_clusters, rated)),
+        as_read.traits,
+        units,
     )
     if options.clip_seconds is not None:
+        if groups is None:
+            dataset, origin = replace(dataset, groups=items.to_numpy(object)), "recordings"
         dataset = _cut(dataset, options.clip_seconds, options)
-        origin = "recordings" if groups is None else origin
     if labelled:
         for ratings in dataset.traits.values():
             refuse_one_class(ratings, options.labels_name or options.audio or options.features)
@@ -242,7 +242,7 @@ def load_dataset(
             f"{number_of(len(dataset.items), 'items')} in "
             f"{number_of(len(set(dataset.groups)), 'groups')}, from {origin}."
         )
-    elif labels is not None:
+    elif labels:
         notes.append(
             f"{len(dataset.items):,} items and no groups: scores assume that the items are "
             "independent."
@@ -260,8 +260,7 @@ def _read_labels(
     """From --labels, or else from the label column of the manifest or the feature table."""
     if options.labels is not None:
         return read_labels(options.labels, options.of_units, reserved, other_inputs=True, code=code)
-    wanted = [options.label_column] if options.label_column else names.MANIFEST_LABEL
-    wanted = options.traits or wanted
+    wanted = options.traits or as_texts(options.label_column) or names.MANIFEST_LABEL
     for table in manifest, sheet:
         if table and (column := table.find(wanted)):
             named = options if options.traits else replace(options, label_column=column)
@@ -289,12 +288,11 @@ def _find_units(
     labels: Labels | None,
     ids: pd.Index,
     table: Table | None,
-    manifest: Manifest | None,
+    clips: list[Clip],
     options: DatasetOptions,
 ) -> pd.Series | None:
     """By id: what --unit names, or else the groups, if the ratings name them and no recording."""
     sources = [Source([table], ids)] if table else []
-    clips = manifest.clips if manifest else None
     if options.unit:
         columns = [
             find_parts(name, "unit", ids, sources, clips)[0] for name in as_texts(options.unit)
@@ -387,7 +385,10 @@ def _with_usable_clips(
 
 
 def _cut(dataset: Dataset, seconds: float, options: DatasetOptions) -> Dataset:
-    """Each clip inherits its recording's ratings, features and group, or has it as its group."""
+    """Into `item@1`, `item@2`, ..., which inherit their recording's ratings, features and group.
+
+    Silent clips are dropped, and so is a recording's remainder, unless that is all there is.
+    """
     if dataset.clips is None or dataset.infos is None:
         raise InputError("--clip_seconds cuts recordings. Pass --audio too, or drop it.")
     lengths: Any = dataset.seconds
@@ -398,35 +399,22 @@ def _cut(dataset: Dataset, seconds: float, options: DatasetOptions) -> Dataset:
             f"--clip_seconds {seconds:g} is out of range: the limits are --min_samples and "
             f"{MAX_CUT_CLIPS:,} clips. Pass at least {shortest:.3g}."
         )
-    cuts = [
-        (row, cut)
-        for row, clip in enumerate(dataset.clips)
-        for cut in _consecutive_clips(clip, float(lengths[row]), seconds)
-    ]
-    rows: list[int] = []
-    clips: list[Clip] = []
-    for _, of_file in groupby(cuts, lambda pair: pair[1].path):
-        file_rows, file_clips = zip(*of_file, strict=True)
-        audible = ~find_silent(file_clips, dataset.infos[file_rows[0]])
-        rows += compress(file_rows, audible)
-        clips += compress(file_clips, audible)
-    if not clips:
+    rows, clips = [], []
+    for row, length in enumerate(lengths.tolist()):
+        whole = dataset.clips[row]
+        for number in range(max(1, int(length / seconds + 1e-9))):
+            start = (whole.start or 0.0) + number * seconds
+            end = start + min(seconds, length)
+            rows.append(row)
+            clips.append(replace(whole, item=f"{whole.item}@{number + 1}", start=start, end=end))
+    by_file = groupby(clips, lambda clip: clip.path)
+    silent = np.concatenate(
+        [find_silent(list(of_file), probe_audio_or_video(path)) for path, of_file in by_file]
+    )
+    if silent.all():
         raise InputError(f"Every clip of {seconds:g} s is silent. Pass a longer --clip_seconds.")
     dataset.notes.append(
-        f"{number_of(len(lengths), 'recordings were', 'recording was')} cut into {len(clips):,} "
-        f"clips of {seconds:g} s, leaving out {number_of(len(cuts) - len(clips), 'silent ones')}."
+        f"{number_of(len(lengths), 'recordings were', 'recording was')} cut into {sum(~silent):,} "
+        f"clips of {seconds:g} s, leaving out {number_of(silent.sum(), 'silent ones')}."
     )
-    groups = dataset.items.to_numpy(object) if dataset.groups is None else dataset.groups
-    return replace(
-        dataset[rows].renamed([clip.item for clip in clips]), clips=clips, groups=groups[rows]
-    )
-
-
-def _consecutive_clips(clip: Clip, length: float, seconds: float) -> list[Clip]:
-    """`item@1`, `item@2`, ... The remainder is dropped, unless it is all there is."""
-    count = max(1, int(length / seconds + 1e-9))
-    starts = [(clip.start or 0.0) + number * seconds for number in range(count)]
-    return [
-        replace(clip, item=f"{clip.item}@{number}", start=start, end=start + min(seconds, length))
-        for number, start in enumerate(starts, 1)
-    ]
+    return replace(dataset[rows].renamed([clip.item for clip in clips]), clips=clips)[~silent]

@@ -315,25 +315,23 @@ def _same_groups(one: np.ndarray, other: np.ndarray) -> bool:
 
 
 def find_systems(by: str, source: Source) -> pd.Series:
-    """By item, and named after the column or the pattern's group."""
-    values, _ = find_parts(by, "by", source.ids, [source])
-    if len(blank := source.ids[values == ""]):
+    """Each item's system, as --by says."""
+    systems = _named_parts(by, "by", source)
+    if len(blank := source.ids[systems == ""]):
         raise InputError(
             f"{source.tables[0]}: {by} is blank for the items {listing(blank)}. Fill it in."
         )
-    return pd.Series(values, source.ids, name=_name_of(by, source))
+    return systems
 
 
 def find_pairing(choice: str | None, systems: pd.Series, source: Source) -> pd.Series | None:
     """Each item's group, as --group or the columns' names say. None if nothing pairs them."""
     if choice == "none":
         return None
-    choice = choice or _pairing_column(systems, source)
-    if choice is None:
-        _refuse_related_ids(systems)
-        return None
-    groups, _ = find_parts(choice, "group", source.ids, [source])
-    return pd.Series(groups, source.ids, name=_name_of(choice, source))
+    if choice := choice or _pairing_column(systems, source):
+        return _named_parts(choice, "group", source)
+    _refuse_related_ids(systems)
+    return None
 
 
 def pairing_in(ratings: object, systems: pd.Series) -> pd.Series | None:
@@ -347,11 +345,15 @@ def pairing_in(ratings: object, systems: pd.Series) -> pd.Series | None:
     return find_pairing(None, systems, Source([table], systems.index.astype("str"), names.ITEM))
 
 
-def _name_of(choice: str, source: Source) -> str:
+def _named_parts(choice: str, flag: str, source: Source) -> pd.Series:
+    """By item, and named after the column or the pattern's group."""
+    values, _ = find_parts(choice, flag, source.ids, [source])
     if holders := source.holders(choice):
-        return holders[0].require(choice, "--by")
-    heading = heading_of(choice)
-    return heading if heading.isidentifier() else "pattern"
+        name = holders[0].require(choice, "--by")
+    else:
+        heading = heading_of(choice)
+        name = heading if heading.isidentifier() else "pattern"
+    return pd.Series(values, source.ids, name=name)
 
 
 def _pairing_column(systems: pd.Series, source: Source) -> str | None:
@@ -368,11 +370,11 @@ def _pairing_column(systems: pd.Series, source: Source) -> str | None:
         # What never changes within a system, such as its one voice, pairs nothing.
         if groups is not None and not _nests(systems.to_numpy(), groups):
             groupings[column] = groups
+    if not groupings:
+        return None
     chosen = next((column for column in named if column in groupings), None)
     if chosen is None:
-        if groupings:
-            raise _unclear(systems, f"Several items share a value of {listing(groupings)}.")
-        return None
+        raise _unclear(systems, f"Several items share a value of {listing(groupings)}.")
 
     # Sentences do not settle a study of people, since any other column may name those.
     settles = _are_systems(systems) or name_key(chosen) in names.SPEAKER
