@@ -66,9 +66,8 @@ class EncoderFrames(FrameAnalysis):
 
     def __init__(self, settings: FrameOptions, *, pooled: bool = False) -> None:
         super().__init__(settings)
-        name = settings.encoder or "auto"
         layers = chosen_layers(settings, pooled=pooled)
-        self.encoder = load_encoder(name, layers)
+        self.encoder = load_encoder(settings.encoder or "auto", layers)
         self.pads = settings.pad_whisper
         self.is_packed = self.encoder.is_whisper and not self.pads
         self.per_second = self.encoder.per_second
@@ -187,10 +186,11 @@ class LevelledFrames(EncoderFrames):
     The log energy stays the recording's, so that the pieces of a long one join without a step.
     """
 
+    is_levelled = True
+
     def __init__(self, settings: FrameOptions) -> None:
         super().__init__(settings)
         self.key += (SPEECH_RMS,)
-        self.is_levelled = True
         if not settings.posteriorgram:  # whose smallest probabilities matter
             self.cached_type = "<f2"
 
@@ -246,11 +246,9 @@ def _count_and_sums(states: Ragged) -> Tensor:
 
 
 def _log_energy(waves: list[Tensor], counts: list[int], hop: int) -> Tensor:
-    """[frames]: of each `hop` pre-emphasised samples. Zeros fill a clip's last frame."""
-    silence, parts = waves[0].new_zeros(hop), []
-    for wave, count in zip(waves, counts, strict=True):
-        parts += [wave[: count * hop], silence[: max(count * hop - len(wave), 0)]]
-    frames = torch.cat(parts).view(-1, hop)
+    """[frames]: of each `hop` pre-emphasised samples. A clip is padded or cut to its count."""
+    whole = [pad(wave, (0, n * hop - len(wave))) for wave, n in zip(waves, counts, strict=True)]
+    frames = torch.cat(whole).view(-1, hop)
     power = (frames[:, 1:] - PRE_EMPHASIS * frames[:, :-1]).square().mean(1)
     return (power * hop).clamp_min(POWER_FLOOR).log()
 

@@ -16,7 +16,6 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn.functional import layer_norm, pad
@@ -364,7 +363,7 @@ def _loading(name: str) -> Iterator[None]:
         yield
     except InputError:
         raise
-    except (OSError, ValueError, TypeError, AttributeError, RuntimeError, SafetensorError) as error:
+    except Exception as error:
         raise InputError(
             f"--encoder {name} cannot be loaded: {first_line(error)}\n"
             "Give a folder or a Hugging Face name of a speech model with safetensors weights and "

@@ -256,7 +256,7 @@ def energy_above(high: float, rates: dict[Clip, int]) -> tuple[str, int] | None:
             break
         clips = [clip for clip in rates if rates[clip] == rate]
         sample = clips[:: math.ceil(len(clips) / SAMPLED_CLIPS)]
-        shares = _shares_above(high, list(map(_opening, sample)), rate)
+        shares = _shares_above(high, sample, rate)
         audible = {clip.path: share for clip, share in shares.items() if np.isfinite(share)}
         if audible and (mean := np.mean(list(audible.values()))) > 0.5:
             problem = (
@@ -267,12 +267,12 @@ def energy_above(high: float, rates: dict[Clip, int]) -> tuple[str, int] | None:
     return None
 
 
-def _opening(clip: Clip) -> Clip:
-    return replace(clip, end=min((clip.start or 0.0) + SAMPLED_SECONDS, clip.end or np.inf))
-
-
 def _shares_above(high: float, clips: list[Clip], rate: int) -> dict[Clip, float]:
-    """Of each clip's energy; NaN for silence. They are cached, so that a rerun decodes nothing."""
+    """Of the energy of each clip's opening; NaN for silence. A rerun finds them in the cache."""
+    clips = [
+        replace(clip, end=min((clip.start or 0.0) + SAMPLED_SECONDS, clip.end or np.inf))
+        for clip in clips
+    ]
     cache, key = FeatureCache(), ("share above", rate, high)
     shares = {clip: cached[0] for clip in clips if (cached := cache.read(clip, key)) is not None}
     missing = [clip for clip in clips if clip not in shares]

@@ -124,12 +124,11 @@ class FormulaSet:
         return cls(tuple(formulas), valid.rate, valid.evolved_on)
 
     def to_dict(self) -> dict[str, Any]:
-        evolved_on = {kind: list(digests) for kind, digests in asdict(self.provenance).items()}
         return {
             "version": FORMAT_VERSION,
             "rate": self.rate,
             "formulas": self.texts,
-            "evolved_on": evolved_on,
+            "evolved_on": asdict(self.provenance),
         }
 
     def write(self, path: str | Path) -> None:
@@ -276,7 +275,7 @@ class Evaluator:
     def __init__(
         self, signals: Sequence[Tensor], rate: int, *, cache_bytes: int | None = None
     ) -> None:
-        self.rate, self.count = rate, len(signals)
+        self.count = len(signals)
         self.device, self.dtype = signals[0].device, signals[0].dtype
         cache_bytes = memory_budget(self.device) if cache_bytes is None else cache_bytes
         by_length = sorted(range(len(signals)), key=lambda row: len(signals[row]))
@@ -312,7 +311,6 @@ class _Batch:
     def __init__(self, signals: list[Tensor], rate: int, allowance: int) -> None:
         self.signal = Series.from_signals(signals, rate)
         self.rate = rate
-        self.lengths = [len(signal) for signal in signals]
         self.allowance, self.used = allowance, 0
         self.cache: OrderedDict[Formula, Series] = OrderedDict()
 
@@ -322,14 +320,15 @@ class _Batch:
         peak = analyse(formula, self.rate, capacity).peak * capacity
         if peak > MAX_VALUES_PER_CLIP:
             raise InputError(
-                f"A clip of {self.lengths[-1] / self.rate:.0f} s is too long for {formula}, which "
+                f"A clip of {self.signal.width / self.rate:.0f} s is too long for {formula}, which "
                 f"would hold {peak:,.0f} values (the limit is {MAX_VALUES_PER_CLIP:,}). Give the "
                 "calls' spans in a manifest."
             )
         needed = len(values) * peak * values.element_size() * TEMPORARIES / 2
         if len(values) == 1 or needed <= fixed_budget(values.device):
             return self._series(formula).values
-        signals = [row[:length] for row, length in zip(values, self.lengths, strict=True)]
+        lengths = self.signal.extent.lengths.tolist()
+        signals = [row[:length] for row, length in zip(values, lengths, strict=True)]
         halves = signals[: len(signals) // 2], signals[len(signals) // 2 :]
         return torch.cat([_Batch(half, self.rate, 0).evaluate(formula) for half in halves])
 

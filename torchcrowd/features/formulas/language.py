@@ -33,10 +33,9 @@ MAX_COST = 20_000
 REFERENCE_SAMPLES = 2**16
 MAX_CHARACTERS = 4_000
 
-_NAME = re.compile(r"\s*([A-Za-z][A-Za-z0-9]*)")
-_NUMBER = re.compile(r"\s*([-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?)")
-_OPEN, _CLOSE, _END = re.compile(r"\s*(\()"), re.compile(r"\s*(\))"), re.compile(r"\s*()\Z")
-_SEPARATOR = re.compile(r"\s*([,_])")  # EDS prints underscores between arguments
+_NAME = r"[A-Za-z][A-Za-z0-9]*"
+_NUMBER = r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?"
+_SEPARATOR = r"[,_]"  # EDS prints underscores between arguments
 
 
 @dataclass(frozen=True, eq=False)
@@ -145,51 +144,47 @@ def parse(text: str) -> Formula:
         raise FormulaError(
             f"it has {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}. Simplify it"
         )
-    reader = _Reader(text)
-    formula = reader.formula(depth=0)
-    reader.expect(_END, "the end")
-    return formula
+    rest = text
 
-
-class _Reader:
-    def __init__(self, text: str) -> None:
-        self.text, self.position = text, 0
-
-    def expect(self, pattern: re.Pattern[str], wanted: str) -> str:
-        match = pattern.match(self.text, self.position)
+    def expect(pattern: str, wanted: str) -> str:
+        nonlocal rest
+        match = re.match(rf"\s*({pattern})", rest)
         if match is None:
-            rest = self.text[self.position : self.position + 12]
-            seen = repr(rest) if rest else "the end"
+            seen = repr(rest[:12]) if rest else "the end"
             raise FormulaError(
-                f"expected {wanted} at character {self.position + 1}, but found {seen}"
+                f"expected {wanted} at character {len(text) - len(rest) + 1}, but found {seen}"
             )
-        self.position = match.end()
+        rest = rest[match.end() :]
         return match[1]
 
-    def formula(self, depth: int) -> Formula:
-        name = self.expect(_NAME, "x or an operator")
+    def read_formula(depth: int) -> Formula:
+        name = expect(_NAME, "x or an operator")
         if name == "x":
             return X
         if depth >= MAX_DEPTH:
             raise FormulaError(
                 f"it nests more than {MAX_DEPTH} operators deep, which is the limit. Simplify it"
             )
-        operator = _operator(name)
-        self.expect(_OPEN, f"( after {name}")
-        inputs = [self.formula(depth + 1)]
+        if name not in OPERATORS:
+            similar = difflib.get_close_matches(name[:1].upper() + name[1:], OPERATORS, n=1)
+            hint = f"; did you mean {similar[0]}" if similar else ""
+            raise FormulaError(f"{name} is not an operator{hint}")
+        operator = OPERATORS[name]
+        expect(r"\(", f"( after {name}")
+        inputs = [read_formula(depth + 1)]
         while len(inputs) < operator.arity:
-            self.expect(_SEPARATOR, f"a comma and {name}'s second input")
-            inputs.append(self.formula(depth + 1))
-        constants = tuple(self.constant(operator, constant) for constant in operator.constants)
-        self.expect(_CLOSE, f") to close {name}")
+            expect(_SEPARATOR, f"a comma and {name}'s second input")
+            inputs.append(read_formula(depth + 1))
+        constants = tuple(read_constant(name, constant) for constant in operator.constants)
+        expect(r"\)", f") to close {name}")
         return Formula(operator, tuple(inputs), constants)
 
-    def constant(self, operator: Operator, constant: Constant) -> float:
-        role = f"{operator.name}'s {constant.name}"
-        if constant.default is not None and _CLOSE.match(self.text, self.position):
+    def read_constant(owner: str, constant: Constant) -> float:
+        role = f"{owner}'s {constant.name}"
+        if constant.default is not None and rest.lstrip().startswith(")"):
             return constant.default
-        self.expect(_SEPARATOR, f"a comma and {role}")
-        value = float(self.expect(_NUMBER, f"a number for {role}"))
+        expect(_SEPARATOR, f"a comma and {role}")
+        value = float(expect(_NUMBER, f"a number for {role}"))
         whole = constant.unit == "count"
         if not constant.low <= value <= constant.high or (whole and not value.is_integer()):
             kind = "a whole number " if whole else ""
@@ -198,10 +193,6 @@ class _Reader:
             )
         return int(value) if whole else value
 
-
-def _operator(name: str) -> Operator:
-    if name not in OPERATORS:
-        similar = difflib.get_close_matches(name[:1].upper() + name[1:], OPERATORS, n=1)
-        hint = f"; did you mean {similar[0]}" if similar else ""
-        raise FormulaError(f"{name} is not an operator{hint}")
-    return OPERATORS[name]
+    formula = read_formula(depth=0)
+    expect(r"\Z", "the end")
+    return formula
