@@ -201,15 +201,15 @@ def describe_faces(
 
     Only one run is in memory at a time.
     """
-    planes = torch.zeros(3, BINS, dtype=torch.float64, device=device)
-    moments = torch.zeros(CELLS, CODES, dtype=torch.float64, device=device)
+    planes = torch.zeros(3, 256, dtype=torch.float64, device=device)  # XY, XT and YT, by code
+    moments = planes.new_zeros(CELLS, CODES)
     frames = first = 0
     recent = None
     for run in runs:
         faces = torch.from_numpy(run.faces).to(device)
         frames += len(faces)
         if "lbp" in sets or "lbp_top" in sets:
-            planes[0] += _lbp_counts(faces)
+            planes[0] += _code_counts(faces)
         if "lbp_top" in sets:
             # Two frames of overlap give every frame its neighbours in time exactly once.
             if run.continues and recent is not None:
@@ -217,10 +217,13 @@ def describe_faces(
                 recent = torch.cat([recent[-2:], faces])
             else:
                 first, recent = 0, faces
-            planes[1:] += _temporal_counts(recent, first)
+            if len(recent) > 2:  # time runs down each plane
+                planes[1] += _code_counts(recent.permute(1, 0, 2), first)
+                planes[2] += _code_counts(recent.permute(2, 0, 1).contiguous(), first)
         if "qlzm" in sets:
             moments += qlzm_histograms(faces).sum(0)
-    shares = planes / planes.sum(1, keepdim=True)
+    bins = torch.tensor(_uniform_bins(), device=device)
+    shares = planes.new_zeros(3, BINS).index_add_(1, bins, planes) / planes.sum(1, keepdim=True)
     vectors = {"lbp": shares[0], "lbp_top": shares.flatten(), "qlzm": moments.flatten() / frames}
     return {name: vectors[name] for name in sets}
 
@@ -234,9 +237,6 @@ def _uniform_bins() -> list[int]:
             code = sum(1 << (bit - rotation) % 8 for bit in range(length))
             bins[code] = 1 + 8 * (length - 1) + rotation
     return bins
-
-
-_BIN_OF_CODE = _uniform_bins()
 
 
 def lbp_codes(images: Tensor, first_row: int = 0) -> Tensor:
@@ -280,19 +280,9 @@ def _shifted(grey: Tensor, axis: int, step: float, first: int) -> Tensor:
     return below.add_(grey.narrow(axis, lower + 1, inner) * share)
 
 
-def _lbp_counts(images: Tensor, first_row: int = 0) -> Tensor:
-    """[59] int64: how many inner pixels of all `images` ([..., height, width]) fall in each bin."""
-    counts = torch.zeros(BINS, dtype=torch.int64, device=images.device)
-    if min(images.shape[-2:]) < 3:
-        return counts
-    per_code = torch.bincount(lbp_codes(images, first_row).flatten(), minlength=256)
-    return counts.index_add_(0, torch.tensor(_BIN_OF_CODE, device=images.device), per_code)
-
-
-def _temporal_counts(frames: Tensor, first_frame: int = 0) -> Tensor:
-    """[2, 59]: the counts in the XT and YT planes of [time, height, width]; time runs down."""
-    planes = (frames.permute(1, 0, 2), frames.permute(2, 0, 1).contiguous())
-    return torch.stack([_lbp_counts(plane, first_frame) for plane in planes])
+def _code_counts(images: Tensor, first_row: int = 0) -> Tensor:
+    """[256]: how many inner pixels of all `images` ([..., height, width]) have each code."""
+    return torch.bincount(lbp_codes(images, first_row).flatten(), minlength=256)
 
 
 def _qlzm_codes(faces: Tensor) -> Tensor:
@@ -314,8 +304,7 @@ def qlzm_histograms(faces: Tensor) -> Tensor:
     The cells are those of a 5x5 grid, and of a shifted 4x4 one.
     """
     codes = _qlzm_codes(faces)
-    offsets = torch.arange(CELL, device=faces.device) - (CELL - 1) / 2
-    bell = torch.exp(-(offsets**2) / (2 * SIGMA**2))
+    bell = torch.signal.windows.gaussian(CELL, std=SIGMA, device=faces.device)
     margin = CELL // 2
     by_grid = [
         grid.unfold(1, CELL, CELL).unfold(2, CELL, CELL).flatten(3).flatten(1, 2)

@@ -144,10 +144,10 @@ bartlett = _window("Bartlett", lambda t: 1 - t.abs())
 def _narrowed(shape: Shape, first: int, stop: int, *crop: object) -> Shape:
     """A crop's type. Frequencies keep their positions; other axes count from 0 again."""
     axis = shape[-1]._replace(origin=shape[-1].then(*crop))
-    if axis.ragged:
-        return (*shape[:-1], axis)
-    start = axis.start + first * axis.step if axis.kind == "frequency" else 0.0
-    return (*shape[:-1], axis._replace(size=stop - first, start=start))
+    if not axis.ragged:
+        start = axis.start + first * axis.step if axis.kind == "frequency" else 0.0
+        axis = axis._replace(size=stop - first, start=start)
+    return (*shape[:-1], axis)
 
 
 def _part_bounds(points: int, begin: float, end: float) -> tuple[int, int]:

@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -114,8 +115,7 @@ def mel_bands(v: Series, bands: int) -> Tensor:
 @operator("LinearBands", "bands", _BANDS, on=FREQUENCY, rule=_banded_shape, cost=2)
 def linear_bands(v: Series, bands: int) -> Tensor:
     """Means under triangles that are evenly spaced from the first bin to the last."""
-    span = v.axis.top - v.axis.start
-    return _pool(v, [v.axis.start + span * step / (bands + 1) for step in range(bands + 2)])
+    return _pool(v, np.linspace(v.axis.start, v.axis.top, bands + 2).tolist())
 
 
 @operator(
