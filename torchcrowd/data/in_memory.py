@@ -111,13 +111,11 @@ def _recordings(audio: Any) -> list[Any]:
 
 def _as_clips(recordings: list[Any]) -> list[Clip]:
     """A path gets the id that it would have in the folder that holds them all."""
-    paths = {
-        k: Path(path).absolute() for k, path in enumerate(recordings) if not isinstance(path, Clip)
-    }
-    folder = Path(commonpath([path.parent for path in paths.values()])) if paths else Path()
+    paths = [Path(path).absolute() for path in recordings if not isinstance(path, Clip)]
+    folder = Path(commonpath([path.parent for path in paths] or [Path()]))
     clips = [
-        Clip(item_of(paths[k], folder), paths[k]) if k in paths else clip
-        for k, clip in enumerate(recordings)
+        given if isinstance(given, Clip) else Clip(item_of(Path(given).absolute(), folder), given)
+        for given in recordings
     ]
     items = pd.Index([clip.item for clip in clips])
     if items.has_duplicates:

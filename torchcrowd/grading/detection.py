@@ -50,18 +50,6 @@ class Segmentation:
     margins: Sequence[float] = (0.0, 0.0)
 
     @classmethod
-    def fit(
-        cls, seconds: np.ndarray, marks: Sequence[Clip], band: Band | None, *, of_calls: bool
-    ) -> Self:
-        """`seconds` is how long each example's sound lasts. `marks` are those that were drawn."""
-        seconds = seconds[seconds > 0]
-        scale = segmenter.typical_duration(seconds)
-        least, most = np.quantile(seconds, USUAL_DURATIONS).tolist()
-        shortest = min(least / DURATION_SLACK, segmenter.MIN_SOUND * scale)
-        longest = most * DURATION_SLACK if of_calls else None
-        return cls(scale, shortest, longest, _margins(marks, scale, band, shortest))
-
-    @classmethod
     def from_limits(cls, least: float, most: float) -> Self:
         """A model of format 1 kept only the limits of its examples' durations."""
         return cls(float(np.sqrt(least * most)), least / DURATION_SLACK)
@@ -73,6 +61,9 @@ class Segmentation:
         ratio = time_scale / self.time_scale
         longest = self.longest and self.longest * ratio
         return replace(self, time_scale=time_scale, shortest=self.shortest * ratio, longest=longest)
+
+    def find(self, band: Band | None, clip: Clip) -> Sounds:
+        return segmenter.find_sounds(clip, self.time_scale, band, self.shortest)
 
     def as_marked(self, sounds: Sounds, first: float, seconds: float) -> Sounds:
         """With the edges where the annotators would put them, in `seconds` from `first`."""
@@ -105,7 +96,10 @@ class SoundFinder:
         dataset: Dataset,
         seconds: np.ndarray,
     ) -> Self:
-        """`table` has all the training features, and `extraction` those that `blend` reads."""
+        """`table` has all the training features, and `extraction` those that `blend` reads.
+
+        `seconds` is how long each example's sound lasts.
+        """
         belief = next(iter(blend.belief().values()))
         labels = np.zeros(len(table)) if belief.probabilities is None else belief.labels()
         # What grades a vowel need not tell it from speech, so the regions also use any MFCCs.
@@ -113,11 +107,16 @@ class SoundFinder:
         is_used = is_mfcc | table.columns.isin(blend.columns)
         regions = ClassRegions.fit(table.loc[:, is_used], labels)
 
+        seconds = seconds[seconds > 0]
+        scale = segmenter.typical_duration(seconds)
+        least, most = np.quantile(seconds, USUAL_DURATIONS).tolist()
+        cutting = Segmentation(scale, min(least / DURATION_SLACK, segmenter.MIN_SOUND * scale))
         clips = dataset.clips or []
-        are_marks = extraction.clip_seconds is None and all(clip.end is not None for clip in clips)
-        of_calls = are_marks and belief.expected is None
-        marks = clips if are_marks else []
-        return cls(Segmentation.fit(seconds, marks, extraction.band, of_calls=of_calls), regions)
+        if extraction.clip_seconds is None and all(clip.end is not None for clip in clips):
+            longest = most * DURATION_SLACK if belief.expected is None else None
+            margins = _margins(clips, cutting, extraction.band)
+            cutting = replace(cutting, longest=longest, margins=margins)
+        return cls(cutting, regions)
 
     def widened(self, extraction: Extraction) -> Extraction:
         """With the MFCCs, if only the regions need them."""
@@ -144,9 +143,7 @@ def detect(
     Unless `batched`, `classify` gets all the sounds at once, as it must to normalise by group.
     """
     clips, infos = segmenter.audible_clips(dataset), dataset.infos or []
-    scale, shortest = segmentation.time_scale, segmentation.shortest
-    find = partial(segmenter.find_sounds, time_scale=scale, band=band, shortest=shortest)
-    scanned = segmenter.scan(clips, find, runtime)
+    scanned = segmenter.scan(clips, partial(segmentation.find, band), runtime)
     recordings = [
         segmentation.as_marked(sounds, clip.start or 0.0, clip.seconds(info))
         for sounds, clip, info in zip(scanned, clips, infos, strict=True)
@@ -160,13 +157,11 @@ def detect(
     parts = []
     for _, batch in sounds.groupby(sounds.index // (BATCH if batched else len(sounds))):
         candidates = replace(
-            dataset,
-            items=pd.Index(batch.event, name="item"),
+            dataset[batch.recording].renamed(batch.event),
             clips=[
                 replace(clips[row.recording], item=row.event, start=row.start, end=row.end)
                 for row in batch.itertuples()
             ],
-            infos=[infos[recording] for recording in batch.recording],
             groups=segmenter.sound_groups(batch, dataset),
         )
         predictions, outliers = classify(candidates)
@@ -186,18 +181,19 @@ def detect(
     return events[~rejected].reset_index(drop=True), events[rejected].reset_index(drop=True)
 
 
-def _margins(
-    marks: Sequence[Clip], time_scale: float, band: Band | None, shortest: float
-) -> list[float]:
-    """The median reach of the marks beyond the segmenter's spans, before and after."""
-    timed = span_table(marks).dropna(subset=["start", "end"]).assign(item="")
+def _margins(marks: list[Clip], cutting: Segmentation, band: Band | None) -> list[float]:
+    """The median reach of the marks beyond the segmenter's spans, before and after.
+
+    Without it, a model of loosely drawn marks would be given tighter cuts than it learnt from.
+    """
+    timed = span_table(marks).dropna(subset="start").assign(item="")
     sources = timed.groupby(["path", "channel"], sort=False, dropna=False)
     beyond = np.zeros((0, 2))
     for _, drawn in islice(sources, COMPARED_RECORDINGS):
         start = max(drawn.start.min() - COMPARED_SECONDS / 4, 0.0)
         stretch = replace(marks[drawn.index[0]], start=start, end=start + COMPARED_SECONDS)
         with suppress(InputError):  # a film without sound, or a recording below the band
-            spans = segmenter.find_sounds(stretch, time_scale, band, shortest).spans
+            spans = cutting.find(band, stretch).spans
             match = match_events(
                 pd.DataFrame(spans, columns=["start", "end"]).assign(item=""), drawn
             )

@@ -87,8 +87,7 @@ class ExternalTest:
             )
         forecasts = self.grader.forecast(table[is_new])
         evaluations = {}
-        for trait in rated.traits:
-            ratings = rated.traits[trait][is_new]
+        for trait, ratings in rated[is_new].traits.items():
             if not len(ratings.value):
                 raise InputError(
                     f"No test item has a label for {trait}. Choose the others with --traits."

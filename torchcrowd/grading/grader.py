@@ -16,7 +16,6 @@ import numpy as np
 import pandas as pd
 import safetensors.torch
 import torch
-from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from torchcrowd import __version__
@@ -345,17 +344,9 @@ def load(path: str | Path, device: Device = "auto") -> Any:
             clusters=state.get("measures", {}),  # format 1 kept no correlations
             intervals=state.get("intervals", {}),
         )
-    except (InputError, torch.OutOfMemoryError):
+    except (InputError, MemoryError, torch.OutOfMemoryError):
         raise
-    except (
-        SafetensorError,
-        OSError,
-        LookupError,
-        TypeError,
-        ValueError,
-        AttributeError,
-        RuntimeError,
-    ) as error:
+    except Exception as error:
         raise InputError(
             f"{folder}: the model is damaged ({error!r}). Copy the whole folder again."
         ) from error

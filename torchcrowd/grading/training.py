@@ -247,9 +247,9 @@ def _split(
         return fold
     if groups is not None:
         seen = pd.Index(groups).isin(groups[seen])
+        groups = groups[~seen]
     unseen = ~seen
     ratings = next(iter(dataset.traits.values()))[unseen]
-    groups = None if groups is None else groups[unseen]
     can_split = group_count(ratings, groups) >= 2
     if seen.any():
         if not can_split:
@@ -339,16 +339,11 @@ def _test_folds(
     shares_cores = not (runtime.executor or in_turn or learner.uses_gpu(examples))
     if shares_cores:
         learner = replace(learner, device="cpu")
-    test = partial(
-        _test_fold,
-        learner,
-        examples,
-        clusters,
-        progress=runtime.progress if in_turn else no_progress,
-    )
+    progress = runtime.progress if in_turn else no_progress
     tasks = [baselines]
     for k, held in enumerate(rows):
-        tasks.append(partial(test, held, checkpoints and checkpoints / f"fold-{k}"))
+        folder = checkpoints and checkpoints / f"fold-{k}"
+        tasks.append(partial(_test_fold, learner, examples, clusters, held, folder, progress))
     results = (
         side_by_side(call, tasks, CPU) if shares_cores else map_tasks(call, tasks, runtime.executor)
     )
@@ -396,8 +391,7 @@ def _consensus(
 ) -> AuditedConsensus:
     ratings, anchors = examples.traits[trait], examples.anchors.get(trait)
     known = anchor_tensor(anchors, ratings)
-    has_classes = ratings.classes is not None
-    values = "probabilities" if has_classes else "expected"
+    values = "expected" if ratings.classes is None else "probabilities"
     forecast = np.full_like(getattr(belief, values), np.nan)
     if held_out:
         forecast[is_scored] = getattr(held_out, values)
@@ -411,7 +405,7 @@ def _consensus(
         model, of_ratings = fit_consensus(ratings, anchors=known)
         audit = model.audit(ratings, of_ratings, anchors=anchors, **flags)
 
-    if has_classes and len(ratings.annotators) > 1:
+    if ratings.class_count and len(ratings.annotators) > 1:
         prior = forecast.copy()
         if not is_scored.all():  # the final model stands in where none was held out
             prior[~is_scored] = blend.forecast(examples.table[~is_scored])[trait].probabilities
