@@ -224,7 +224,7 @@ def test_train_opens_with_its_score_and_the_next_step(trained):
     plain = rmse["vote + logistic"]["RMSE"].split()[0]
     assert f"(RMSE) is {rmse.model['RMSE']}, beside {plain} for a plain linear model." in text
     assert "That is clearly better" in text
-    assert "torchcrowd predict $RUN --audio NEW_RECORDINGS" in text
+    assert "torchcrowd predict $RUN --audio NEW_RECORDINGS" in text and "--detect true" in text
 
 
 def test_each_trait_has_a_finding_and_a_useless_model_is_called_that(tmp_path):

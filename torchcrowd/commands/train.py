@@ -191,7 +191,10 @@ def _add_model(results: Outcome, training: Training, trait: str, config: TrainCo
     blocks: list[Block] = [description]
     advice = "Grade new items with this model:\n  torchcrowd predict $RUN"
     if training.dataset.clips:
-        advice += " --audio NEW_RECORDINGS"
+        advice = (
+            "Grade new recordings. To label each sound within them instead, add `--detect true`:\n"
+            "  torchcrowd predict $RUN --audio NEW_RECORDINGS"
+        )
     if config.features:
         advice += " --features NEW_FEATURES.csv"
     if config.unit:
