@@ -160,7 +160,7 @@ function confirmAnswer(question, value) {
   }
   const left = answers.openCards();
   goTo(left.find((card) => card > place) ?? END);
-  announce(`${said} ${left.length} left.`);
+  announce(`${said} Items left: ${left.length}.`);
 }
 
 function step(by) {
