@@ -86,3 +86,9 @@ def test_normal_scores_follow_the_ranks_and_keep_ties_together():
     scores = normal_scores(torch.tensor(x), torch.tensor(rank_knots(x))).numpy()
     np.testing.assert_allclose(scores[:, 0], gaussian.clip(-2.5, 2.5), atol=0.1)
     assert not scores[:, 1].any() and len(set(scores[:, 2])) == 2 and abs(scores[:, 2].mean()) < 0.1
+
+
+def test_the_gradient_of_ranks_stays_small_at_ties():
+    x = torch.tensor([[0.0] * 60 + [1.0] * 40], dtype=torch.float64).T.requires_grad_()
+    scores = normal_scores(x, torch.tensor(rank_knots(x.detach().numpy())))
+    assert torch.autograd.grad(scores.sum(), x)[0].abs().max() < 1
