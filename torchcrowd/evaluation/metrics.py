@@ -18,7 +18,7 @@ from typing import Any, Self
 
 import numpy as np
 import pandas as pd
-from scipy.sparse import csr_array
+from scipy.sparse import csr_array, eye_array
 from scipy.special import stdtrit
 
 from torchcrowd.data.ratings import Ratings, class_levels
@@ -399,8 +399,7 @@ def _mean(weights: np.ndarray, values: np.ndarray) -> np.ndarray:
 
 def _class_totals(weights: np.ndarray, labels: np.ndarray, classes: int) -> np.ndarray:
     """[samples, classes]: the summed weights of each class."""
-    rows = len(labels)
-    return weights @ csr_array((np.ones(rows), labels, np.arange(rows + 1)), (rows, classes))
+    return weights @ eye_array(classes, format="csr")[labels]
 
 
 def beside_one_rater(
@@ -414,7 +413,7 @@ def beside_one_rater(
     Each rating is scored against `gold`, or else against the other raters of its item: a rater's
     own retests would flatter them. Every item weighs the same, however many ratings it has.
     """
-    item, count = ratings.item.numpy(), ratings.count.numpy()
+    item, _, value, count = ratings.arrays()
     totals = ratings.totals().numpy()
     origin = find_retests(ratings).origin
     # One vote of a count is one rater's.
@@ -431,9 +430,9 @@ def beside_one_rater(
     # Each rating as a prediction, and the plain vote and mean of its item without that rater.
     certain = votes = number = mean = None
     if ratings.classes is not None:
-        value, classes = ratings.value.numpy(), ratings.class_count
-        certain = (value[rows, None] == np.arange(classes)).astype(float)
-        by_rater = csr_array((given, (origin, value)), (len(origin), classes))
+        said = eye_array(ratings.class_count, format="csr")[value]
+        certain = said[rows].toarray()
+        by_rater = csr_array((given, (origin, value)), said.shape)
         votes = ratings.votes().numpy()[scored] - by_rater[origin[rows]].toarray()
     if ratings.scale != "nominal":
         numbers = ratings.numbers.numpy()

@@ -98,19 +98,16 @@ class Prediction:
 
     def to_frame(self, items: pd.Index, classes: pd.Index | None) -> pd.DataFrame:
         """The columns that consensus.csv, held_out.csv and predictions.csv share."""
-        columns: dict[str, object] = {"item": items, "label": self.expected}
-        parts = []
+        table = pd.DataFrame({"item": items, "label": self.expected})
         if classes is not None and self.probabilities is not None:
             best = self.labels()
-            columns["label"] = classes[best]
-            columns["confidence"] = self.probabilities[np.arange(len(best)), best]
+            table["label"] = classes[best]
+            table["confidence"] = self.probabilities[np.arange(len(best)), best]
             names = [f"p_{name}" for name in classes]
-            parts.append(pd.DataFrame(self.probabilities.copy(), columns=names, copy=False))
+            table = table.join(pd.DataFrame(self.probabilities, columns=names))
         if self.expected is not None:
-            parts.append(pd.DataFrame({"expected": self.expected, "sd": self.sd}))
-        if self.low is not None:
-            parts.append(pd.DataFrame({"low": self.low, "high": self.high}))
-        return pd.concat([pd.DataFrame(columns), *parts], axis=1)
+            table = table.assign(expected=self.expected, sd=self.sd)
+        return table if self.low is None else table.assign(low=self.low, high=self.high)
 
     def _arrays(self) -> dict[str, Any]:
         return {name: values for name, values in vars(self).items() if np.ndim(values)}
