@@ -32,7 +32,6 @@ SAMPLE_CELLS = 250_000
 TWO_RATERS = 1.5  # an item's total count is below this if it has one rater, however often they rate
 MIN_SINGLY_RATED = 0.1  # as a share of the rated items; fewer cannot steer EM
 TRUST = 0.55  # the chance that a rating is more than a guess; over half, so that it stays the label
-GUESS_REACH = 2.0  # grades, over which a guess becomes e times less likely
 ITEMS_PER_CLASS = 30  # the most that singly rated items count for beside anchors
 
 
@@ -44,10 +43,6 @@ class Retests(NamedTuple):
     origin: np.ndarray
     first: np.ndarray
     times: np.ndarray
-
-    def mean(self, values: np.ndarray) -> np.ndarray:
-        """[ratings]: the mean of `values` over that rater's ratings of that item."""
-        return np.bincount(self.origin, values)[self.origin] / self.times
 
 
 @cached
@@ -116,7 +111,10 @@ def differences(ratings: Ratings, group: np.ndarray, weight: np.ndarray) -> np.n
     """
     size = np.bincount(group, weight)[group]
     if ratings.scale == "nominal":
-        return size - same_class_totals(ratings, group, weight)
+        _, cell = np.unique(
+            group * ratings.class_count + ratings.value.numpy(), return_inverse=True
+        )
+        return size - np.bincount(cell, weight)[cell]
     numbers = ratings.numbers.numpy()
     squares = (numbers - np.bincount(group, weight * numbers)[group] / size) ** 2
     return size * squares + np.bincount(group, weight * squares)[group]
@@ -126,12 +124,6 @@ def has_unlike(group: Tensor, value: Tensor, groups: int) -> np.ndarray:
     """[groups]: whether its values differ."""
     one_of_each = value.new_zeros(groups).scatter(0, group, value)
     return np.bincount(group, value != one_of_each[group], groups) > 0
-
-
-def same_class_totals(ratings: Ratings, group: np.ndarray, weight: np.ndarray) -> np.ndarray:
-    """[ratings]: the summed `weight` of those in the same `group` that name the same class."""
-    cell = np.unique(group * ratings.class_count + ratings.value.numpy(), return_inverse=True)[1]
-    return np.bincount(cell, weight)[cell]
 
 
 @cached
@@ -241,12 +233,7 @@ def find_singly_rated(
     rows = (rated & (totals < TWO_RATERS) & ~anchored).nonzero()[:, 0]
     if len(rows) <= MIN_SINGLY_RATED * rated.sum():
         return None
-    # Behind a guess, a class is as likely as it is common, and a near grade likelier than a far.
-    guesses = (votes.sum(0) + 1).repeat(ratings.class_count, 1)
-    if ratings.scale == "ordinal":
-        ranks = torch.arange(ratings.class_count).to(votes)
-        guesses *= (-(ranks[:, None] - ranks).abs() / GUESS_REACH).exp()
-    answers = votes[rows]
-    belief = TRUST * answers + (1 - TRUST) * (answers @ to_shares_(guesses))
+    # Behind a guess, a class is as likely as it is common.
+    belief = to_shares_(votes.sum(0) + 1).lerp(votes[rows], TRUST)
     anchor_weight = max(1.0, len(rows) / (ITEMS_PER_CLASS * ratings.class_count))
     return SinglyRated(rows, belief, anchored.nonzero()[:, 0], anchor_weight)

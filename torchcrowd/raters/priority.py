@@ -22,7 +22,7 @@ MORE_RATINGS = 100
 IN_DOUBT = 0.1  # the posterior error above which a label is in doubt
 ERROR_CORRELATION = 0.1  # what is usual between two raters of one item
 MIN_PROBABILITY = 1e-6
-# A rater's record is averaged with this many ratings of the crowd's (for classes, of each class).
+# A rater's record is averaged with this many of the crowd's ratings of each class.
 CROWD_WEIGHT = 5.0
 # An item's spread is averaged with this many ratings of the usual spread.
 USUAL_SPREAD_WEIGHT = 3
@@ -57,6 +57,8 @@ class LabelPosterior(ABC):
 
     def value_of_information(self, annotator: int | None = None) -> np.ndarray:
         """[items], from 0 to 1: of a rating by the rater at this position, or by a typical one.
+
+        Raters are told apart only on scales of up to MAX_CLASSES classes.
 
         It is 1 for an item that has neither a rating nor a forecast, and so no label.
         """
@@ -166,7 +168,7 @@ class ClassPosterior(LabelPosterior):
         return (after.sum(1) - (belief**2).sum(1)) * independent_part
 
     def _summary(self) -> tuple[dict, np.ndarray]:
-        ratings, labels = self._evidence, self.labels
+        ratings, labels = self.ratings, self.labels
         assert ratings.classes is not None
         confidence = self.probabilities[np.arange(len(labels)), labels]
         dissents = self._item_sums(ratings.value.numpy() != labels[ratings.item.numpy()])
@@ -194,18 +196,16 @@ class ClassPosterior(LabelPosterior):
     def _confusion(self, annotator: int | None) -> np.ndarray:
         """[truth, observed]: how a rater, or the crowd, answers. It suits a `_narrowed` belief."""
         ratings, classes = self._evidence, self.ratings.class_count
+        if classes > MAX_CLASSES:
+            item, _, value, count = ratings.arrays()
+            accuracy = (count @ self.belief[item, value] + 1) / (count.sum() + 2)
+            return even_confusion(accuracy, LIKELIEST)
         if annotator is None:
-            prior = even_confusion(PRIOR_ACCURACY, classes if classes <= MAX_CLASSES else LIKELIEST)
+            prior = even_confusion(PRIOR_ACCURACY, classes)
         else:
             prior = self._confusion(None)
             ratings = ratings.where(ratings.annotator == annotator)
-        if classes <= MAX_CLASSES:
-            counts = self.belief.T @ ratings.votes().numpy()
-        else:
-            item, _, value, count = ratings.arrays()
-            right, total = count @ self.belief[item, value], count.sum()
-            counts = total * even_confusion(right / max(total, 1), LIKELIEST)
-        return _row_shares(counts + CROWD_WEIGHT * prior)
+        return _row_shares(self.belief.T @ ratings.votes().numpy() + CROWD_WEIGHT * prior)
 
 
 class NumberPosterior(LabelPosterior):
@@ -220,42 +220,39 @@ class NumberPosterior(LabelPosterior):
         return np.nan_to_num(self.sd, nan=self.expected.std() / 2) ** 2
 
     @cached_property
-    def _residuals(self) -> np.ndarray:
+    def _squares(self) -> np.ndarray:
+        """[items]: the summed squares of the ratings about the consensus."""
         item, _, value, _ = self.ratings.arrays()
-        return value - self.expected[item]
+        return self._item_sums((value - self.expected[item]) ** 2)
 
     @property
     def _between(self) -> float:
         """The variance of the truth between items."""
         return (self.expected.var() + self._assumed_variance.mean()) or 1.0
 
-    def _noise(self, annotator: int | None) -> float:
-        """The variance of a rating about the truth, once the rater's bias is taken out."""
-        item, rater, _, count = self._evidence.arrays()
-        weights = np.bincount(rater, count) + CROWD_WEIGHT
-        bias = np.bincount(rater, count * self._residuals) / weights
-        squares = count * ((self._residuals - bias[rater]) ** 2 + self._assumed_variance[item])
-        crowd = squares.sum() / count.sum() or self._between
-        theirs = rater == annotator
-        return (squares[theirs].sum() + CROWD_WEIGHT * crowd) / (count[theirs].sum() + CROWD_WEIGHT)
+    @property
+    def _noise(self) -> float:
+        """The variance of a typical rating about the truth."""
+        squares = self._squares.sum() + self._totals @ self._assumed_variance
+        return squares / self._totals.sum() or self._between
 
     def _fall_in_error(self, annotator: int | None) -> np.ndarray:
+        """The same for every rater, since a rater's noise hardly changes the items' order."""
         # Some items are hard for every rater: their ratings vary more than is usual.
-        squares = self._item_sums(self._residuals**2)
+        squares = self._squares
         usual = squares.sum() / self._totals.sum() or 1.0
         difficulty = (squares / usual + USUAL_SPREAD_WEIGHT) / (self._totals + USUAL_SPREAD_WEIGHT)
         variance = self._assumed_variance
-        share_removed = variance / (variance + self._noise(annotator))
+        share_removed = variance / (variance + self._noise)
         return difficulty * variance * share_removed / self._between
 
     def _summary(self) -> tuple[dict, np.ndarray]:
-        mean_square = self._item_sums(self._residuals**2) / self._totals
-        return {"label": self.expected, "sd": self.sd}, mean_square**0.5
+        return {"label": self.expected, "sd": self.sd}, (self._squares / self._totals) ** 0.5
 
     def _errors_after(self, rows: np.ndarray, extra: np.ndarray, seed: int) -> dict:
         variance = self._is_open * self.sd**2
         rmse = variance.mean() ** 0.5
-        variance[rows] /= 1 + extra * variance[rows] / self._noise(None)
+        variance[rows] /= 1 + extra * variance[rows] / self._noise
         return {"rmse": rmse, "rmse_after": variance.mean() ** 0.5}
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.raters.base import sparse_sum
-from torchcrowd.raters.dependence import find_retests, has_retests, same_class_totals
+from torchcrowd.raters.dependence import find_retests, has_retests
 from torchcrowd.raters.effects import (
     ROUNDING,
     centre_by_rater,
@@ -62,16 +62,10 @@ def class_skill(ratings: Ratings, probabilities: np.ndarray) -> Skill:
     true_totals = sparse_sum(ratings, "rater", "item", torch.tensor(probabilities)[None])[0].numpy()
     item, annotator, observed, weight = ratings.arrays()
     right = probabilities[item, observed]
-    variance = right * (1 - right)
-    if has_retests(ratings):
-        # Repeats share one hidden truth: equal answers are right together, and others never both.
-        retests = find_retests(ratings)
-        alike = same_class_totals(ratings, retests.origin, weight)
-        variance = right * (alike - retests.mean(right))
     cell = annotator * ratings.class_count + observed
     answers, hits, variances = (
         np.bincount(cell, weight * values, true_totals.size).reshape(true_totals.shape)
-        for values in (1, right, variance)
+        for values in (1, right, right * (1 - right))
     )
     total = answers.sum(1)
 
@@ -128,7 +122,8 @@ def number_skill(
     columns |= interval("slope", measured_slope.numpy(), Z * raters.slope_error.numpy())
 
     if has_retests(ratings):
-        residual = torch.from_numpy(find_retests(ratings).mean(residual.numpy()))
+        origin, _, times = find_retests(ratings)
+        residual = torch.from_numpy(np.bincount(origin, residual)[origin] / times)
     others = truth - residual * (1 / free - 1) / slope.where(slope != 0, 1)
     # With no anchor and no other rater who tells items apart, `others` is only an echo of the
     # rating, and often runs against it.
