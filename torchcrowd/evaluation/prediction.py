@@ -98,13 +98,15 @@ class Prediction:
 
     def to_frame(self, items: pd.Index, classes: pd.Index | None) -> pd.DataFrame:
         """The columns that consensus.csv, held_out.csv and predictions.csv share."""
-        table = pd.DataFrame({"item": items, "label": self.expected})
+        table = pd.DataFrame({"item": items})
         if classes is not None and self.probabilities is not None:
             best = self.labels()
             table["label"] = classes[best]
             table["confidence"] = self.probabilities[np.arange(len(best)), best]
             names = [f"p_{name}" for name in classes]
             table = table.join(pd.DataFrame(self.probabilities, columns=names))
+        else:
+            table["label"] = self.expected
         if self.expected is not None:
             table = table.assign(expected=self.expected, sd=self.sd)
         return table if self.low is None else table.assign(low=self.low, high=self.high)
