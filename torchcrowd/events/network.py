@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
@@ -133,9 +133,8 @@ def stream_levels(
     size = step + 2 * CONTEXT * network.hop
     count = GPU_WINDOWS if device.type == "cuda" else 1
     batches = windows(blocks, size, step, count, device)
-    waves: Tensor | None = next(batches)
-    while waves is not None:
-        following = next(batches, None)
+    for waves, following in pairwise(chain(batches, [None])):
+        assert waves is not None
         levels = network.levels(waves)
         places = torch.arange(levels.shape[-1], device=device)
         frames = first + places + BLOCK * torch.arange(len(waves), device=device)[:, None]
@@ -144,7 +143,6 @@ def stream_levels(
             owned &= places < CONTEXT + BLOCK
         yield levels, frames, owned
         first += BLOCK * len(waves)
-        waves = following
 
 
 @torch.no_grad()

@@ -24,7 +24,7 @@ PLAYBACK_RATE = 32_000
 HIGHEST_AUDIBLE_RATE = 96_000
 TIME_EXPANSION = 10
 
-ROWS, GREYS = 128, 32
+ROWS, GREYS, JPEG_QUALITY = 128, 32, 50
 # In pixels. With its axis and its card, the narrowest picture fills a phone.
 MIN_WIDTH, MAX_WIDTH = 302, 1040
 LABEL_SIZE, LABEL_PADDING, MAX_LABEL_WIDTH = 11, 6, 120
@@ -69,7 +69,7 @@ class DrawnSpectrogram(NamedTuple):
 
     @property
     def png(self) -> bytes:
-        return grey_png(self.shades)
+        return grey_image(self.shades)
 
     def labels(self) -> list[tuple[str, int, int, int]]:
         """Each box's label, with its left and width in pixels, and the lowest line that is free."""
@@ -120,9 +120,9 @@ def encode_mp3(blocks: Iterable[np.ndarray], rate: int, peak: float) -> bytes:
     return encoded.getvalue()
 
 
-def grey_png(shades: np.ndarray) -> bytes:
+def grey_image(shades: np.ndarray, kind: str = "PNG") -> bytes:
     encoded = io.BytesIO()
-    Image.fromarray(shades).save(encoded, "PNG", compress_level=3)
+    Image.fromarray(shades).save(encoded, kind, compress_level=3, quality=JPEG_QUALITY)
     return encoded.getvalue()
 
 
@@ -170,10 +170,8 @@ def draw_samples(
         rows = math.ceil(ROOM_ABOVE_BOX * highest_box / row_hertz) or _sounding_rows(decibels)
         top = min(rows * row_hertz, rate / 2)
     rows = max(round(top / row_hertz), 1)
-    decibels = decibels[:rows]
-    if rows > len(decibels):  # what the rate cannot hold is drawn as background
-        unheard = np.full((rows - len(decibels), width), np.median(decibels))
-        decibels = np.vstack([decibels, unheard])
+    background = np.full((rows, width), np.median(decibels))  # for what the rate cannot hold
+    decibels = np.vstack([decibels, background])[:rows]
 
     boxes = []
     for mark, times in shown.items():

@@ -5,7 +5,6 @@ scripts are in listening_page/.
 """
 
 import hashlib
-import io
 import json
 import math
 import secrets
@@ -19,7 +18,6 @@ from typing import Any, Literal, NamedTuple
 
 import jinja2
 import numpy as np
-from PIL import Image
 
 from torchcrowd.data.audio import Clip, probe, seek_blocks
 from torchcrowd.data.sheets.layouts import ONLY_TRAIT
@@ -31,6 +29,7 @@ from torchcrowd.report.excerpts import (
     PLAYBACK_RATE,
     draw_samples,
     encode_mp3,
+    grey_image,
 )
 
 MAX_BYTES = 300e6
@@ -38,7 +37,6 @@ BYTES_A_SECOND, BYTES_A_COLUMN = 10_700, 25  # of an MP3 and of a picture, in ba
 MAX_SAMPLES = 600 * 48_000  # a browser holds a sound decoded, and a phone has little memory
 MAX_DRAWN_SAMPLES = 2**21  # drawing needs them all at once
 MAX_MARGIN = 1.0  # seconds
-JPEG_QUALITY = 50
 PITCH_BANDS = 256
 
 # Sounds above SHRILL Hz are slowed down to COMFORTABLE. Brief ones are slowed up to BRIEF seconds,
@@ -167,11 +165,9 @@ def _encode(sound: Sound, width: int) -> dict:
         blocks = list(blocks)
         mark = replace(sound.held, item="", start=sound.span[0], end=sound.span[1])
         drawing = draw_samples(np.concatenate(blocks), sound.rate, 0.0, [mark], width)
-        picture = io.BytesIO()
-        # A fifth the size of a PNG.
-        Image.fromarray(drawing.shades).save(picture, "JPEG", quality=JPEG_QUALITY)
+        picture = grey_image(drawing.shades, "JPEG")  # a fifth the size of a PNG
         data |= {
-            "jpeg": b64encode(picture.getvalue()).decode(),
+            "jpeg": b64encode(picture).decode(),
             "box": drawing.boxes[0]._asdict(),
             "top": drawing.top,
             "times": drawing.times,
@@ -319,20 +315,14 @@ def write_form(
         }
         for card in form.cards
     ]
-    data = {
-        "id": f"page-{secrets.token_hex(6)}",
-        "instructions": form.instructions,
-        "labels": form.labels,
-        "mode": form.mode,
-        "annotator": annotator,
-        "questions": form.questions,
-        "cards": cards,
-        "columns": form.columns,
-        "other_rows": form.other_rows,
-    }
+    data = form._asdict()
+    data.update(id=f"page-{secrets.token_hex(6)}", annotator=annotator, cards=cards)
+    del data["next_step"]  # it names the sender's files
     script = "\n".join(map(_asset, SCRIPTS))
-    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    page = environment.from_string(_asset("page.html")).stream(
+    template = jinja2.Template(
+        _asset("page.html"), autoescape=True, trim_blocks=True, lstrip_blocks=True
+    )
+    page = template.stream(
         form=form,
         data=data,
         sounds=sound_data(sounds, progress),

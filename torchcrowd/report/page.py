@@ -15,7 +15,7 @@ import pandas as pd
 
 from torchcrowd.data.audio import Clip
 from torchcrowd.errors import Finding, InputError
-from torchcrowd.report.excerpts import Spectrogram, draw, encode_excerpt, grey_png
+from torchcrowd.report.excerpts import Spectrogram, draw, encode_excerpt, grey_image
 from torchcrowd.report.figures import Picture, save_figure, text_width
 
 RUN = "$RUN"  # stands for the run folder, in the command of the next step
@@ -47,7 +47,7 @@ class Shading(NamedTuple):
 
     @property
     def png(self) -> bytes:
-        return grey_png((255 * self.values[::-1].clip(0, 1)).astype(np.uint8))
+        return grey_image((255 * self.values[::-1].clip(0, 1)).astype(np.uint8))
 
 
 class Preformatted(NamedTuple):

@@ -33,12 +33,11 @@ NOTHING = "Nothing was found."
 def label_table(sounds: pd.DataFrame) -> pd.DataFrame:
     """A row per label, with its sounds' medians."""
     sounds = sounds.assign(seconds=sounds.end - sounds.start)
-    by_label = sounds.groupby(list(sounds.filter(["trait", "label"])))
+    by_label = sounds.groupby("label")
     counts = by_label["item"].agg(sounds="size", recordings="nunique")
-    measured = list(
-        sounds.filter(["seconds", "low_hz", "high_hz", "confidence"]).dropna(axis=1, how="all")
-    )
-    return counts.join(by_label[measured].median().add_prefix("median_")).reset_index()
+    measured = list(sounds.filter(["seconds", "low_hz", "high_hz", "confidence"]))
+    medians = by_label[measured].median().dropna(axis=1, how="all")
+    return counts.join(medians.add_prefix("median_")).reset_index()
 
 
 def repertoire_sections(sounds: pd.DataFrame) -> list[Section]:

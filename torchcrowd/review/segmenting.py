@@ -9,6 +9,7 @@ import pandas as pd
 from torchcrowd.data.dataset import Dataset, load_dataset
 from torchcrowd.data.in_memory import audio_path
 from torchcrowd.data.options import DatasetOptions
+from torchcrowd.data.paths import as_paths
 from torchcrowd.events.repertoire import find_segments, segment_manifest
 from torchcrowd.events.segmenter import Band
 from torchcrowd.options import subset
@@ -34,7 +35,6 @@ def segment(
     which have no `path`. `names` is an earlier run, or a list with files that `listen` saved.
     Unlike the command, this call does not take over that run's settings, such as its `band`.
     """
-    paths = [names] if isinstance(names, str | Path) else names or []
     with audio_path(audio, rate) as path:
         reading = DatasetOptions(audio=path, **flags)
         config = replace(
@@ -42,7 +42,7 @@ def segment(
             time_scale=time_scale,
             band=band,
             clusters=clusters,
-            names=list(map(Path, paths)),
+            names=as_paths(names),
             seed=seed,
         )
         sounds, _ = segment_dataset(load_dataset(reading, labelled=False), config, None, Runtime())

@@ -33,6 +33,7 @@ from torchcrowd.runs.schema import AggregateConfig, TrainConfig
 
 STUDY_FILE = "study.safetensors"
 FORMAT = 1
+AS_THEY_ARE = *VECTORS, "scale", "anonymous"  # the fields of `Ratings` that need no conversion
 NO_FORECASTS = pd.DataFrame(columns=["item", "trait"], dtype="str")
 NO_SYSTEMS = pd.Series(dtype="str")
 
@@ -165,7 +166,7 @@ def add_expected_gain(results: Outcome, posterior: LabelPosterior, seed: int) ->
             "rated by two."
         ]
     results.metrics["doubt"] = gain
-    results.sections.append(Section("Labels in doubt", [*paragraphs], paragraphs[0]))
+    results.sections.append(Section("Labels in doubt", paragraphs, paragraphs[0]))
 
 
 def _describe_gain(labels: int, more_ratings: int, in_doubt: int, **errors: float) -> str:
@@ -193,10 +194,8 @@ def _pack(traits: dict[str, Ratings], config: Any, clips: dict[str, Clip]) -> di
     packed = {}
     for trait, ratings in traits.items():
         packed[trait] = {
-            **{name: getattr(ratings, name) for name in VECTORS},
+            **{name: getattr(ratings, name) for name in AS_THEY_ARE},
             "classes": None if ratings.classes is None else ratings.classes.tolist(),
-            "scale": ratings.scale,
-            "anonymous": ratings.anonymous,
             "anchors": config.anchors and read_answers(config.anchors, ratings, trait, config),
         }
     # All traits have the same items and raters.
@@ -214,15 +213,10 @@ def _unpack(packed: dict, items: pd.Index, annotators: list[str]) -> Ratings:
     """`items` begin with the rated ones."""
     classes = packed["classes"]
     return Ratings(
-        packed["item"].long(),
-        packed["annotator"].long(),
-        packed["value"].long() if classes else packed["value"].double(),
-        packed["count"].double(),
-        items,
-        pd.Index(annotators),
-        classes and pd.Index(classes),
-        packed["scale"],
-        packed["anonymous"],
+        **{name: packed[name] for name in AS_THEY_ARE},
+        items=items,
+        annotators=pd.Index(annotators),
+        classes=classes and pd.Index(classes),
     )
 
 
