@@ -10,7 +10,7 @@ import torch
 from scipy.optimize import minimize_scalar
 from sklearn.svm import SVC
 from torch import Tensor, nn
-from torch.nn.functional import pad
+from torch.nn.functional import one_hot, pad
 
 from torchcrowd.devices import batch_slices
 from torchcrowd.evolve.options import Fusion
@@ -67,22 +67,20 @@ class NetworkInputs(nn.Module):
         return cls(mean, pad(kept, (0, inputs - kept.shape[1])), centres)
 
     def forward(self, x: Tensor) -> Tensor:
-        centred = x.to(self.mean) - self.mean
         inputs = []
         for rows in batch_slices(x.shape[0], 32 * len(self.axes), x.device):
-            terms = torch.cat([_kernel(centred[rows], self.centres), centred[rows]], 1)
-            inputs.append(terms @ self.axes)
+            centred = x[rows].to(self.mean) - self.mean
+            inputs.append(torch.cat([_kernel(centred, self.centres), centred], 1) @ self.axes)
         return torch.cat(inputs)
 
 
 class Committee(nn.Module):
     """Trained networks: probabilities [members, classes, items] from features [items, features]."""
 
-    def __init__(self, projection: NetworkInputs, networks: PackedNetworks, seed: int) -> None:
+    def __init__(self, projection: NetworkInputs, networks: PackedNetworks) -> None:
         super().__init__()
         self.projection = projection
         self.networks = networks
-        self.seed = seed
 
     @classmethod
     def fit(
@@ -97,7 +95,7 @@ class Committee(nn.Module):
             pass
         networks.zero_grad()
         # It predicts in float64, since in float32 an item's row would sway its rounding.
-        return cls(projection, networks, seed).double()
+        return cls(projection, networks).double()
 
     def forward(self, x: Tensor) -> Tensor:
         batches = batch_slices(x.shape[0], 16 * self.networks.hidden_bias.numel(), x.device)
@@ -109,7 +107,6 @@ class Committee(nn.Module):
         return {
             "members": self.networks.members,
             "weights": dict(self.networks.state_dict()),
-            "seed": self.seed,
             **self.projection.state_dict(),
         }
 
@@ -120,7 +117,7 @@ class Committee(nn.Module):
         networks = PackedNetworks(members, weights["hidden"].shape[2], weights["output"].shape[1])
         networks.load_state_dict(weights, assign=True)  # in their stored precision
         projection = NetworkInputs(state["mean"], state["axes"], state.get("centres"))
-        return cls(projection, networks, state["seed"])
+        return cls(projection, networks)
 
 
 @dataclass(frozen=True)
@@ -147,7 +144,7 @@ class Fuser:
         The temperature changes no label. It is there because narrow members blur the mean, and
         votes and margins are not probabilities.
         """
-        fuser = cls._fit_svm(outputs, targets.argmax(1)) if rule == "svm" else cls(rule)
+        fuser = cls._fit_svm(outputs, targets.argmax(1).cpu()) if rule == "svm" else cls(rule)
         scores = fuser.scores(outputs).cpu()
         items, classes = targets.shape
         # Or a perfect score would be certainty.
@@ -170,8 +167,7 @@ class Fuser:
         if self.rule == "mean":
             return mean.clamp_min(MIN_PROBABILITY).log()
         if self.rule == "vote":
-            choices = outputs.argmax(1, keepdim=True)
-            votes = torch.zeros_like(outputs).scatter_(1, choices, 1).sum(0).T
+            votes = one_hot(outputs.argmax(1), outputs.shape[1]).sum(0)
             # The mean is under one vote, so it only breaks ties.
             return (votes + mean) / (len(outputs) + 1)
         inputs = _svm_inputs(outputs)
@@ -190,7 +186,7 @@ class Fuser:
         dual = inputs.new_zeros(len(inputs), classes)
         intercept = inputs.new_zeros(classes)
         for label in range(classes):
-            in_class = labels.cpu() == label
+            in_class = labels == label
             if in_class.all() or not in_class.any():
                 intercept[label] = 2 if in_class.all() else -2  # beyond the margin
                 continue

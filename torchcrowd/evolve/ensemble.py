@@ -4,7 +4,9 @@ Each generation's new networks are trained together, on all inner folds at once.
 """
 
 import copy
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from itertools import compress
 from operator import getitem
 from typing import Any, NamedTuple, Self
@@ -17,7 +19,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from torchcrowd.data.storage import Checkpoint
-from torchcrowd.devices import memory_budget
+from torchcrowd.devices import batch_slices
 from torchcrowd.evolve.committee import (
     Committee,
     FusedCommittee,
@@ -29,7 +31,7 @@ from torchcrowd.evolve.committee import (
 from torchcrowd.evolve.ga import EvolvedEstimator, run_search
 from torchcrowd.evolve.options import EvolutionOptions, Fusion, SpaceName
 from torchcrowd.models.base import estimator
-from torchcrowd.models.networks import Architecture, PackedNetworks
+from torchcrowd.models.networks import Architecture
 from torchcrowd.models.two_stage import Split, Truth, TwoStageClassifier, as_error
 from torchcrowd.parallel import Progress, no_progress
 
@@ -45,9 +47,6 @@ COMPONENT_SHARES = (0, 1 / 8, 1 / 4, 1 / 2, 1)  # of --max_inputs
 # Work is counted in weights times items. A neuron's sigmoid and outputs cost as much as this many
 # more weights.
 NEURON_WORK = 40
-# The work that takes as long as launching a step's operations, so the padding that is worth it to
-# save a pack.
-CPU_LAUNCH_WORK, GPU_LAUNCH_WORK = 4e6, 1e10
 WORK_PER_SECOND = 7e9  # of one core, in weights times items times steps
 
 STANDARD_ERRORS = 2  # that a member's accuracy may be below the best
@@ -102,7 +101,8 @@ class ParetoEnsemble(TwoStageClassifier, EvolvedEstimator):
         members = list(compress(members, is_kept))
         self.front_ = pd.DataFrame(members).assign(accuracy=accuracy[is_kept])
 
-        committee = Committee.fit(members, x[truth.rated], truth.targets, space.inputs[-1], seed)
+        self._train = partial(Committee.fit, members, inputs=space.inputs[-1], seed=seed)
+        committee = self._train(x[truth.rated], truth.targets)
         with torch.no_grad():
             self._held_outputs = committee(x)  # right for unrated items; the others are replaced
         for split, outputs in zip(splits, scorer.held_outputs(members), strict=True):
@@ -118,11 +118,7 @@ class ParetoEnsemble(TwoStageClassifier, EvolvedEstimator):
         return copy.copy(self).set_params(fusion=fusion)._fuse(self.predictor_.committee)
 
     def _refit(self, x: Tensor, rows: Tensor, targets: Tensor, held: Tensor) -> Tensor:
-        fitted = self.predictor_.committee
-        inputs = fitted.projection.axes.shape[1]
-        committee = Committee.fit(
-            fitted.networks.members, x[rows].float(), targets, inputs, fitted.seed
-        )
+        committee = self._train(x[rows].float(), targets)
         fuser = Fuser.fit(self.fusion, self._held_outputs[..., rows], targets)
         return fuser(committee(x[held])).softmax(1)
 
@@ -221,8 +217,7 @@ class NetworkScorer:
         self.targets = _stack([split.targets for split in splits])
         self.held_targets = _stack([split.held_targets for split in splits])
         self.noise = training_noise(self.x, space.iterations[-1], seed)
-        saved = checkpoint.load() or {"networks": [], "accuracy": []}
-        self.accuracy = dict(zip(map(tuple, saved["networks"]), saved["accuracy"], strict=True))
+        self.accuracy = {tuple(member): accuracy for member, accuracy in checkpoint.load() or []}
 
     def __call__(self, members: Sequence[Architecture]) -> np.ndarray:
         """[members]: each one's accuracy."""
@@ -230,20 +225,15 @@ class NetworkScorer:
         for pack in self._packs(runs):
             self.accuracy = self.learning_curves(pack) | self.accuracy
         if runs:
-            networks = np.array(list(self.accuracy))
-            accuracy = np.array(list(self.accuracy.values()))
-            self.checkpoint.save({"networks": networks, "accuracy": accuracy})
+            self.checkpoint.save(list(self.accuracy.items()))
         return np.array([self.accuracy[member] for member in members])
 
-    @torch.no_grad()
     def learning_curves(self, runs: Sequence[Architecture]) -> dict[Architecture, float]:
         """Train the `runs` as one pack, and score them at each iteration that the space has."""
-        networks, steps, held_x = self._start(runs)
-        correct = []
-        for step in steps:
-            if step in self.iterations:
-                predicted = networks(held_x).max(1).indices.view(len(held_x), len(runs), -1)
-                correct.append(self.held_targets.mT.gather(1, predicted).sum((0, 2)))
+        correct = [
+            self.held_targets.mT.gather(1, logits.max(2).indices).sum((0, 2))
+            for logits in self._held_logits(runs, self.iterations)
+        ]
         curves = (torch.stack(correct, 1) / self.items).tolist()
         return {
             run._replace(iterations=step): accuracy
@@ -252,26 +242,23 @@ class NetworkScorer:
             if step <= run.iterations
         }
 
-    @torch.no_grad()
     def held_outputs(self, members: list[Architecture]) -> Tensor:
         """Probabilities [folds, members, classes, held items, padded to the longest fold]."""
         outputs: dict[Architecture, Tensor] = {}
         for pack in self._packs(members):
-            networks, steps, held_x = self._start(pack)
-            for _ in steps:
-                pass
-            by_member = networks(held_x).softmax(1).unflatten(0, (-1, len(pack))).unbind(1)
-            outputs.update(zip(pack, by_member, strict=True))
+            (logits,) = self._held_logits(pack, [max(member.iterations for member in pack)])
+            outputs.update(zip(pack, logits.softmax(2).unbind(1), strict=True))
         return torch.stack([outputs[member] for member in members], 1)
 
-    def _start(
-        self, members: Sequence[Architecture]
-    ) -> tuple[PackedNetworks, Iterator[int], Tensor]:
-        """The networks, their training steps, and the held inputs that some member reads."""
-        _, inputs = self._padded_size(members)
-        x = self.x[..., :inputs].contiguous()
-        training = start_training(members, x, self.targets, self.noise[:, :inputs], self.seed)
-        return *training, self.held_x[..., :inputs].contiguous()
+    @torch.no_grad()
+    def _held_logits(self, pack: Sequence[Architecture], after: Sequence[int]) -> Iterator[Tensor]:
+        """Train the pack, and yield [folds, networks, classes, held items] `after` those steps."""
+        inputs = max(member.inputs or self.x.shape[2] for member in pack)
+        x, held_x = self.x[..., :inputs].contiguous(), self.held_x[..., :inputs].contiguous()
+        networks, steps = start_training(pack, x, self.targets, self.noise[:, :inputs], self.seed)
+        for step in steps:
+            if step in after:
+                yield networks(held_x).unflatten(0, (-1, len(pack)))
 
     def _runs(self, members: set[Architecture]) -> list[Architecture]:
         """One run for all the members that differ only in their iterations."""
@@ -282,35 +269,21 @@ class NetworkScorer:
             runs[member._replace(iterations=0)] = member._replace(iterations=length)
         return list(runs.values())
 
-    def _packs(self, runs: list[Architecture]) -> list[list[Architecture]]:
-        """Group networks of like size, while padding costs less than a pack and memory lasts."""
+    def _packs(self, runs: list[Architecture]) -> Iterator[list[Architecture]]:
+        """The networks to train together, as many as memory holds.
+
+        A CPU pays for padding, so there a pack's widths and lengths are within a factor of two.
+        """
         folds, items, classes = self.targets.shape
-        launch = CPU_LAUNCH_WORK if self.x.device.type == "cpu" else GPU_LAUNCH_WORK
-        budget = memory_budget(self.x.device)
-
-        def work(pack: list[Architecture]) -> float:
-            neurons, inputs = self._padded_size(pack)
-            step = launch + len(pack) * neurons * (inputs + NEURON_WORK) * folds * items
-            return step * pack[0].iterations  # the longest comes first
-
-        def memory(pack: list[Architecture]) -> int:
-            neurons, inputs = self._padded_size(pack)
-            return 4 * len(pack) * folds * (neurons + classes) * (3 * items + 9 * inputs)
-
-        packs: list[list[Architecture]] = []
-        for member in sorted(runs, key=lambda run: (run.iterations, run), reverse=True):
-            roomy = [pack for pack in packs if memory([*pack, member]) <= budget]
-            added_work = [work([*pack, member]) - work(pack) for pack in roomy]
-            if roomy and min(added_work) <= work([member]):
-                roomy[np.argmin(added_work)].append(member)
-            else:
-                packs.append([member])
-        return packs
-
-    def _padded_size(self, pack: Sequence[Architecture]) -> tuple[int, int]:
-        """The neurons and the inputs."""
-        inputs = max(member.inputs or self.x.shape[2] for member in pack)
-        return max(pack).neurons, inputs
+        by_size = defaultdict(list)
+        for run in sorted(runs):
+            size = run.neurons.bit_length(), run.iterations.bit_length()
+            by_size[size if self.x.device.type == "cpu" else None].append(run)
+        for alike in by_size.values():
+            outputs = folds * (alike[-1].neurons + classes)
+            bytes_each = 4 * outputs * (3 * items + 9 * self.x.shape[2])
+            for rows in batch_slices(len(alike), bytes_each, self.x.device):
+                yield alike[rows]
 
 
 def search_networks(
