@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from hashlib import sha256
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -131,24 +132,27 @@ def run_search(
     algorithm.setup(problem, termination=NoTermination(), seed=seed)
     for island in getattr(algorithm, "islands", [algorithm]):
         island.mating.n_max_iterations = MATING_ROUNDS
-    score = _cached(objective, checkpoint or Checkpoint(None))
-    met: dict[bytes, np.ndarray] = {}
+    checkpoint = checkpoint or Checkpoint(None)
+    known = checkpoint.load() or {}
+    met: dict[str, np.ndarray] = {}
     for generation in range(options.generations):
         children = algorithm.ask()
         if children is None:  # mating finds nothing new: the space is exhausted
             break
-        genomes = children.get("X")
-        children.set("F", score(genomes)[:, :criteria])
+        keys = [sha256(_bits(child)).hexdigest() for child in children]
+        met.update(zip(keys, children.get("X"), strict=True))
+        if new := {key: met[key] for key in keys if key not in known}:
+            known.update(zip(new, objective(np.array(list(new.values()))).tolist(), strict=True))
+            checkpoint.save(known)
+        children.set("F", np.array([known[key][:criteria] for key in keys]))
         algorithm.tell(infills=children)
-        met |= {_key(genome): genome for genome in genomes}
         if len(met) >= budget:
             break
         budget_used = int(options.generations * len(met) / budget)
         progress("Evolving", max(generation + 1, budget_used), options.generations)
     progress("Evolving", options.generations, options.generations)
-    genomes = np.array(list(met.values()))
-    costs = score(genomes)
-    return History(genomes, costs, pareto_front(costs[:, :criteria]))
+    costs = np.array([known[key] for key in met])
+    return History(np.array(list(met.values())), costs, pareto_front(costs[:, :criteria]))
 
 
 def _make_algorithm(
@@ -385,28 +389,6 @@ class IslandModel(Algorithm):
             island.tell(infills=Population.new(X=best.get("X"), F=best.get("F")))
 
 
-def _key(genome: np.ndarray) -> bytes:
-    return np.packbits(genome).tobytes()
-
-
 def _bits(candidate: Individual | bytes) -> bytes:
     """What pymoo tells duplicates by. It applies this to its own result too."""
     return candidate if isinstance(candidate, bytes) else candidate.X.tobytes()
-
-
-def _cached(objective: Objective, checkpoint: Checkpoint) -> Objective:
-    """The objective behind a cache, which is saved whenever it grows."""
-    saved = checkpoint.load() or {"genomes": [], "costs": []}
-    known = dict(zip(map(bytes, saved["genomes"]), saved["costs"], strict=True))
-
-    def score(genomes: np.ndarray) -> np.ndarray:
-        keys = list(map(_key, genomes))
-        new = {key: row for row, key in enumerate(keys) if key not in known}
-        if new:
-            costs = objective(genomes[list(new.values())])
-            known.update(zip(new, costs, strict=True))
-            packed = np.frombuffer(b"".join(known), np.uint8).reshape(len(known), -1)
-            checkpoint.save({"genomes": packed, "costs": np.array(list(known.values()))})
-        return np.array([known[key] for key in keys])
-
-    return score

@@ -135,14 +135,13 @@ class GeneticSelector(SelectorMixin, EvolvedEstimator):
             overall = Discriminant(_z_scores(x[truth.rated]), truth.targets)
             rankings = [_rank_features(model) for model in (overall, *scorer.models)]
             first = _ranked_masks(rankings, options.population, cap)
-        checkpoint = self._checkpoint(splits, x, cap, self.tie_margin)
         return run_search(
             objective,
             first,
             options,
             seed=seed,
             repair=CountRepair(cap),
-            checkpoint=checkpoint,
+            checkpoint=self._checkpoint(splits, x, cap, self.tie_margin),
             progress=progress,
         )
 
@@ -158,9 +157,9 @@ class SubsetScorer:
         self.tie_margin = tie_margin
         self.models, self.held = [], []
         for split in splits:
-            train, held = _standardise(x[split.train], x[split.held])
-            self.models.append(Discriminant(train, split.targets))
-            self.held.append(held)
+            z = _z_scores(x, split.train)
+            self.models.append(Discriminant(z[split.train], split.targets))
+            self.held.append(z[split.held])
 
     def __call__(self, masks: Tensor) -> Tensor:
         """[subsets] from `masks` [subsets, features] on the CPU, where the batches are planned."""
@@ -186,14 +185,11 @@ class SubsetScorer:
         return scores
 
 
-def _standardise(train: Tensor, held: Tensor) -> tuple[Tensor, Tensor]:
-    """Both as float32 z-scores of the training items.
-
-    A feature that is constant there becomes zero.
-    """
-    sd, mean = torch.std_mean(train, 0, correction=0)
+def _z_scores(x: Tensor, training: Tensor | slice = slice(None)) -> Tensor:
+    """In float32, by the `training` rows. A feature that is constant there becomes zero."""
+    sd, mean = torch.std_mean(x[training], 0, correction=0)
     scale = torch.where(sd > 1e-9 * mean.abs(), 1 / sd, 0)
-    return ((train - mean) * scale).float(), ((held - mean) * scale).float()
+    return ((x - mean) * scale).float()
 
 
 def score_baselines(
@@ -207,7 +203,8 @@ def score_baselines(
     scores = x.new_zeros(2)
     kept = []
     for split in splits:
-        train, held = _standardise(x[split.train], x[split.held])
+        z = _z_scores(x, split.train)
+        train, held = z[split.train], z[split.held]
         squares, axes = principal_axes(train)
         kept.append(axes_explaining(squares, PCA_VARIANCE))
         model = Discriminant(train @ axes, split.targets)
@@ -263,7 +260,3 @@ class CountRepair(Repair):
         empty = np.flatnonzero(counts == 0)
         X[empty, random_state.integers(X.shape[1], size=len(empty))] = True
         return X
-
-
-def _z_scores(x: Tensor) -> Tensor:
-    return _standardise(x, x[:0])[0]
