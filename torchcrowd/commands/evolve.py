@@ -41,8 +41,6 @@ from torchcrowd.report.page import Outcome
 from torchcrowd.runs.context import Context
 from torchcrowd.runs.schema import EvolveConfig
 
-FEW_TRAINING_CALLS = 3  # of each type
-
 
 def run(config: EvolveConfig, context: Context) -> Outcome:
     dataset = _read_calls(config, context)
@@ -80,14 +78,6 @@ def run(config: EvolveConfig, context: Context) -> Outcome:
         scores = score_formulas(
             values.to_numpy(), baseline, split, config.train_share, config.repeats, config.seed
         )
-        per_class = config.train_share * split.distinct.sum() / len(set(labels[held_out]))
-        if per_class < FEW_TRAINING_CALLS:
-            context.say(
-                Detail(
-                    f"The paper's trees get only about {max(1, round(per_class))} of each call "
-                    "type, so they score low."
-                )
-            )
     return Outcome(
         f"{len(formulas)} formulas for {len(classes)} call types",
         {"calls.csv": calls.join(values)},

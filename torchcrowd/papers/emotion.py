@@ -1,7 +1,7 @@
 """`emotion_tables`: the emotion paper's tables 2 and 4, scored on items that no search has seen."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, get_args
 
@@ -13,11 +13,10 @@ from torchcrowd.evaluation.folds import assign_folds
 from torchcrowd.evaluation.metrics import Reference, score_prediction
 from torchcrowd.evaluation.prediction import Prediction
 from torchcrowd.evolve.ensemble import ParetoEnsemble
-from torchcrowd.evolve.options import EvolutionOptions, Fusion, GeneticOptions, Optimizer
+from torchcrowd.evolve.options import Fusion, Optimizer
 from torchcrowd.evolve.selector import PCA_VARIANCE, GeneticSelector
 from torchcrowd.models.logistic.estimators import CrowdSoftmax
 from torchcrowd.models.preprocess import Examples, Inputs, principal_axes
-from torchcrowd.options import subset
 from torchcrowd.papers.data import load_classes, measure_examples, run_all
 from torchcrowd.report.page import Outcome, Section, Tabular
 from torchcrowd.runs.context import Context
@@ -101,13 +100,11 @@ class OuterFold:
         x, held_x = inputs(training.table), inputs(self.examples.table[self.held])
         targets = training.leading, training.groups
         shared: dict[str, Any] = {"device": self.device, "random_state": self.config.seed}
-        genetic = asdict(subset(self.config, GeneticOptions))
 
         def search(estimator: Any, optimizer: Optimizer, checkpoint: str) -> Any:
-            options = EvolutionOptions(**genetic, optimizer=optimizer)
-            model = estimator.from_options(options, **shared)
-            model.set_params(checkpoint=self.folder / f"{checkpoint}.safetensors")
-            return model.fit(x, *targets)
+            model = estimator.from_options(self.config, **shared)
+            path = self.folder / f"{checkpoint}.safetensors"
+            return model.set_params(optimizer=optimizer, checkpoint=path).fit(x, *targets)
 
         def classify(method: str, reduce: Callable, inner: float = np.nan) -> tuple:
             """Every reduction feeds the same classifier, a softmax with its penalty tuned."""

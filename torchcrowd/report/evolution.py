@@ -10,7 +10,7 @@ import pandas as pd
 
 from torchcrowd.errors import listing
 from torchcrowd.report.figures import Picture, new_figure
-from torchcrowd.report.page import Block, Section, Tabular
+from torchcrowd.report.page import Section, Tabular
 
 if TYPE_CHECKING:
     from torchcrowd.evolve.ensemble import ParetoEnsemble
@@ -40,19 +40,20 @@ def selection_sections(
         f"{selector.support_.sum():,} of {len(feature_names):,} features: the subset with the "
         f"best inner cross-validated {SCORE_NAMES[score]}, and the smallest of those that tie."
     )
-    selection: list[Block] = [rule, OPTIMISM, _selection_picture(front, score), Tabular(front)]
     kept = feature_frequency(selector, fold_supports, feature_names)
-    blocks: list[Block] = []
+    blocks = []
     if fold_supports:
         sizes = listing(support.sum() for support in fold_supports)
-        steady = int((kept["folds"] == len(fold_supports)).sum())
+        steady = (kept["folds"] == len(fold_supports)).sum()
         blocks.append(
             f"Each of the {len(fold_supports)} folds ran its own search (subsets of {sizes} "
             f"features), and {steady} features were kept by all. One that few folds keep is "
             "either noise or has a close substitute."
         )
     return [
-        Section("Feature selection", selection),
+        Section(
+            "Feature selection", [rule, OPTIMISM, _selection_picture(front, score), Tabular(front)]
+        ),
         Section("Features kept", [*blocks, Tabular(kept)]),
     ]
 
@@ -62,9 +63,7 @@ def feature_frequency(
 ) -> pd.DataFrame:
     """Each `feature` that a search kept: whether it is `selected`, and in how many `folds`."""
     folds = sum(fold_supports, np.zeros(len(feature_names), dtype=int))
-    table = pd.DataFrame(
-        {"feature": list(feature_names), "selected": selector.support_, "folds": folds}
-    )
+    table = pd.DataFrame({"feature": feature_names, "selected": selector.support_, "folds": folds})
     table = table[selector.support_ | (folds > 0)]
     table = table.sort_values(["folds", "selected"], ascending=False)
     return table if fold_supports else table[["feature"]]

@@ -67,8 +67,9 @@ def score_sections(
     method = (
         f"The search saw none of these calls. Each of {len(first.confusions)} decision trees is "
         f"trained on {train_share:.0%} of them (at least one of each type) and tested on the "
-        f"other {first.confusion.sum():.0f}. The last column is for one tree that is trained on "
-        "the searched calls and tested on all of these."
+        f"other {first.confusion.sum():.0f}. Trees that get only one or two calls of a type score "
+        "low. The last column is for one tree that is trained on the searched calls and tested on "
+        "all of these."
     )
     rows = [
         (name, s.macro_f.mean(), s.macro_f.std(), s.accuracy, s.macro_f_trained_on_searched)
