@@ -1,18 +1,19 @@
 """The `emobase` set: 26 contours and their deltas, 19 statistics of each."""
 
 import math
+from functools import partial, reduce
 
 import numba
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import Buffer
 
 from torchcrowd.features.analysis import FeatureSet
 from torchcrowd.features.frontend import (
     Framing,
     FrontEnd,
     LogMel,
-    SpectralSums,
     block_samples,
     by_blocks,
     padded,
@@ -48,15 +49,13 @@ PITCH_FRAME_RATIO = 40 / 25
 LIFTER = 22
 LOG_MEL_FLOOR = -2 * math.log(32767)  # HTK's: one step of 16-bit audio
 REFERENCE_INTENSITY = 1e-6
+SIZES_PER_OCTAVE = 2
 
 
 class Emobase(FeatureSet):
     """Columns are `<contour>_<functional>`, then `<contour>_de_<functional>`, as in openSMILE."""
 
     sample_seconds = 6e-8
-    weights: Tensor
-    liftered_basis: Tensor
-    pitch_window: Tensor
 
     def __init__(self, settings: FeatureOptions) -> None:
         super().__init__(settings)
@@ -73,26 +72,25 @@ class Emobase(FeatureSet):
         ]
 
         window = torch.hamming_window(size, periodic=False)
-        width = power_of_two(size + ORDER)
+        self.width = power_of_two(size + ORDER)
         # The first lags of the autocorrelation are cosine sums over the power spectrum.
-        angles = 2 * math.pi * torch.fft.rfftfreq(width)
+        angles = 2 * math.pi * torch.fft.rfftfreq(self.width)
         cosines = angles.outer(torch.arange(ORDER + 1.0)).cos()
         cosines[1:-1] *= 2
         lifter = 1 + LIFTER / 2 * torch.sin(math.pi * torch.arange(1, 13) / LIFTER)
         pitch_window = torch.hamming_window(self.framing.size, periodic=False)
-        self.register_buffer("weights", window / window.sum())
-        self.lags = SpectralSums(torch.ones(size), cosines)
-        self.register_buffer("liftered_basis", cosine_basis(12, settings.mel_bands) * lifter)
-        self.register_buffer("pitch_window", padded(pitch_window, self.reach))
+        self.weights = Buffer(window / window.sum())
+        self.cosines = Buffer(cosines.repeat_interleave(2, dim=0).T.contiguous())
+        self.liftered_basis = Buffer(cosine_basis(12, settings.mel_bands) * lifter)
+        self.pitch_window = Buffer(padded(pitch_window, self.reach))
 
     def measure(self, front: FrontEnd) -> Ragged:
         """The contours before smoothing, with the raw pitch last and no envelope: [frames, 25]."""
-        width = len(self.lags.window)
 
         def short_frames(starts: Tensor) -> Tensor:
             frames = front.frames(starts, len(self.weights))
             crossings = _zero_crossing_rate(frames)
-            lags = self.lags(front.emphasised_frames(starts, width))
+            lags = self._lags(front.emphasised_frames(starts, self.width))
             return torch.column_stack([frames.square_() @ self.weights, crossings, lags])
 
         def pitch_frames(starts: Tensor) -> Tensor:
@@ -100,7 +98,7 @@ class Emobase(FeatureSet):
             return _voicing_and_pitch(frames, self.rate)
 
         starts = front.starts(self.framing)
-        short = by_blocks(short_frames, starts, width).values
+        short = by_blocks(short_frames, starts, self.width).values
         intensity, crossings, lags = short.split([1, 1, ORDER + 1], 1)
         spectra = self.log_mel(front)  # its frames are shorter, so it may have more
         log_mel = spectra.values.index_select(0, starts.spread(spectra.firsts) + starts.positions())
@@ -113,6 +111,14 @@ class Emobase(FeatureSet):
             by_blocks(pitch_frames, starts, 2 * self.reach).values,
         ]
         return starts.like(torch.cat(contours, dim=1))
+
+    def _lags(self, frames: Tensor) -> Tensor:
+        """[frames, 9]. The line spectral frequencies magnify rounding, so the order of these sums
+        is part of the values that saved models know.
+        """
+        frames[:, len(self.weights) :] = 0
+        squares = torch.view_as_real(torch.fft.rfft(frames)).square_().flatten(1)
+        return reduce(torch.add, map(torch.mm, self.cosines.chunk(4, dim=1), squares.T.chunk(4))).T
 
     def contours(self, rows: Ragged) -> Ragged:
         """The 26 smoothed contours, from what `measure` gave."""
@@ -185,20 +191,22 @@ def functionals(contours: Ragged) -> Tensor:
     Time is counted in frames from the start of each segment, so a sound repeated after a pause
     keeps its slope and positions.
     """
-    values = contours.values
-    timed = contours.like(torch.column_stack([values, contours.positions().to(values.dtype)]))
-    budget = block_samples(values.device)
+    values, time = contours.values, contours.positions().float()
     result = values.new_empty(len(contours.counts), values.shape[1], len(FUNCTIONALS))
-    for clips, block, inside in timed.buckets(budget // values.shape[1]):
-        time = block[:, -1:].contiguous()
+    # Clips of like length are described together, a shorter one's last frame repeated.
+    sizes = (SIZES_PER_OCTAVE * contours.lengths.log2()).long()
+    for clips in sizes == sizes.unique()[:, None]:
+        lengths = contours.lengths[clips, None]
+        steps = torch.arange(int(lengths.max()), device=values.device)
+        rows = contours.firsts[clips, None] + steps.minimum(lengths - 1)
         # A long clip goes a few contours at a time.
-        parts = block[:, :-1].split(max(1, budget // (len(clips) * block.shape[2])), dim=1)
-        described = [_describe(part.contiguous(), time, inside) for part in parts]
-        result[clips] = torch.hstack(described)
+        parts = values[rows].mT.split(max(1, block_samples(values.device) // rows.numel()), dim=1)
+        describe = partial(_describe, time[rows[:, None]], (steps < lengths)[:, None])
+        result[clips] = torch.hstack([describe(part.contiguous()) for part in parts])
     return result
 
 
-def _describe(values: Tensor, time: Tensor, is_inside: Tensor) -> Tensor:
+def _describe(time: Tensor, is_inside: Tensor, values: Tensor) -> Tensor:
     """`values` is [clips, contours, frames], and the others are [clips, 1, frames]."""
     inside = is_inside.float()
     count = is_inside.sum(2)

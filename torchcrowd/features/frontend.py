@@ -13,6 +13,7 @@ from itertools import islice
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import Buffer
 
 from torchcrowd.devices import MAX_THREADS, memory_budget
 from torchcrowd.errors import InputError, first_line
@@ -102,31 +103,18 @@ def power_spectrum(frames: Tensor) -> Tensor:
 
 
 class SpectralSums(nn.Module):
-    """`power_spectrum(frames * window) @ weights`, for `weights` of [bins, sums].
+    """Sums of each windowed frame's power spectrum, by `weights` of [bins, sums].
 
-    The frames have the FFT's size, and are overwritten. Each quarter of the bins meets only the
-    sums that use it, which for a filter bank is a third of the work.
+    The frames have the FFT's size, and are overwritten.
     """
-
-    window: Tensor
 
     def __init__(self, window: Tensor, weights: Tensor) -> None:
         super().__init__()
-        self.register_buffer("window", padded(window, 2 * len(weights) - 2))
-        self.sums = weights.shape[1]
-        # Each row twice: once for a bin's real part and once for its imaginary part.
-        for k, part in enumerate(weights.repeat_interleave(2, dim=0).chunk(4)):
-            used = part.any(0).nonzero()[:, 0]
-            self.register_buffer(f"used{k}", used)
-            self.register_buffer(f"weights{k}", part[:, used].T.contiguous())
+        self.window = Buffer(padded(window, 2 * len(weights) - 2))
+        self.weights = Buffer(weights.T.contiguous())  # the product is faster this way round
 
     def forward(self, frames: Tensor) -> Tensor:
-        spectra = torch.fft.rfft(frames.mul_(self.window))
-        squares = torch.view_as_real(spectra).square_().flatten(1)
-        sums = frames.new_zeros(self.sums, len(frames))
-        for k, part in enumerate(squares.chunk(4, dim=1)):
-            sums.index_add_(0, getattr(self, f"used{k}"), getattr(self, f"weights{k}") @ part.T)
-        return sums.T
+        return (self.weights @ power_spectrum(frames.mul_(self.window)).T).T
 
 
 class FrontEnd:
@@ -149,9 +137,7 @@ class FrontEnd:
         parts = []
         for wave in waves:
             parts += [wave, silence[len(wave) :]]
-        joined = torch.cat([silence[:1], *parts, silence])
-        self.signal = joined[1:]
-        self._delayed = joined[:-1]
+        self.signal = torch.cat([*parts, silence])
 
     def by_clip(self, rows: Ragged) -> Ragged:
         """Rows for each wave, as rows for each clip."""
@@ -167,9 +153,9 @@ class FrontEnd:
         Only whole frames count, but a clip shorter than a frame is filled with zeros to make one.
         """
         counts = [max(size - framing.size, 0) // framing.hop + 1 for size in self.sizes]
-        frames = Ragged(torch.arange(sum(counts), device=self.signal.device), counts)
-        origins = frames.values.new_tensor(self.origins) - frames.firsts * framing.hop
-        return frames.like(frames.values * framing.hop + frames.spread(origins))
+        frames = Ragged(self.signal.new_empty(sum(counts)), counts)
+        origins = frames.spread(frames.lengths.new_tensor(self.origins))
+        return frames.like(origins + frames.positions() * framing.hop)
 
     def frames(self, starts: Tensor, width: int) -> Tensor:
         """A copy of `width` samples from each start: [frames, width]."""
@@ -190,7 +176,7 @@ class FrontEnd:
 
     @cached_property
     def _emphasised(self) -> Tensor:
-        return torch.sub(self.signal, self._delayed, alpha=PRE_EMPHASIS)
+        return self.signal.sub(self.signal.roll(1), alpha=PRE_EMPHASIS)
 
 
 def _gather_frames(signal: Tensor, starts: Tensor, width: int) -> Tensor:

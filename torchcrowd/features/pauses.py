@@ -79,7 +79,6 @@ def _within_band(
 def _step_sums(steps: np.ndarray) -> np.ndarray:
     """[steps, samples] to [steps, 2]: their mean, and their mean square."""
     count, size = steps.shape
-    share = 1 / size
     sums = np.empty((count, 2))
     for k in range(count):
         total = squares = 0.0
@@ -87,13 +86,15 @@ def _step_sums(steps: np.ndarray) -> np.ndarray:
             value = np.float64(steps[k, sample])
             total += value
             squares += value * value
-        sums[k, 0], sums[k, 1] = total * share, squares * share
+        sums[k, 0], sums[k, 1] = total / size, squares / size
     return sums
 
 
 def _segments(sums: np.ndarray, step: int, samples: int) -> np.ndarray:
     power = _window_power(sums)
-    loudest = _running_sums(power, LOUDEST_WINDOW).max() / LOUDEST_WINDOW
+    running = power.cumsum()
+    running[LOUDEST_WINDOW:] -= running[:-LOUDEST_WINDOW]
+    loudest = running.max() / LOUDEST_WINDOW
     spans = _spans_above(power, QUIET * loudest)
     if len(spans):
         # The room is also looked for between the sound's ends, where padding that is quieter still
@@ -116,17 +117,10 @@ def _window_power(sums: np.ndarray) -> np.ndarray:
 
     An offset or a rumble does not count.
     """
-    total, squares = _running_sums(sums[:, 0], WINDOW), _running_sums(sums[:, 1], WINDOW)
-    held = _running_sums(np.ones(len(sums)), WINDOW)
+    total, squares, held = (
+        np.convolve(values, np.ones(WINDOW)) for values in (*sums.T, np.ones(len(sums)))
+    )
     return (squares - total * total / held) / WINDOW
-
-
-def _running_sums(values: np.ndarray, width: int) -> np.ndarray:
-    """Of every run of `width` that holds some of the values."""
-    changes = np.zeros(len(values) + width)
-    changes[:-width] = values
-    changes[width:] -= values
-    return changes.cumsum()[:-1]
 
 
 def _room_power(
@@ -164,11 +158,8 @@ def _quietest_noise(
 def _repeats(means: np.ndarray) -> bool:
     """Differences are compared, since a rumble resembles itself at any short lag."""
     changes = means[1:] - means[:-1]
-    threshold = PERIODIC * (changes * changes).sum()
-    for lag in range(2, LONGEST_PERIOD + 1):
-        if (changes[lag:] * changes[:-lag]).sum() > threshold:
-            return True
-    return False
+    products = [(changes[lag:] * changes[:-lag]).sum() for lag in range(2, LONGEST_PERIOD + 1)]
+    return max(products) > PERIODIC * (changes * changes).sum()
 
 
 def _spans_above(power: np.ndarray, threshold: float) -> np.ndarray:

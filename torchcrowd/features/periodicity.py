@@ -10,6 +10,7 @@ import numba
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import Buffer
 from torch.nn.functional import pad
 
 from torchcrowd.features.frontend import Framing, FrontEnd, padded, power_spectrum
@@ -39,9 +40,6 @@ _compiled = numba.njit(cache=True, nogil=True)
 class PitchTracker(nn.Module):
     """The best path through the peaks of each frame's window-corrected autocorrelation."""
 
-    window: Tensor
-    window_correlation: Tensor
-
     def __init__(self, rate: int, floor: float, ceiling: float, framing: Framing) -> None:
         super().__init__()
         self.size = framing.size
@@ -52,8 +50,8 @@ class PitchTracker(nn.Module):
         self.costs_scale = min(0.01 * rate, self.size) / framing.hop
         self.width = power_of_two(self.size + self.longest + 2)
         window = padded(torch.hann_window(self.size + 2, periodic=False)[1:-1], self.width)
-        self.register_buffer("window", window)
-        self.register_buffer("window_correlation", self._correlation(window[None])[0])
+        self.window = Buffer(window)
+        self.window_correlation = Buffer(self._correlation(window[None])[0])
 
     def forward(self, front: FrontEnd, starts: Ragged) -> tuple[Tensor, ...]:
         """Three [frames]: the period, the peak amplitude, and that as a share of the clip's peak.
@@ -149,8 +147,6 @@ def _best_path(scores: np.ndarray, octaves: np.ndarray, scale: float) -> np.ndar
 class Harmonicity(nn.Module):
     """[frames, width] to [frames]: the highest normalised cross-correlation in the pitch range."""
 
-    interpolator: Tensor
-
     def __init__(self, rate: int, floor: float, ceiling: float) -> None:
         super().__init__()
         self.size = math.ceil(rate / floor)
@@ -162,7 +158,7 @@ class Harmonicity(nn.Module):
         offsets = torch.linspace(-1, 1, 2 * SUBSTEPS + 1)
         distance = torch.arange(-SINC_REACH, SINC_REACH + 1)[:, None] - offsets
         kernel = distance.sinc() * torch.cos(math.pi / 2 * distance / (SINC_REACH + 1)) ** 4
-        self.register_buffer("interpolator", kernel / kernel.sum(0))
+        self.interpolator = Buffer(kernel / kernel.sum(0))
 
     def forward(self, frames: Tensor) -> Tensor:
         frames -= frames[:, : self.span].mean(1, keepdim=True)
@@ -222,7 +218,7 @@ def find_pulses(
                 after = times[k + 1] - time if k + 1 < len(times) else np.nan
                 rows.append((float(top + frame), before, _amplitude(wave, time, before, after)))
         first = stop + 1
-    return np.array(rows).reshape(-1, 3) if rows else np.empty((0, 3))
+    return np.array(rows) if rows else np.empty((0, 3))
 
 
 @_compiled

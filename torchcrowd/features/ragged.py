@@ -70,17 +70,13 @@ class Ragged:
         """[clips, ...]."""
         return torch.segment_reduce(self.values, "max", lengths=self.lengths, unsafe=True)
 
-    def mean_and_sd(self) -> tuple[Tensor, Tensor]:
-        """Each [clips, dims], float64."""
-        return moments(self.lengths[:, None], *self.sums_and_squares())
-
     def sums_and_squares(self) -> tuple[Tensor, Tensor]:
         """The sums of the values and of their squares: each [clips, dims], float64."""
         values = self.values.double()
         return self.like(values).sum(), self.like(values.square()).sum()
 
     def finite_mean_and_sd(self) -> tuple[Tensor, Tensor]:
-        """As `mean_and_sd`, over the finite values; NaN where a clip has none."""
+        """Of the finite values: each [clips, dims], float64. NaN where a clip has none."""
         count = self.like(self.values.isfinite()).sum()
         return moments(count, *self.like(self.values.nan_to_num(0, 0, 0)).sums_and_squares())
 
@@ -100,24 +96,6 @@ class Ragged:
     def deltas(self) -> "Ragged":
         """The regression slope over two rows either side."""
         return self.filtered((-0.2, -0.1, 0.0, 0.1, 0.2))
-
-    def buckets(self, rows: int) -> Iterator[tuple[list[int], Tensor, Tensor]]:
-        """Clips of similar length, about `rows` rows at a time, for work that needs a rectangle.
-
-        Yields the clips' positions, their values [clips, dims, time], and [clips, 1, time]: whether
-        each is inside its clip. A shorter clip's last row repeats to fill its bucket.
-        """
-        order = sorted(range(len(self.counts)), key=self.counts.__getitem__)
-        while order:
-            longest = self.counts[order[-1]]
-            candidates = order[-max(1, rows // longest) :]
-            clips = [clip for clip in candidates if 4 * self.counts[clip] >= 3 * longest]
-            del order[-len(clips) :]
-            lengths = self.lengths[clips][:, None]
-            time = torch.arange(longest, device=self.values.device)
-            index = self.firsts[clips][:, None] + torch.minimum(time, lengths - 1)
-            block = self.values.index_select(0, index.flatten()).view(len(clips), longest, -1)
-            yield clips, block.mT, (time < lengths)[:, None]
 
 
 def batches(

@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import Buffer
 from torch.nn.functional import pad
 
 from torchcrowd.errors import InputError
@@ -24,7 +25,7 @@ from torchcrowd.features.frontend import (
     power_spectrum,
 )
 from torchcrowd.features.options import TIMING, FeatureOptions, FrameOptions
-from torchcrowd.features.ragged import Ragged, sd_of
+from torchcrowd.features.ragged import Ragged, moments, sd_of
 
 BARK_EDGES = [0, 100, 200, 300, 400, 510, 630, 770, 920, 1080, 1270, 1480, 1720, 2000, 2320, 2700,
               3150, 3700, 4400, 5300, 6400, 7700, 9500]  # fmt: skip
@@ -45,7 +46,6 @@ FAINT = 10 ** (-18 / 10)
 class MfccFrames(FrameAnalysis):
     """Each clip's frames: [frames, 3 (mfcc_count + 1)]. The first column is the log energy."""
 
-    basis: Tensor
     first_value = 0
     differentiable = True
 
@@ -58,7 +58,7 @@ class MfccFrames(FrameAnalysis):
         self.key = ("mfcc", settings.rate, self.log_mel.key, settings.mfcc_count)
         static = ["energy", *(f"c{k + 1}" for k in range(settings.mfcc_count))]
         self.names = [prefix + name for prefix in ("", "d_", "dd_") for name in static]
-        self.register_buffer("basis", cosine_basis(settings.mfcc_count, settings.mel_bands))
+        self.basis = Buffer(cosine_basis(settings.mfcc_count, settings.mel_bands))
 
     def measure(self, front: FrontEnd) -> Ragged:
         log_mel = self.log_mel(front)
@@ -81,8 +81,8 @@ class Mfcc(PooledFrames):
 
     def summarise(self, rows: Ragged) -> Tensor:
         deltas = rows.deltas()
-        moments = [part.mean_and_sd() for part in (rows, deltas, deltas.deltas())]
-        mean, sd = map(torch.hstack, zip(*moments, strict=True))
+        sums = [part.sums_and_squares() for part in (rows, deltas, deltas.deltas())]
+        mean, sd = moments(rows.lengths[:, None], *map(torch.hstack, zip(*sums, strict=True)))
         return self.pooled(mean, sd).to(rows.values.dtype)
 
 
@@ -93,7 +93,6 @@ class Subband(FeatureSet):
     leaves empty is NaN.
     """
 
-    empty: Tensor
     differentiable = True
 
     def __init__(self, settings: FeatureOptions) -> None:
@@ -109,10 +108,10 @@ class Subband(FeatureSet):
         edges = torch.tensor(BARK_EDGES)
         in_band = (hertz >= low) & (hertz <= high)
         critical = (hertz >= edges[:-1]) & (hertz < edges[1:]) & in_band
-        moments = hertz ** torch.arange(3) * in_band
+        powers = hertz ** torch.arange(3) * in_band
         window = torch.hann_window(self.framing.size)
-        self.sums = SpectralSums(window, torch.hstack([moments, critical]))
-        self.register_buffer("empty", pad(~critical.any(0), (2, 0)))
+        self.sums = SpectralSums(window, torch.hstack([powers, critical]))
+        self.empty = Buffer(pad(~critical.any(0), (2, 0)))
 
     def measure(self, front: FrontEnd) -> Ragged:
         rows = front.map_frames(self.sums, front.starts(self.framing), self.reach)

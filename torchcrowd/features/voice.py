@@ -11,6 +11,7 @@ from statistics import median
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import Buffer
 from torch.nn.utils.rnn import pad_sequence
 
 from torchcrowd.errors import InputError
@@ -27,10 +28,12 @@ from torchcrowd.features.periodicity import (
     perturbation_sums,
     perturbations,
 )
-from torchcrowd.features.ragged import Ragged, quantiles, take_logs
+from torchcrowd.features.ragged import Ragged, take_logs
 
 SPECTRAL = ("cpps", "tilt", "h1_h2", "low_share", "alpha_ratio", "high_ratio")
-CONTOURS = ("f0", "semitones", "voiced_share", "level", "hnr", *SPECTRAL)
+CONTOURS = ("f0", "semitone", "voiced_share", "level", "hnr", *SPECTRAL)
+SDS = [f"{name}_sd" for name in CONTOURS]
+MEASURES = (*CONTOURS, *SDS, *PERTURBATIONS, "semitone_iqr", "semitone_step")
 PLAIN = ("f0_mean", "f0_sd", "voiced_share", "jitter_local", "shimmer_local", "hnr", *SPECTRAL)
 # These span orders of magnitude between healthy and disordered voices, so a model does better with
 # their logarithms.
@@ -98,16 +101,11 @@ class Voice(FeatureSet):
         return starts.like(torch.column_stack([*contours, spectral, cycles]))
 
     def summarise(self, rows: Ragged) -> Tensor:
-        contours = rows.like(rows.values[:, : len(CONTOURS)])
-        means, sds = contours.finite_mean_and_sd()
-        mean = dict(zip(CONTOURS, means.T, strict=True))
-        sd = dict(zip(CONTOURS, sds.T, strict=True))
-        sums = rows.like(rows.values[:, len(CONTOURS) :]).sum()
-        iqr, step = _robust_spread(rows.like(rows.values[:, CONTOURS.index("semitones")]))
-        values = mean | dict(zip(PERTURBATIONS, perturbations(sums).T, strict=True))
-        values.update(f0_mean=mean["f0"], f0_sd=sd["f0"], level_sd=sd["level"])
-        values.update(semitone_sd=sd["semitones"], semitone_iqr=iqr, semitone_step=step)
-        plain = [values[name] for name in PLAIN]
+        contours, cycles = map(rows.like, rows.values.tensor_split([len(CONTOURS)], dim=1))
+        spread = _robust_spread(rows.like(rows.values[:, CONTOURS.index("semitone")]))
+        measures = [*contours.finite_mean_and_sd(), perturbations(cycles.sum()), *spread]
+        values = dict(zip(MEASURES, torch.column_stack(measures).T, strict=True))
+        plain = [values[name.removesuffix("_mean")] for name in PLAIN]
         logged = [values[name].clamp_min(LOG_FLOOR).log10() for name in LOGGED]
         return torch.column_stack(plain + logged).float()
 
@@ -169,18 +167,11 @@ def _robust_spread(contour: Ragged) -> tuple[Tensor, Tensor]:
         pad_sequence(contour.like(values).split(), True, torch.nan)
         for values in (semitones, changes)
     )
-    voiced = pitches.isfinite().sum(1, keepdim=True)
-    lower, upper = quantiles(pitches, voiced.clamp_min(1), 0.25, 0.75).T
-    return upper - lower, steps.nanmedian(1).values
+    return pitches.nanquantile(0.75, 1) - pitches.nanquantile(0.25, 1), steps.nanmedian(1).values
 
 
 class _SpectralMeasures(nn.Module):
     """All in dB; the tilt in dB per kHz."""
-
-    window: Tensor
-    bands: Tensor
-    tilt: Tensor
-    trend: Tensor
 
     def __init__(self, rate: int, floor: float, ceiling: float, band: tuple[float, float]) -> None:
         super().__init__()
@@ -204,10 +195,10 @@ class _SpectralMeasures(nn.Module):
             for ratio in BAND_RATIOS
             for start, end in ratio
         ]
-        self.register_buffer("window", torch.exp(-48 * position.square()) - math.exp(-12))
-        self.register_buffer("bands", torch.stack(bands).float())
-        self.register_buffer("tilt", _line_fit(hertz / 1000, in_band)[1])
-        self.register_buffer("trend", _line_fit(positions, quefrency >= self.smoothing * step))
+        self.window = Buffer(torch.exp(-48 * position.square()) - math.exp(-12))
+        self.bands = Buffer(torch.stack(bands).float())
+        self.tilt = Buffer(_line_fit(hertz / 1000, in_band)[1])
+        self.trend = Buffer(_line_fit(positions, quefrency >= self.smoothing * step))
 
     def forward(self, pairs: Tensor, periods: Tensor) -> Tensor:
         """[frames, SPECTRAL], from windows just before and after each: [frames, 2, width]."""
