@@ -63,13 +63,6 @@ def resolve_device(
     return device
 
 
-def own_device(device: torch.device) -> torch.device:
-    """A bare `cuda` as this worker's GPU. To a new thread, a bare `cuda` would be GPU 0."""
-    if device == torch.device("cuda"):
-        return torch.device("cuda", torch.cuda.current_device())
-    return device
-
-
 @cache
 def gpu_fault(device: torch.device) -> str | None:
     """Why a kernel cannot run there, if so: a card may not suit this PyTorch, or be taken."""

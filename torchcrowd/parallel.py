@@ -24,7 +24,6 @@ from torchcrowd.devices import (
     Result,
     budget_divided,
     keep_freed_memory,
-    own_device,
     thread_count,
     within_memory,
 )
@@ -139,7 +138,8 @@ def side_by_side(
         return
 
     # A new thread inherits none of these from its caller.
-    device = own_device(device)
+    if device == torch.device("cuda"):  # which would there be GPU 0, not this worker's
+        device = torch.device("cuda", torch.cuda.current_device())
     context = copy_context()
     infers, has_grad = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
 

@@ -13,7 +13,7 @@ from torchcrowd import InputError
 from torchcrowd.data.audio import probe
 from torchcrowd.features import frames as frames_module
 from torchcrowd.features.extract import extract_features
-from torchcrowd.features.frames import FramePieces, frames_of_files
+from torchcrowd.features.frames import frames_in_pieces, frames_of_files
 from torchcrowd.features.options import FeatureOptions, FrameOptions
 from torchcrowd.features.sets import feature_set, frame_analysis
 from torchcrowd.features.settings import analysis_of, resolve_settings
@@ -186,15 +186,15 @@ def test_pieces_cover_each_file_in_order(
     monkeypatch.setattr(frames_module, "PIECE_SECONDS", 8)
     if not writable:
         empty_cache.write_text("a file in the folder's place")
-    paths = [saved_clip("long", speech_like(25)).path, saved_clip("short", speech_like()).path]
+    clips = [saved_clip("long", speech_like(25)), saved_clip("short", speech_like())]
     settings = FrameOptions(rate=16000, encoder=whisper[0])
-    pieces = FramePieces(paths, settings, Runtime(device="cpu"))
-    long, short = frames_of_files(paths, settings, Runtime(device="cpu"))
-    assert [len(piece.values) for piece in pieces.of(0)] == [400, 400, 450]
+    pieces_of = frames_in_pieces(clips, settings, Runtime(device="cpu"))
+    long, short = frames_of_files(clips, settings, Runtime(device="cpu"))
+    assert [len(piece.values) for piece in pieces_of(clips[0])] == [400, 400, 450]
     np.testing.assert_allclose(
-        torch.cat([piece.log_energy for piece in pieces.of(0)]), long.log_energy, atol=0.01
+        torch.cat([piece.log_energy for piece in pieces_of(clips[0])]), long.log_energy, atol=0.01
     )
-    assert torch.equal(next(pieces.of(1)).values, short.values)
+    assert torch.equal(next(pieces_of(clips[1])).values, short.values)
 
 
 def test_only_the_quiet_at_the_ends_is_left_out(whisper, saved_clip, speech_like, empty_cache):

@@ -1,7 +1,7 @@
 """Decoding recordings to mono float32 samples, a block at a time."""
 
 import gc
-import wave
+import sys
 from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -158,11 +158,9 @@ def seek_blocks(clip: Clip, rate: int) -> Iterator[np.ndarray]:
 
 def write_wav(path: Path, samples: np.ndarray, rate: int) -> None:
     """Write mono samples in [-1, 1] as 16-bit PCM."""
-    with wave.open(str(path), "wb") as file:
-        file.setnchannels(1)
-        file.setsampwidth(2)
-        file.setframerate(rate)
-        file.writeframes(np.round(np.clip(samples, -1, 1) * 32767).astype("<i2").tobytes())
+    from scipy.io import wavfile  # few commands need it
+
+    wavfile.write(path, rate, np.round(np.clip(samples, -1, 1) * 32767).astype("<i2").ravel())
 
 
 def _timed_blocks(
@@ -286,17 +284,17 @@ def _check_complete(path: Path, decoded: float) -> None:
         )
 
 
-def _within(block: np.ndarray, first: int, end: float) -> np.ndarray:
-    return block[max(first, 0) : int(min(max(end, 0), len(block)))]
+def _within(block: np.ndarray, first: int, end: int) -> np.ndarray:
+    return block[max(first, 0) : max(end, 0)]
 
 
-def _sample_span(clip: Clip, rate: int) -> tuple[int, float]:
-    end = np.inf if clip.end is None else round(clip.end * rate)
+def _sample_span(clip: Clip, rate: int) -> tuple[int, int]:
+    end = sys.maxsize if clip.end is None else round(clip.end * rate)
     return round((clip.start or 0.0) * rate), end
 
 
 def cut_spans(
-    blocks: Iterator[np.ndarray], spans: Mapping[Any, tuple[int, float]]
+    blocks: Iterator[np.ndarray], spans: Mapping[Any, tuple[int, int]]
 ) -> Iterator[tuple[Any, np.ndarray]]:
     """Each key and its (first sample, end) of a stream, which is read no further than needed."""
     waiting = sorted(spans, key=spans.__getitem__)[::-1]

@@ -10,6 +10,7 @@ import os
 import re
 import zlib
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -44,7 +45,7 @@ class FeatureCache:
         if not re.fullmatch(r"\d*\.?\d+", gigabytes):
             raise InputError(f"TORCHCROWD_CACHE_GB is {gigabytes}. Set it to a number, such as 50.")
         self.limit = int(float(gigabytes) * 1e9)
-        self._digests: dict[Path, str] = {}
+        self._digest = cache(file_digest)
 
     def read(self, clip: Clip, key: tuple, dtype: str = "<f4") -> np.ndarray | None:
         """The flat values; None without a whole entry."""
@@ -80,9 +81,7 @@ class FeatureCache:
                 path.unlink(missing_ok=True)
 
     def _entry(self, clip: Clip, key: tuple) -> Path:
-        if clip.path not in self._digests:
-            self._digests[clip.path] = file_digest(clip.path)
         span = [None if time is None else float(time) for time in (clip.start, clip.end)]
-        identity = REVISION, self._digests[clip.path], span, clip.channel, key
+        identity = REVISION, self._digest(clip.path), span, clip.channel, key
         name = hashlib.sha256(repr(identity).encode()).hexdigest()
         return self.folder / name[0] / name[1:40]

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from torchcrowd.data.audio import Clip, cut_spans, probe, read_clips, stream_clip
 from torchcrowd.data.cache import FeatureCache
-from torchcrowd.devices import Device, own_device, resolve_device, thread_count
+from torchcrowd.devices import Device, resolve_device, thread_count
 from torchcrowd.errors import InputError
 from torchcrowd.features.analysis import (
     Analysis,
@@ -49,7 +49,8 @@ def analyse_clips(
     builders = {name: partial(_built, build, reduced) for name, build in builders.items()}
     analyses = {name: build() for name, build in builders.items()}
     keys = {name: (*each.key, each.keep_pauses, each.autocast) for name, each in analyses.items()}
-    passes = defaultdict(list)  # the clips that lack these analyses, which hear the same segments
+    # The seconds of each clip that lacks these analyses, which hear the same segments.
+    passes: dict = defaultdict(dict)
     for clip in dict.fromkeys(clips):
         lacking = defaultdict(list)
         for name, analysis in analyses.items():
@@ -59,19 +60,16 @@ def analyse_clips(
             else:
                 yield (name, clip), values
         for together in lacking.values():
-            passes[tuple(together)].append(clip)
+            passes[tuple(together)][clip] = clip.seconds(probe(clip.path))
 
-    to_do = list(chain(*passes.values()))
-    seconds = {clip: clip.seconds(probe(clip.path)) for clip in to_do}
-    total = max(round(sum(seconds[clip] for clip in to_do)), 1)
+    total = max(round(sum(sum(work.values()) for work in passes.values())), 1)
     done = 0.0
 
     def report(unfinished: float = 0.0) -> None:
         runtime.progress("Measuring seconds of audio", min(int(done + unfinished), total), total)
 
-    for names, group in passes.items():
+    for names, work in passes.items():
         report()
-        work = {clip: seconds[clip] for clip in group}
         rate = analyses[names[0]].rate
         sample_seconds = sum(analyses[name].sample_seconds for name in names)
         pass_device = resolve_device(runtime.device, rate * sum(work.values()) * sample_seconds)
@@ -86,7 +84,7 @@ def analyse_clips(
                 for name, values in zip(names, computed, strict=True):
                     cache.write(clip, keys[name], values, analyses[name].cached_type)
                     yield (name, clip), values.ravel()
-                done += seconds[clip]
+                done += work[clip]
                 report()
         except InputError as error:  # damage inside a file shows only now
             raise InputError(
@@ -111,7 +109,6 @@ def _built(build: Builder, reduced: bool) -> Analysis:
 def _analyse(
     builders: list[Builder], device: torch.device, seconds: dict[Clip, float], report: Report
 ) -> Iterator[Result]:
-    device = own_device(device)
     analyses = [build().to(device) for build in builders]
     longest = LONG_SAMPLES / analyses[0].rate
     short = [clip for clip in seconds if seconds[clip] <= longest]
@@ -128,7 +125,7 @@ def _run_shard(analyse: Callable, seconds: dict[Clip, float]) -> list[Result]:
 def _shards(seconds: dict[Clip, float], rate: int) -> Iterator[dict[Clip, float]]:
     """A file's clips stay together, so that it is decoded once."""
     shard: dict[Clip, float] = {}
-    for clips in _by_file(seconds).values():
+    for clips in _by_file(seconds):
         if sum(shard.values()) * rate >= SHARD_SAMPLES:
             yield shard
             shard = {}
@@ -157,7 +154,7 @@ def analyse_short(
         by_clip = zip(*map(to_host, results), strict=True)
         return zip(batch, by_clip, strict=True)
 
-    files = list(_by_file(clips).values())
+    files = _by_file(clips)
     threads = thread_count()
     decoded = read_ahead([decode(files[k::threads]) for k in range(threads)])
     gathered = batches(chain.from_iterable(map(dict.items, decoded)), uncut, full)
@@ -183,8 +180,8 @@ def analyse_long(
     return [values.cpu().numpy() for (values,) in results]
 
 
-def _by_file(clips: Iterable[Clip]) -> dict:
+def _by_file(clips: Iterable[Clip]) -> list:
     by_path = defaultdict(list)
     for clip in clips:
         by_path[clip.path].append(clip)
-    return by_path
+    return list(by_path.values())

@@ -43,10 +43,8 @@ def extract_features(
         if name not in VISUAL_SETS
     }
     visual_sets = [name for name in settings.sets if name in VISUAL_SETS]
-    values: dict[tuple[str, Clip], np.ndarray] = {}
-    if builders:
-        heard = filter(_has_soundtrack, clips)
-        values.update(analyse_clips(heard, builders, runtime, FeatureCache()))
+    heard = filter(_has_soundtrack, clips)
+    values = dict(analyse_clips(heard, builders, runtime, FeatureCache()))
     if visual_sets:
         values |= measure_faces(clips, visual_sets, runtime)
 

@@ -1,6 +1,6 @@
 """Whole recordings as frames, for search and discovery."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
@@ -51,33 +51,25 @@ def frames_of_files(
     return [_as_frames(values["frames", clip], analysis) for clip in clips]
 
 
-class FramePieces:
-    """An encoder's frames of more audio than memory holds.
+def frames_in_pieces(
+    clips: Sequence[Clip], settings: FrameOptions, runtime: Runtime
+) -> Callable[[Clip], Iterator[Frames]]:
+    """For more frames than memory holds: a function that gives a clip's, a few minutes at a time.
 
-    They are computed once, then read from the cache.
+    They are computed now, and read from the cache. What it could not keep is computed again.
     """
+    analysis, cache = _analysis(settings), FeatureCache()
+    pieces = chain(*map(_pieces, clips))
+    for _ in analyse_clips(pieces, {"frames": partial(_analysis, settings)}, runtime, cache):
+        pass
 
-    def __init__(
-        self, paths: Sequence[Path | Clip], settings: FrameOptions, runtime: Runtime
-    ) -> None:
-        self._analysis = _analysis(settings)
-        self._pieces = [_pieces(clip) for clip in as_clips(paths)]
-        self._quietly = Runtime(device=runtime.device)
-        self._cache = FeatureCache()
-        builders = {"frames": partial(_analysis, settings)}
-        pieces = chain(*self._pieces)
-        for _ in analyse_clips(pieces, builders, runtime, self._cache):
-            pass
+    def pieces_of(clip: Clip) -> Iterator[Frames]:
+        quietly = Runtime(device=runtime.device)
+        for piece in _pieces(clip):
+            ((_, values),) = analyse_clips([piece], {"frames": lambda: analysis}, quietly, cache)
+            yield _as_frames(values, analysis)
 
-    def of(self, position: int) -> Iterator[Frames]:
-        """One file's frames, a few minutes at a time.
-
-        What the cache could not keep is computed again.
-        """
-        builders = {"frames": lambda: self._analysis}
-        for piece in self._pieces[position]:
-            results = analyse_clips([piece], builders, self._quietly, self._cache)
-            yield from [_as_frames(values, self._analysis) for _, values in results]
+    return pieces_of
 
 
 def frame_features(path: Path, settings: FrameOptions, device: Device) -> Frames:

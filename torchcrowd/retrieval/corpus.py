@@ -23,7 +23,7 @@ from torchcrowd.dtw.options import Distance, PreprocessOptions
 from torchcrowd.dtw.preprocess import learn_axes, prepare
 from torchcrowd.dtw.tracks import Track
 from torchcrowd.errors import InputError, listing, number_of
-from torchcrowd.features.frames import FramePieces, frames_of_files
+from torchcrowd.features.frames import frames_in_pieces, frames_of_files
 from torchcrowd.features.options import FrameOptions
 from torchcrowd.options import changed_flags, refuse_unused, subset
 from torchcrowd.parallel import Runtime
@@ -222,16 +222,18 @@ class Corpus:
             return
 
         # Ten hours of an encoder's frames would fill 11 GB, so they are narrowed piece by piece.
-        pieces = FramePieces(files, form.analysis, self.runtime)
+        pieces_of = frames_in_pieces(files, form.analysis, self.runtime)
         seconds = sum(probe(file.path).seconds for file in files[:searched])
         corpus = (
-            (piece.values, piece.log_energy) for k in range(searched) for piece in pieces.of(k)
+            (piece.values, piece.log_energy)
+            for file in files[:searched]
+            for piece in pieces_of(file)
         )
         axes = learn_axes(corpus, seconds, form.per_second, self.settings)
-        for k in range(len(files)):
+        for file in files:
             # These grow in place, where joining a long file's pieces would copy it.
             narrowed, energies = bytearray(), bytearray()
-            for piece in pieces.of(k):
+            for piece in pieces_of(file):
                 narrowed += (piece.values @ axes).numpy().tobytes()
                 energies += piece.log_energy.numpy().tobytes()
             yield (
