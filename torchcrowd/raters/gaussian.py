@@ -14,7 +14,6 @@ from torch.nn import Buffer
 
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.raters.effects import (
-    centre_by_rater,
     compare_spreads,
     narrow_and_alone,
     of_item,
@@ -256,8 +255,10 @@ class GaussianRaters(nn.Module):
         """
         pooled = self(ratings, anchors, with_fit=False)
         truth = of_item(ratings, pooled.posterior(prior).mean)
-        # About the mean of a rater's own cases, their slope is not confused with their bias.
-        lever = centre_by_rater(ratings, truth, compared)
+        # A line that turns about the mean of its rater's cases leaves their offset as it is.
+        pivot = sum_by_rater(ratings, compared * truth) / sum_by_rater(ratings, compared)
+        pivot = pivot.where(pivot.isfinite(), self.centre)
+        lever = truth - of_rater(ratings, pivot)
         moments = lever * self._residuals(ratings, pooled.mean)
         score = sum_by_rater(ratings, moments) / self.variance
         information = sum_by_rater(ratings, compared * lever**2) / self.variance
@@ -268,7 +269,9 @@ class GaussianRaters(nn.Module):
         ridge = self._student_weight() / SLOPE_SD**2
         gradient = trust * score - ridge * (self.slope - self.expected_slope)
         curvature = trust * information + ridge
-        self.slope.add_(SLOPE_DAMPING * gradient / curvature)
+        step = SLOPE_DAMPING * gradient / curvature
+        self.slope.add_(step)
+        self.bias.sub_(step * (pivot - self.centre))
         self.slope_error.copy_(curvature.rsqrt())
         self.slope_freedom.copy_(1 - ridge / curvature)
 

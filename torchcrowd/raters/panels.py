@@ -18,7 +18,7 @@ from torch import Tensor
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.raters.base import cached, sparse_sum
 from torchcrowd.raters.dependence import sample_items
-from torchcrowd.raters.gaussian import GaussianRaters, estimate_raters
+from torchcrowd.raters.gaussian import GaussianRaters, estimate_raters, rating_spread
 
 # Raters with a larger share of their co-raters elsewhere are part of a larger panel. Half of a
 # random crowd has 1/2.
@@ -124,20 +124,23 @@ def unlike_panels(ratings: Ratings) -> Panels | None:
 
 
 def _answers_differ(ratings: Ratings, group: np.ndarray) -> bool:
-    """Whether the `group`s [annotators] answer differently, by Pearson's test.
-
-    A number counts as one of two classes: above the mean, or not.
-    """
+    """Whether the `group`s [annotators] answer differently: Pearson's test, or an F test."""
     _, annotator, value, count = ratings.arrays()
-    if not len(value):
+    group = group[annotator]
+    sizes = np.bincount(group, count)
+    freedom = int(np.count_nonzero(sizes)) - 1
+    if freedom < 1:
         return False
     if ratings.classes is None:
-        value = (value > value.mean()).astype(int)
-    cells = sparse.coo_array((count, (group[annotator], value))).toarray()
-    sizes, totals = cells.sum(1), cells.sum(0)
-    freedom = (np.count_nonzero(sizes) - 1) * (np.count_nonzero(totals) - 1)
-    statistic = count.sum() * ((cells**2 / np.outer(sizes, totals).clip(1e-9)).sum() - 1)
-    return bool(freedom and statistic > freedom + CLEAR * np.sqrt(2 * freedom))
+        centred = value - np.average(value, weights=count)
+        between = (np.bincount(group, count * centred) ** 2 / sizes.clip(1e-9)).sum()
+        statistic = between / rating_spread(ratings)
+    else:
+        cells = sparse.coo_array((count, (group, value))).toarray()
+        totals = cells.sum(0)
+        statistic = count.sum() * ((cells**2 / np.outer(sizes, totals).clip(1e-9)).sum() - 1)
+        freedom *= max(int(np.count_nonzero(totals)) - 1, 1)
+    return statistic > freedom + CLEAR * np.sqrt(2 * freedom)
 
 
 def _who_rated(ratings: Ratings) -> sparse.csr_array:
