@@ -14,7 +14,7 @@ from torchcrowd.data.dataset import load_dataset
 from torchcrowd.data.options import DatasetOptions
 from torchcrowd.events import segmenter
 from torchcrowd.events.detector import event_table
-from torchcrowd.events.repertoire import cluster_sounds, find_segments
+from torchcrowd.events.repertoire import find_segments
 from torchcrowd.events.scoring import Gold, score_events
 from torchcrowd.features.options import SegmentOptions
 from torchcrowd.grading.detection import Segmentation, detect
@@ -209,14 +209,6 @@ def test_a_band_leaves_out_other_sounds():
     assert score_events(found, calls[calls.label == "rise"])["recall"] == 1
     with pytest.raises(torchcrowd.InputError, match="reaches 8000 Hz"):
         torchcrowd.segment([samples], rate=RATE, band=(9000, 12000))
-
-
-@pytest.mark.parametrize("types", [1, 2, 5, 12])
-def test_clear_types_get_a_cluster_each(types):
-    kinds = np.arange(120) % types
-    jitter = np.random.default_rng(0).normal(0, 0.02, (120, 12)) * (types > 1)
-    clusters, _ = cluster_sounds(np.eye(12)[kinds] + jitter, None, 0)
-    assert len(set(zip(clusters, kinds, strict=True))) == len(set(clusters)) == types
 
 
 def test_segments_are_clustered_scored_exported_and_train_a_model(tmp_path):

@@ -34,7 +34,6 @@ SAME_LABEL_BONUS = 0.2  # to the intersection over union of two marks
 SUPPORT_POWER = 0.25
 MAX_INSTANT_WIDTH = 1.0  # seconds
 ROUNDS, MARK_ROUNDS = 15, 6  # of EM on the labels, and on the marks within each of those
-BORROWED_EVENTS = 12
 MAX_CELLS, BLOCK = 100_000_000, 10_000
 MAX_LUCK = 1e-6  # of missing every event at one end of a recording
 ANCHOR = -1  # the true marks are matched as one more rater's
@@ -329,25 +328,28 @@ def _fit(
     """The raters, each candidate's chance of being an event, and its class [events, classes] if so.
 
     `anchor` is 1, 0 or NaN, and `kind` a known class or -1. A class's prior is its share of the
-    recording's other events, plus `BORROWED_EVENTS` from all recordings. A false mark's label is
+    recording's other events, plus `strength` events from all recordings. A false mark's label is
     drawn from that prior with the chance `local`, and otherwise at random.
     """
     count, classes = len(labels.annotators), labels.class_count
     raters, namers = MarkRaters(count), ShrunkConfusion(count, classes)
     is_seen = marked.mean() > 0  # anchors that nobody marked are among the unseen
     real, belief = is_seen.double(), vote_shares(labels)
-    local = real.new_tensor(0.5)
+    strength, local = real.new_tensor([3.0, 0.5])
     for _ in range(ROUNDS):
         belief *= real[:, None]
         namers.update(labels, belief[None], adapt=classes > 1)
         totals = belief.new_zeros(int(recording.max()) + 1, classes)
-        overall = BORROWED_EVENTS * to_shares_(totals.index_add_(0, recording, belief).sum(0) + 1)
+        overall = strength * to_shares_(totals.index_add_(0, recording, belief).sum(0) + 1)
+        best = belief.argmax(1)
         # Each step is in place, so that there is only one array of events by classes.
         for rows, homes in zip(belief.split(BLOCK), recording.split(BLOCK), strict=True):
             rows.neg_().add_(totals[homes]).add_(overall)
-        prior = to_shares_(belief)
+        prior = belief
+        borrowed = real @ (overall[best] / prior[torch.arange(len(best)), best])
+        strength = 1 + (borrowed + 1) / ((real / prior.sum(1)).sum() + 0.1)
 
-        likely = local * prior[labels.item, labels.value]
+        likely = local * to_shares_(prior)[labels.item, labels.value]
         if_false = likely + (1 - local) / classes
         false = 1 - real[labels.item]
         local = (false @ (likely / if_false) + 1) / (false.sum() + 2)

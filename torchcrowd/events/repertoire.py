@@ -8,6 +8,7 @@ import pandas as pd
 import scipy.fft
 from scipy.cluster.hierarchy import fcluster, linkage
 from scipy.cluster.vq import vq
+from scipy.spatial.distance import pdist, squareform
 
 from torchcrowd.data.dataset import Dataset
 from torchcrowd.data.spans import BOX_COLUMNS, as_manifest, overlaps
@@ -23,9 +24,11 @@ CEPSTRA = 12
 RANGE = 50.0  # dB below a sound's strongest band; what is fainter is mostly noise
 DURATION_WEIGHT = 0.6  # of the spectra's spread, for a doubling
 MAX_LINKED = 1500  # other sounds join the nearest cluster
-MAX_CLUSTERS = 24
-# Of the variance. It is low: naming two clusters alike is easy, and splitting one by hand is not.
-MIN_GAIN = 0.007
+MIN_CLUSTERS, MAX_CLUSTERS = 8, 24
+# Silhouettes. The first split, of loud from soft or long from short, scores well without being a
+# repertoire.
+CLEAR_SILHOUETTE = 0.7  # at which fewer clusters will do
+SILHOUETTE_SLACK = 0.1  # as a share of the best
 
 
 def find_segments(
@@ -93,19 +96,41 @@ def cluster_sounds(
 ) -> tuple[np.ndarray, np.ndarray]:
     """[sounds] twice: the cluster, with 0 the largest, and the distance from its centre.
 
-    Without `count`, a cluster is split for as long as that explains `MIN_GAIN` of the variance.
+    Without `count`, take the most clusters whose silhouette is nearly the best: naming two clusters
+    alike is easy, and splitting one by hand is not.
     """
     linked = np.random.default_rng(seed).permutation(len(values))[:MAX_LINKED]
     sample = values[np.sort(linked)]
     members = np.zeros(len(sample), int)
     if len(sample) > 1:
-        tree = linkage(sample, "ward")
-        gains = tree[:, 2] ** 2  # each split's part of the variance, up to a factor
-        worthwhile = 1 + (gains > MIN_GAIN * gains.sum()).sum()
-        members = fcluster(
-            tree, count or min(worthwhile, MAX_CLUSTERS, len(sample) // 2), "maxclust"
-        )
+        distances = pdist(sample)
+        tree = linkage(distances, "ward")
+        most = min(MAX_CLUSTERS, len(sample) // 2)
+        counts = np.array([count] if count else range(min(2, most), most + 1))
+        cuts = [fcluster(tree, k, "maxclust") - 1 for k in counts]
+        square = squareform(distances)
+        scores = np.array([_silhouette(square, cut) for cut in cuts])
+        if counts[-1] >= MIN_CLUSTERS:
+            scores[(counts < MIN_CLUSTERS) & (scores < CLEAR_SILHOUETTE)] = -np.inf
+        good_enough = scores >= scores.max() - SILHOUETTE_SLACK * abs(scores.max())
+        members = cuts[np.flatnonzero(good_enough)[-1]]
     centres = np.array([sample[members == k].mean(0) for k in np.unique(members)])
     nearest, distance = vq(values, centres)
     by_size = np.argsort(-np.bincount(nearest), kind="stable")
     return np.argsort(by_size)[nearest], distance
+
+
+def _silhouette(distances: np.ndarray, clusters: np.ndarray) -> float:
+    """The mean of Rousseeuw's measure; a sound alone in its cluster scores 0.
+
+    scikit-learn has it too, but takes longer to import than a short `segment` takes to run.
+    """
+    membership = np.eye(clusters.max() + 1)[clusters]
+    sizes = membership.sum(0)
+    if len(sizes) < 2:
+        return 0.0
+    totals = distances @ membership
+    within = (totals * membership).sum(1) / (sizes[clusters] - 1).clip(1)
+    between = np.where(membership, np.inf, totals / sizes).min(1)
+    widths = (between - within) / np.maximum(within, between).clip(1e-12)
+    return float(np.where(sizes[clusters] > 1, widths, 0).mean())

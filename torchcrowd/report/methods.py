@@ -348,9 +348,7 @@ def _segment(config: Any, metrics: Metrics) -> Sentences:
         "of the frequency band that stands out most from each recording's own noise."
     )
     if metrics["sounds"]:
-        chosen = (
-            "" if config.clusters else ", a number chosen by the variance that each split explains"
-        )
+        chosen = "" if config.clusters else ", a number chosen by the silhouette"
         scale = "a time scale" if config.time_scale else "a typical length"
         yield (
             f"This gives {metrics['sounds']:,} sounds, at {scale} of {metrics['time_scale']:.3g} "
