@@ -62,6 +62,12 @@ def test_a_room_keeps_the_length_and_adds_at_most_the_clips_own_power(samples, r
     assert 0 <= snr.min() < 10 and 20 < snr.max() <= 32
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_silent_clip_stays_silent_in_any_room():
+    rng = np.random.default_rng(0)
+    assert not any(in_a_room(np.zeros(500), 16000, rng).any() for _ in range(20))
+
+
 def test_noise_moves_grades_less_and_is_marked_and_the_saved_module_agrees(tmp_path, device):
     rng = np.random.default_rng(0)
     severity = rng.uniform(0, 3, 60)

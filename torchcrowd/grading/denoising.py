@@ -162,8 +162,8 @@ def in_a_room(wave: np.ndarray, rate: int, rng: np.random.Generator) -> np.ndarr
         decibels = np.interp(octaves, knots, rng.normal(-rng.uniform(*slopes) * knots, RIPPLE_DB))
         added = np.fft.irfft(rng.normal(size=size + 2).view(complex) * 10 ** (decibels / 20))
     added = added[: len(wave)]
-    gain = wave.std() / added.std() * 10 ** (-rng.uniform(*levels) / 20)
-    return (wave + np.nan_to_num(gain) * added).astype(np.float32)
+    gain = wave.std() / (added.std() or 1) * 10 ** (-rng.uniform(*levels) / 20)
+    return (wave + gain * added).astype(np.float32)
 
 
 def _likely_change(estimate: Tensor) -> Tensor:
