@@ -42,7 +42,7 @@ def test_principal_axes_equal_scikit_learn():
 
 
 def test_each_set_gets_the_same_total_variance():
-    squares = set_balance(["a"] * 2 + ["b"] * 8) ** 2
+    squares = set_balance([2, 8]) ** 2
     assert (squares[:2].sum(), squares[2:].sum()) == pytest.approx((5, 5))
 
 

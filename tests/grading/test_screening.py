@@ -20,8 +20,7 @@ def test_one_inverse_gives_the_error_of_a_refit_for_each_fold():
     rng = np.random.default_rng(0)
     x, y, fold = rng.normal(size=(20, 50)), rng.normal(size=(20, 2)), np.arange(20) % 3
     refitted = cross_val_predict(Ridge(7.0, fit_intercept=False), x, y, cv=PredefinedSplit(fold))
-    folds = [torch.arange(first, 20, 3) for first in range(3)]
-    errors, _ = held_out_errors(torch.tensor(x @ x.T + 7 * np.eye(20)), torch.tensor(y), folds)
+    errors, _ = held_out_errors(torch.tensor(x @ x.T + 7 * np.eye(20)), torch.tensor(y), fold)
     np.testing.assert_allclose(errors, y - refitted)
 
 

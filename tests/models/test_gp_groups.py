@@ -25,8 +25,7 @@ def test_held_out_density_equals_a_refit_for_each_fold():
     pooled = RaterLikelihood.for_ratings(ratings).pool(ratings)
     similarity = prior.similarity(x, x)
     covariance = similarity.numpy() + np.diag(1 + 1 / pooled.precision[:, 0].numpy())
-    folds = [torch.tensor(np.flatnonzero(fold == number)) for number in range(3)]
-    errors = prior.held_out_errors(similarity, pooled, folds)
+    errors = prior.held_out_errors(similarity, pooled, fold)
     for held in (fold == number for number in range(3)):
         gain = covariance[held][:, ~held] @ np.linalg.inv(covariance[~held][:, ~held])
         variance = np.diag(covariance[held][:, held] - gain @ covariance[~held][:, held])

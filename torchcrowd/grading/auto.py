@@ -19,20 +19,9 @@ from torch import Tensor
 import torchcrowd
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.devices import CPU
-from torchcrowd.evaluation.folds import (
-    group_count,
-    inner_folds,
-    is_clear_gain,
-    leaves_enough,
-)
+from torchcrowd.evaluation.folds import group_count, inner_folds, is_clear_gain, leaves_enough
 from torchcrowd.features.options import TIMING
-from torchcrowd.grading.blend import (
-    MULTITASK,
-    Blend,
-    Component,
-    blend_or_best,
-    estimator_class,
-)
+from torchcrowd.grading.blend import MULTITASK, Blend, Component, blend_or_best, estimator_class
 from torchcrowd.grading.denoising import GAMMA, Denoiser, learn_denoiser
 from torchcrowd.grading.options import GP_SEARCH_POINTS, ModelOptions
 from torchcrowd.models.predictors import best_ridge, squared_distances
@@ -103,7 +92,7 @@ class Learner:
     ) -> Blend:
         """Learn from `examples` alone. Evolution resumes from the folder `checkpoints`."""
         fold = usable_folds(examples, self.seed) if self.options.model == "auto" else None
-        return _Fitting(self, examples, checkpoints, progress).blend(fold)
+        return _Fitting(self, examples, fold, checkpoints, progress).blend()
 
     def make_estimator(self, model: str, **parameters: Any) -> Any:
         """An unfitted estimator, with those of the flags and `parameters` that it takes."""
@@ -153,25 +142,24 @@ class _Fitting:
 
     learner: Learner
     examples: Examples
+    fold: np.ndarray | None  # the inner folds, if models are compared
     checkpoints: Path | None
     progress: Progress
     selectors: dict[str, Any] = field(default_factory=dict)
     prepared: dict[Any, tuple] = field(default_factory=dict)
 
-    def blend(self, fold: np.ndarray | None) -> Blend:
+    def blend(self) -> Blend:
         """The mean, over the screen's finalists, of the best model or stack of models on each.
 
         Without inner folds, each trait gets the named model, or else the first contender.
         """
-        learner, examples = self.learner, self.examples
+        learner, examples, fold = self.learner, self.examples, self.fold
         finalists, screen = [Choice(learner.combinations[0])], None
         if fold is not None and learner.options.select is None:
             screen = Screen(examples, fold, learner.seed)
             finalists = screen.finalists(learner.combinations)
 
-        rows: list = []
-        for choice in finalists:
-            rows += self._stack(self._fit_all(self._candidates(choice, fold), choice), fold)
+        rows = [row for choice in finalists for row in self._stack(self._fit_all(choice), fold)]
         board = pd.DataFrame(rows, columns=BOARD)
         board["weight"] /= len(finalists)
 
@@ -203,7 +191,8 @@ class _Fitting:
             for k in np.argsort(-scores):
                 yield trait, rivals[k], rivals[k].model, rivals[k].features, scores[k], shares[k]
 
-    def _fit_all(self, candidates: list[Candidate], choice: Choice) -> list[Component]:
+    def _fit_all(self, choice: Choice) -> list[Component]:
+        candidates = self._candidates(choice)
         components = []
         for model, traits in counted(candidates, self.progress, "Fitting models", len(candidates)):
             estimator = self.learner.make_estimator(model)
@@ -216,35 +205,34 @@ class _Fitting:
             components.append(part.fit(self.examples, **options))
         return components
 
-    def _candidates(self, choice: Choice, fold: np.ndarray | None) -> list[Candidate]:
-        """Each trait's first model and, given inner folds, its promising rivals."""
+    def _candidates(self, choice: Choice) -> list[Candidate]:
+        """Each trait's promising models, and the multi-task GP if several have a GP."""
         options = self.learner.options
-        candidates: list[Candidate] = []
-        for trait, ratings in self.examples.traits.items():
-            first, *rivals = self.learner.models(ratings)
-            candidates.append((first, (trait,)))
-            if rivals and fold is not None:
-                rivals = self._promising(rivals, first, trait, choice, fold)
-                candidates += [(model, (trait,)) for model in rivals]
+        candidates: list[Candidate] = [
+            (model, (trait,))
+            for trait in self.examples.traits
+            for model in self._promising(trait, choice)
+        ]
         joint = tuple(trait for model, (trait,) in candidates if model == "gp")
         if len(joint) < 2 or not options.multitask or options.select == "genetic":
             return candidates
-        others = [each for each in candidates if fold is not None or each[0] != "gp"]
+        others = [each for each in candidates if self.fold is not None or each[0] != "gp"]
         return [(MULTITASK, joint), *others]
 
-    def _promising(
-        self, rivals: list[str], first: str, trait: str, choice: Choice, fold: np.ndarray
-    ) -> list[str]:
-        """Those that may beat the `first` model, when a sample of some folds forecasts the rest."""
+    def _promising(self, trait: str, choice: Choice) -> list[str]:
+        """The first model, and those that may beat it in a trial on a sample of the items."""
         learner, examples, ratings = self.learner, self.examples, self.examples.traits[trait]
+        first, *rivals = models = learner.models(ratings)
+        if self.fold is None or not rivals:
+            return [first]
         inputs, _ = self._prepare(choice, trait)
         is_wide = inputs(examples.table[:1]).size > max(MANY_COLUMNS, len(examples) / 2)
         if is_wide and (len(examples) > FEW_ITEMS or ratings.scale == "ordinal"):
-            return []
-        counts, is_held = ratings.totals().numpy(), fold % 2 == 1
+            return [first]
+        counts, is_held = ratings.totals().numpy(), self.fold % 2 == 1
         pool = np.random.default_rng(learner.seed).permutation(np.flatnonzero(counts * ~is_held))
         if len(pool) * ratings.class_count < MIN_TRIAL_CELLS:
-            return rivals
+            return models
         sample = examples[pool[: max(TRIAL_ITEMS, TRIAL_ITEMS_PER_CLASS * ratings.class_count)]]
         held = examples[is_held]
 
@@ -254,8 +242,11 @@ class _Fitting:
             return part.forecast(held.table, held.traits)[trait].log_likelihood
 
         to_beat = trial(first) + WORTHWHILE * counts[is_held]
-        shortfalls = {model: to_beat - trial(model, **ROUGH) for model in rivals}
-        return [model for model in rivals if not is_clear_gain(shortfalls[model], held.groups)]
+        return [first] + [
+            model
+            for model in rivals
+            if not is_clear_gain(to_beat - trial(model, **ROUGH), held.groups)
+        ]
 
     def _prepare(self, choice: Choice, trait: str) -> tuple[Inputs, Denoiser | None]:
         options, table = self.learner.options, self.examples.table
@@ -296,7 +287,7 @@ class Screen:
             rows = np.random.default_rng(seed).permutation(self.items)[:MAX_SCREENED_ITEMS]
             examples, fold = examples[rows], fold[rows]
         self.examples = examples
-        self.fold = torch.from_numpy(fold)
+        self.fold = fold
         self._errors: dict[Choice, np.ndarray] = {}
         self._distances = cache(partial(_mean_squared_distances, examples))
 
@@ -357,8 +348,8 @@ class Screen:
         """`errors` of one trait, at its better penalty. An unrated item has none."""
         errors = kernel.new_zeros(len(kernel))
         rated = ratings.totals() > 0
-        target = scaled_target(ratings)[rated]
-        errors[rated], _ = best_ridge(kernel[rated][:, rated], target, self.fold[rated], PENALTIES)
+        target, fold = scaled_target(ratings)[rated], self.fold[rated.numpy()]
+        errors[rated], _ = best_ridge(kernel[rated][:, rated], target, fold, PENALTIES)
         return errors
 
 

@@ -84,7 +84,7 @@ class Component:
         scales = self._by_trait(self.estimator.scale_)
         classes = self._by_trait(self.estimator.declared_classes_)
         levels = {
-            trait: x.new_tensor(class_levels(pd.Index(classes[trait])))
+            trait: x.new_tensor(class_levels(classes[trait]))
             for trait in self.traits
             if scales[trait] == "ordinal"
         }

@@ -18,7 +18,7 @@ from torchcrowd.data.audio import read_clips
 from torchcrowd.data.dataset import Dataset, load_dataset
 from torchcrowd.data.in_memory import audio_path
 from torchcrowd.data.options import DatasetOptions
-from torchcrowd.evaluation.folds import fold_rows, inner_folds, is_clear_gain
+from torchcrowd.evaluation.folds import inner_folds, is_clear_gain
 from torchcrowd.features.options import AUDIO_SETS
 from torchcrowd.grading.extraction import Extraction
 from torchcrowd.models.ood import QUANTILE
@@ -73,8 +73,7 @@ class Denoiser:
         target = torch.column_stack([is_copy, points - points[original]])
         scale = (GAMMA / points.shape[1] / points.var(0).clamp_min(1e-6)).sqrt()
         covariance = _kernel(points, points, scale) + PENALTY * torch.eye(len(points))
-        folds = map(torch.from_numpy, fold_rows(fold[original]))
-        change = _likely_change(-held_out_errors(covariance, target, folds)[0][~is_copy])
+        change = _likely_change(-held_out_errors(covariance, target, fold[original])[0][~is_copy])
         limit = change.norm(dim=1).quantile(QUANTILE).item()
         weights = torch.linalg.solve(covariance, target)
         return cls(points.numpy(), scale.numpy(), weights.numpy(), limit), clips - change.numpy()

@@ -279,7 +279,7 @@ def _tune_ridge(
     centred = torch.from_numpy(x[rows] - x[rows].mean(0))
     target = (ratings.mean() - ratings.mean().mean())[:, None]
     penalties = RIDGE_PENALTIES * x.shape[1]
-    errors, penalty = best_ridge(centred @ centred.T, target, torch.from_numpy(fold), penalties)
+    errors, penalty = best_ridge(centred @ centred.T, target, fold, penalties)
     return errors.mean().item(), penalty
 
 

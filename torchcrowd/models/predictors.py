@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -121,20 +122,19 @@ def squared_distances(x: Tensor, centres: Tensor) -> Tensor:
     return torch.addmm(squared_norms, x, centres.T, alpha=-2).clamp_min_(0)
 
 
-def held_out_errors(
-    covariance: Tensor, target: Tensor, folds: Iterable[Tensor]
-) -> tuple[Tensor, Tensor]:
+def held_out_errors(covariance: Tensor, target: Tensor, fold: np.ndarray) -> tuple[Tensor, Tensor]:
     """Cross-validate a Gaussian process, or kernel ridge regression, without refitting it.
 
     Returns the errors [items, outputs] in forecasting `target` from the other folds, and their
-    expected variances [items]. `covariance` [items, items] includes the noise, or ridge. `folds`
-    has each fold's positions. One inverse serves them all (Rasmussen and Williams 2006, 5.4.2).
+    expected variances [items]. `covariance` [items, items] includes the noise, or ridge. `fold` is
+    [items]. One inverse serves all the folds (Rasmussen and Williams 2006, 5.4.2).
     """
     precision = torch.linalg.cholesky(covariance).cholesky_inverse()
     weights = precision @ target
     errors = torch.empty_like(target)
     variances = target.new_empty(len(target))
-    for held in folds:
+    for number in np.unique(fold):
+        held = torch.tensor(np.flatnonzero(fold == number), device=target.device)
         block = precision.mT.index_select(0, held).index_select(1, held)
         held_covariance = torch.linalg.cholesky(block).cholesky_inverse()
         errors[held] = held_covariance @ weights[held]
@@ -143,14 +143,13 @@ def held_out_errors(
 
 
 def best_ridge(
-    kernel: Tensor, target: Tensor, fold: Tensor, penalties: Iterable[float]
+    kernel: Tensor, target: Tensor, fold: np.ndarray, penalties: Iterable[float]
 ) -> tuple[Tensor, float]:
     """The held-out squared errors [items] of kernel ridge regression, at its best penalty."""
-    folds = [(fold == number).nonzero()[:, 0] for number in fold.unique()]
     results = []
     for penalty in penalties:
         covariance = kernel.diagonal_scatter(kernel.diagonal() + penalty)
-        errors, _ = held_out_errors(covariance, target, folds)
+        errors, _ = held_out_errors(covariance, target, fold)
         results.append((errors.square().sum(1), penalty))
     return min(results, key=lambda result: result[0].sum())
 

@@ -1,6 +1,6 @@
 """Training examples, and how features become inputs: imputing, scaling, ranks and PCA."""
 
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import astuple, dataclass, field, replace
 from itertools import compress, pairwise
 from typing import Any, Self
 
@@ -122,7 +122,7 @@ class Inputs(Scaled):
     def fit(cls, examples: Examples, sets: Combination, ranked: bool = False) -> Self:
         table = examples.table[examples.columns_of(sets)]
         scaler = Scaler.fit(table)
-        balance = set_balance([name for name in sets for _ in examples.sets[name]])
+        balance = set_balance([len(examples.sets[name]) for name in sets])
         knots = rank_knots(scaler.transform(table)) if ranked else None
         return cls(list(table), scaler, balance, knots)
 
@@ -140,7 +140,7 @@ class Inputs(Scaled):
         return x if self.axes is None else x @ x.new_tensor(self.axes)
 
     def keep(self, mask: np.ndarray) -> Self:
-        scaler = Scaler(**{name: values[mask] for name, values in asdict(self.scaler).items()})
+        scaler = Scaler(*(values[mask] for values in astuple(self.scaler)))
         columns = list(compress(self.columns, mask))
         return replace(self, columns=columns, scaler=scaler, balance=self.balance[mask])
 
@@ -188,10 +188,9 @@ def normalise_groups(table: pd.DataFrame, groups: np.ndarray | None) -> pd.DataF
     return (table - by_group.transform("mean")) / spread.where(spread > 1e-12 * table.abs(), np.inf)
 
 
-def set_balance(sets: list[str]) -> np.ndarray:
+def set_balance(sizes: list[int]) -> np.ndarray:
     """[features]: factors that give each set the same total variance, so a wide one drowns none."""
-    _, position, sizes = np.unique(sets, return_inverse=True, return_counts=True)
-    return np.sqrt(len(sets) / (len(sizes) * sizes[position]))
+    return np.sqrt(sum(sizes) / (len(sizes) * np.repeat(sizes, sizes)))
 
 
 def principal_axes(x: np.ndarray, variance: float, limit: int | None) -> np.ndarray:

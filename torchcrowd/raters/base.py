@@ -95,7 +95,7 @@ class RaterModel(nn.Module, ABC):
 
     def recall(self) -> Tensor:
         """[fits, annotators, truth]: the diagonal of `confusion`."""
-        return self.confusion().diagonal(dim1=-2, dim2=-1)
+        return torch.linalg.diagonal(self.confusion())
 
 
 def softmax_(log_joint: Tensor) -> Tensor:

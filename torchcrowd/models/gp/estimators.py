@@ -23,12 +23,7 @@ from torchcrowd.models.gp.fit import CutPoints, fit_gp, held_out_grades
 from torchcrowd.models.gp.likelihood import Observations, RaterLikelihood
 from torchcrowd.models.gp.model import PriorGP, check_kernel
 from torchcrowd.models.gp.posterior import PosteriorGP
-from torchcrowd.models.inputs import (
-    align_ratings,
-    fold_tensor,
-    group_array,
-    per_item,
-)
+from torchcrowd.models.inputs import align_ratings, fold_tensor, group_array, per_item
 from torchcrowd.options import check_range
 from torchcrowd.raters.effects import sum_by_item
 from torchcrowd.raters.gaussian import Normal, Pooled, mass_between
@@ -130,8 +125,7 @@ class GaussianEstimator(CrowdEstimator):
     @torch.no_grad()
     def predict(self, X: Any, return_std: bool = False) -> Any:
         """[items]: the expected truth and, on request, its standard deviation."""
-        x = self._known_features(X)
-        forecasts = self._describe(self.predictor_.predict(x))
+        forecasts = self._describe(self.predictor_.predict(self._known_features(X)))
         expected = self._shaped([forecast.expected for forecast in forecasts])
         sd = self._shaped([forecast.sd for forecast in forecasts])
         return (expected, sd) if return_std else expected
@@ -164,10 +158,9 @@ class GaussianEstimator(CrowdEstimator):
 
     def _new_prior(self, residual: bool) -> PriorGP:
         ard_num_dims = self.n_features_in_ if self.ard else None
-        prior = PriorGP(
+        return PriorGP(
             self.kernel, traits=len(self._targets), ard_num_dims=ard_num_dims, residual=residual
-        )
-        return prior.to(self.device_)
+        ).to(self.device_)
 
     def _choose_points(self, observed: Observations) -> Tensor:
         """The positions of all rated items, or of as many random ones as `max_points` allows."""

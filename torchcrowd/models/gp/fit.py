@@ -101,7 +101,6 @@ def fit_gp(
     prior.start_from(points, Normal(consensus.mean[inducing], consensus.variance[inducing]))
     linked_biases = [raters.bias.clone() for raters in likelihood.raters]
     similarity = prior.similarity_among(x[searched])
-    folds = [] if prior.residual is None else _group_folds(groups, inducing)
     tolerance = SAMPLE_TOLERANCE if len(searched) < len(inducing) else GRADIENT_TOLERANCE
 
     def learn(fixed_biases: Collection[int] = ()) -> tuple[PosteriorGP, Pooled]:
@@ -112,9 +111,9 @@ def fit_gp(
         steps = prior.standard_errors(len(searched))
         steps |= _rater_steps(likelihood, sample, fixed_biases)
         maximise(objective, steps, max_iter, tolerance)
-        if folds and max_iter:
+        if groups is not None and max_iter:
             at_points = likelihood.pool(observed[inducing])
-            _fit_across_groups(prior, prior.similarity_among(points)(), at_points, folds)
+            _fit_across_groups(prior, points, at_points, groups[inducing.cpu().numpy()])
         pooled = likelihood.pool(observed)
         return PosteriorGP(prior, points).condition(x, pooled), pooled
 
@@ -200,8 +199,7 @@ class CutPoints(nn.Module):
             log_prior = log_normal(self.crowd, CROWD_SD) + log_normal(self.rater, RATER_SD)
             return (self(ratings, forecast) * training).sum() + log_prior
 
-        counts = rater_totals(ratings)
-        per_grade = counts[:, None] / ratings.class_count
+        per_grade = rater_totals(ratings)[:, None] / ratings.class_count
         steps: Steps = {
             self.crowd: (per_grade.sum() + CROWD_SD**-2).rsqrt(),
             self.rater: (per_grade + RATER_SD**-2).rsqrt(),
@@ -293,30 +291,17 @@ def _scipy_blas() -> ThreadpoolController:
     return ThreadpoolController().select(prefix="libscipy_openblas")
 
 
-def _group_folds(groups: np.ndarray | None, inducing: Tensor) -> list[Tensor]:
-    """Positions among the `inducing` items, with no group in two folds.
-
-    Too few or too small groups give no folds.
-    """
-    if groups is None:
-        return []
-    codes, names = pd.factorize(groups[inducing.cpu().numpy()], use_na_sentinel=False)
-    if not GROUP_FOLDS <= len(names) <= len(codes) / 2:
-        return []
-    fold = inducing.new_tensor(codes % GROUP_FOLDS)
-    return [(fold == number).nonzero()[:, 0] for number in range(GROUP_FOLDS)]
-
-
-def _fit_across_groups(
-    prior: PriorGP, similarity: Tensor, pooled: Pooled, folds: list[Tensor]
-) -> None:
+def _fit_across_groups(prior: PriorGP, x: Tensor, pooled: Pooled, groups: np.ndarray) -> None:
     """Size the signal and the residual so that groups are best forecast from other groups.
 
     The evidence also rewards forecasting a clip from others by its speaker, which says nothing of a
     new speaker. The forecasts depend only on the ratio of signal to noise, so that is searched;
-    their errors then size both.
+    their errors then size both. With too few or too small groups, the evidence's sizes stay.
     """
-    assert prior.residual is not None
+    codes, names = pd.factorize(groups, use_na_sentinel=False)
+    if prior.residual is None or not GROUP_FOLDS <= len(names) <= len(codes) / 2:
+        return
+    similarity = prior.similarity_among(x)()
     rated = _well_rated(pooled)
     count = rated.sum(0).clamp_min(1)
     rater_noise = pooled.precision.reciprocal().where(rated, 0.0).sum(0) / count
@@ -327,7 +312,7 @@ def _fit_across_groups(
 
     def loss(log_factor: float) -> float:
         prior.signal.log_scale.copy_(start + log_factor)
-        error, variance = prior.held_out_errors(similarity, pooled, folds)
+        error, variance = prior.held_out_errors(similarity, pooled, codes % GROUP_FOLDS)
         inflation = (error.square() / variance).where(rated, 0.0).sum(0) / count
         inflations[log_factor] = inflation = inflation.clamp_min(MIN_RESIDUAL)
         return float(variance[rated].log().sum() + count.double() @ inflation.log())

@@ -6,6 +6,7 @@ from copy import deepcopy
 from typing import Self
 
 import gpytorch
+import numpy as np
 import torch
 from gpytorch.constraints import Positive
 from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNormal
@@ -145,17 +146,15 @@ class PriorGP(gpytorch.models.GP):
         density = _log_density(reading.mean.flatten(), covariance)
         return density + pooled.log_scatter(reading.variance).sum()
 
-    def held_out_errors(self, similarity: Tensor, pooled: Pooled, folds: list[Tensor]) -> Normal:
+    def held_out_errors(self, similarity: Tensor, pooled: Pooled, fold: np.ndarray) -> Normal:
         """[items, traits]: each pooled rating's error and its variance, given the other folds.
 
-        `folds` has each fold's positions.
+        `fold` is [items].
         """
         reading = self.observe(pooled)
         covariance = self.covariance(similarity, reading.variance)
-        cells = torch.arange(len(covariance), device=covariance.device).view_as(reading.mean)
-        held_cells = (cells[rows].flatten() for rows in folds)
-        errors, variances = held_out_errors(covariance, reading.mean.reshape(-1, 1), held_cells)
-        return Normal(errors.view_as(cells), variances.view_as(cells))
+        flat = held_out_errors(covariance, reading.mean.reshape(-1, 1), fold.repeat(len(self.mean)))
+        return Normal(*(part.view_as(reading.mean) for part in flat))
 
     def log_prior(self) -> Tensor:
         """The kernel's own priors, and weak log-normal ones on the signal and other length scales.

@@ -11,6 +11,7 @@ import gpytorch
 import torch
 from gpytorch.distributions import MultivariateNormal
 from torch import Tensor, nn
+from torch.linalg import diagonal
 
 from torchcrowd.devices import batch_slices
 from torchcrowd.errors import InputError
@@ -89,7 +90,7 @@ class PosteriorGP(gpytorch.models.GP):
         for rows in self._batches(len(x)):
             mean, factor, left_out = self._marginals(x[rows])
             truth.mean[rows] += mean
-            truth.variance[rows] = factor.square().sum(-1) + _diagonal(left_out)
+            truth.variance[rows] = factor.square().sum(-1) + diagonal(left_out)
         return truth
 
     def consensus(self, x: Tensor, pooled: Pooled) -> Normal:
@@ -105,7 +106,7 @@ class PosteriorGP(gpytorch.models.GP):
             inverse = (left_out + noise).inverse()
             kept = noise @ inverse
             truth.mean[rows] += mean + _times(left_out @ inverse, reading.mean[rows] - mean)
-            truth.variance[rows] = (kept @ factor).square().sum(-1) + _diagonal(kept @ left_out)
+            truth.variance[rows] = (kept @ factor).square().sum(-1) + diagonal(kept @ left_out)
         return truth
 
     def held_out(self, x: Tensor, pooled: Pooled, fold: Tensor | None = None) -> Normal:
@@ -146,7 +147,7 @@ class PosteriorGP(gpytorch.models.GP):
         identity = x.new_ones(factor.shape[-1]).diag()
         root = torch.linalg.cholesky(identity - design.mT @ design)
         shift = torch.cholesky_solve(design.mT @ error[..., None], root)
-        variance = _divide(factor, root).square().sum(-1).view_as(mean) + _diagonal(left_out)
+        variance = _divide(factor, root).square().sum(-1).view_as(mean) + diagonal(left_out)
         return Normal(mean - (factor @ shift).view_as(mean), variance)
 
     def _marginals(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -158,8 +159,7 @@ class PosteriorGP(gpytorch.models.GP):
         signal_root = self.prior.signal.root()
         design = coordinates[:, None, :, None] * signal_root[:, None, :]
         factor = _divide(design.reshape(-1, len(self.root)), self.root)
-        factor = factor.unflatten(0, design.shape[:2])
-        return coordinates @ self.weights @ signal_root.mT, factor
+        return coordinates @ self.weights @ signal_root.mT, factor.unflatten(0, design.shape[:2])
 
     def _coordinates(self, x: Tensor) -> Tensor:
         """[items, points]: the whitened features in which f is linear."""
@@ -185,8 +185,8 @@ class PosteriorGP(gpytorch.models.GP):
             return self._cached_kernel_root
         points = self.points.double()  # float32 would lose the jitter
         similarity = self.prior.similarity(points, points)
-        diagonal = similarity.diagonal()
-        jittered = similarity.diagonal_scatter(diagonal + JITTER * diagonal.mean())
+        variances = similarity.diagonal()
+        jittered = similarity.diagonal_scatter(variances + JITTER * variances.mean())
         root, failure = torch.linalg.cholesky_ex(jittered)
         root = root.to(self.points).contiguous()
         if exporting:
@@ -218,7 +218,3 @@ def _divide(rows: Tensor, root: Tensor) -> Tensor:
 
 def _times(matrices: Tensor, vectors: Tensor) -> Tensor:
     return (matrices @ vectors[..., None])[..., 0]
-
-
-def _diagonal(matrices: Tensor) -> Tensor:
-    return matrices.diagonal(dim1=-2, dim2=-1)

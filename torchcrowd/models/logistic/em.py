@@ -106,15 +106,8 @@ def solve(problem: SoftmaxProblem, design: Tensor, penalty: Tensor, training: Te
         steps = _solve_exactly(problem, batch, target) if raters.fixed else 0
         weights = batch.weights.flatten(0, 1)
         log_probs = _log_probs(batch)
-    return Solution(
-        weights=weights,
-        log_probs=log_probs,
-        consensus=consensus.where(labelled[:, None], log_probs.exp()),
-        sizes=sizes,
-        raters=raters,
-        objective=objective,
-        rounds=max(rounds, steps),
-    )
+    consensus = consensus.where(labelled[:, None], log_probs.exp())
+    return Solution(weights, log_probs, consensus, sizes, raters, objective, max(rounds, steps))
 
 
 def rating_log_likelihood(raters: RaterModel, ratings: Ratings, log_probs: Tensor) -> Tensor:

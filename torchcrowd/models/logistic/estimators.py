@@ -29,13 +29,7 @@ from torchcrowd.models.logistic.em import (
     solve,
 )
 from torchcrowd.models.logistic.solver import Basis
-from torchcrowd.models.predictors import (
-    Kernel,
-    KernelSoftmax,
-    LinearSoftmax,
-    fitted_softmax,
-    squared_distances,
-)
+from torchcrowd.models.predictors import Kernel, LinearSoftmax, fitted_softmax, squared_distances
 from torchcrowd.options import check_choice, check_range
 from torchcrowd.raters.base import is_labelled
 from torchcrowd.raters.categorical import RATER_MODELS, ExactLabels, default_name
@@ -128,10 +122,9 @@ class LogisticEstimator(CrowdClassifier):
 
     def _export_predictor(self) -> dict[str, Any]:
         """The stored tensors lead with an axis of one kernel width."""
-        predictor = self.predictor_
+        predictor, kernel = self.predictor_, self.predictor_.kernel
         expansion: dict[str, Any] = {"kernel": "linear"}
-        if isinstance(predictor, KernelSoftmax):
-            kernel = predictor.kernel
+        if isinstance(kernel, Kernel):
             expansion = {
                 "kernel": kernel.name,
                 "centres": kernel.centres,
@@ -266,9 +259,8 @@ class KernelLogistic(LogisticEstimator):
     def gamma_(self) -> float | None:
         """The width in use; None for the linear kernel."""
         check_is_fitted(self, "classes_")
-        if isinstance(self.predictor_, KernelSoftmax):
-            return float(self.predictor_.kernel.gamma)
-        return None
+        kernel = self.predictor_.kernel
+        return float(kernel.gamma) if isinstance(kernel, Kernel) else None
 
     def _core_seconds(self, items: int, features: int) -> float:
         centres = features if self.kernel == "linear" else min(items, self.max_centres)
