@@ -65,7 +65,7 @@ def test_cuffts_way_with_imaginary_edge_bins_is_survived_and_would_be_caught(
 def test_a_kernel_that_is_one_column_off_is_caught(benchmark, monkeypatch):
     def shifted(queries, lengths, columns, rules):
         costs = right(queries, lengths, columns, rules)
-        return costs.roll(1, 1) if columns.is_cuda else costs
+        return costs.roll(1, 1) if queries.is_cuda else costs
 
     right = dispatch.end_costs
     monkeypatch.setattr(dispatch, "end_costs", shifted)
