@@ -167,7 +167,7 @@ def simulated_gpu():
         "torch.cuda.memory_stats_as_nested_dict": defaultdict(lambda: {"all": {"current": 0}}),
         "torch.cuda.is_initialized": False,
         "torch.cuda.device": mode,  # a thread that selects the GPU must follow its rules too
-        "torchcrowd.dtw.kernels.dispatch.has_triton": False,
+        "torchcrowd.dtw.kernels.dispatch.triton_kernels": None,
     }
     with ExitStack() as stack:
         for name, answer in answers.items():

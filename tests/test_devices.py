@@ -185,7 +185,7 @@ def test_tensors_reach_workers_without_shared_memory():
 
 
 def test_without_triton_a_gpu_finds_the_same_hits_and_says_why_it_is_slow(monkeypatch):
-    trial, rng = dispatch.has_triton.__wrapped__, np.random.default_rng(0)
+    trial, rng = dispatch.triton_kernels.__wrapped__, np.random.default_rng(0)
     queries, recordings = [rng.normal(size=(9, 6))], [rng.normal(size=(400, 6))]
     monkeypatch.setitem(sys.modules, "triton", None)
     monkeypatch.delitem(sys.modules, "torchcrowd.dtw.kernels.cuda", raising=False)
@@ -195,7 +195,7 @@ def test_without_triton_a_gpu_finds_the_same_hits_and_says_why_it_is_slow(monkey
         pytest.MonkeyPatch.context() as patch,
         pytest.warns(DeviceWarning, match="Triton cannot"),
     ):
-        patch.setattr(dispatch, "has_triton", trial)
+        patch.setattr(dispatch, "triton_kernels", trial)
         hits = search(queries, recordings, device=GPU)
     np.testing.assert_allclose(hits, search(queries, recordings, device=CPU), atol=1e-5)
 

@@ -158,7 +158,7 @@ def _lay_out(
     origin = origin_for(first[0], rules.distance)
     left, right = PackedFrames.join(first, origin), PackedFrames.join(second, origin)
     boxes = np.c_[left.starts[down], left.ends[down], right.starts[across], right.ends[across]]
-    if ((boxes[:, 1::2] - boxes[:, ::2]).prod(1) > MAX_CELLS).any():
+    if (np.diff(boxes)[:, ::2].prod(1) > MAX_CELLS).any():
         raise InputError(
             f"An alignment may have {MAX_CELLS:,} frame pairs. Cut the sequences, or use `search`."
         )

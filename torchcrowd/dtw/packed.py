@@ -9,6 +9,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from torchcrowd.dtw.options import Distance
 from torchcrowd.errors import InputError
@@ -19,7 +20,7 @@ INFINITE = 1e30
 # Any cost above this has crossed a separator or has no path.
 UNREACHABLE = 1e29
 SMALLEST_DOT = 1e-10
-MIN_NORM = 1e-12
+MIN_NORM = 1e-12  # that of torch's `normalize`
 
 # A slope-limited step can skip one frame, but not two.
 SEPARATOR_FRAMES = 2
@@ -123,7 +124,7 @@ def left_factors(frames: Tensor, distance: Distance) -> Tensor:
     """
     ones = frames.new_ones(*frames.shape[:-1], 1)
     if distance == "cosine":
-        return torch.cat([frames / -_norms(frames), ones], -1)
+        return torch.cat([-normalize(frames, dim=-1), ones], -1)
     if distance == "euclidean":
         return torch.cat([-2 * frames, frames.square().sum(-1, keepdim=True), ones], -1)
     return torch.cat([frames, ones], -1)
@@ -133,7 +134,7 @@ def right_factors(frames: Tensor, distance: Distance) -> Tensor:
     """Turn [..., dims] frames into the columns of the product, still one frame a row."""
     ones = frames.new_ones(*frames.shape[:-1], 1)
     if distance == "cosine":
-        return torch.cat([frames / _norms(frames), ones], -1)
+        return torch.cat([normalize(frames, dim=-1), ones], -1)
     if distance == "euclidean":
         return torch.cat([frames, ones, frames.square().sum(-1, keepdim=True)], -1)
     return torch.cat([frames, torch.zeros_like(ones)], -1)
@@ -230,7 +231,7 @@ class PackedFrames:
         if self.penalty is not None:
             factors *= self.penalty[:, None]
         separators = ranges(np.r_[0, self.ends], np.r_[self.starts, len(self)])
-        factors[torch.as_tensor(separators, device=factors.device), -1] = INFINITE
+        factors[separators, -1] = INFINITE
         return factors
 
 
@@ -251,10 +252,6 @@ def _is_ready(array: Any) -> bool:
     """The usual case skips `as_frames`, whose checks of many recordings outlast a GPU's scan."""
     is_table = type(array) is np.ndarray and array.ndim == 2 and array.size > 0
     return is_table and array.dtype == np.float32 and array.flags.carray
-
-
-def _norms(frames: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(frames, dim=-1, keepdim=True).clamp_min(MIN_NORM)
 
 
 def _upload(parts: list[Tensor], sizes: np.ndarray, device: torch.device) -> Tensor:

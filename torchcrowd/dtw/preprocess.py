@@ -169,10 +169,8 @@ def learn_axes(
     `pieces` are the corpus's frames and log energies, which last `seconds`. Taking off the sliding
     mean commutes with the product, so a corpus can be narrowed first, a piece at a time.
     """
-    copies, speech = [], []
-    for frames, energy in sample_stretches(pieces, seconds, frames_per_second):
-        copies.append(frames)
-        speech.append(speech_mask(energy, frames_per_second) | (not options.skip_pauses))
+    copies, energies = zip(*sample_stretches(pieces, seconds, frames_per_second), strict=True)
+    speech = [speech_mask(each, frames_per_second) | (not options.skip_pauses) for each in energies]
     sd = _normalise_in_place(copies, speech, frames_per_second, options.normalise_seconds)
     # Neighbouring frames are much alike, so half of them will do.
     spoken = torch.cat(
@@ -418,5 +416,4 @@ def _sample(segments: np.ndarray, stride: int, seed: int) -> np.ndarray:
 
 def _with_context(frames: Tensor, start: int, stop: int, offsets: tuple[int, ...]) -> Tensor:
     positions = np.arange(start, stop)[:, None] + offsets
-    inside = torch.as_tensor(positions.clip(0, len(frames) - 1), device=frames.device)
-    return frames[inside].flatten(1)
+    return frames[positions.clip(0, len(frames) - 1)].flatten(1)

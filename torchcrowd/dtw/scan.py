@@ -244,7 +244,7 @@ def _score_boxes(
     rows: Tensor, columns: Tensor, boxes: np.ndarray, criteria: Criteria
 ) -> np.ndarray:
     """The matches among the boxes: large enough, and under T2 on average if aligned in full."""
-    sides = boxes[:, 1::2] - boxes[:, ::2]
+    sides = np.diff(boxes)[:, ::2]
     large = sides.min(1) >= criteria.shortest
     _, means = trace_boxes(rows, columns, boxes[large], criteria.rules)
     matches = as_matches(boxes[large], criteria.cost(means, sides[large].mean(1)))

@@ -408,7 +408,7 @@ class Searcher:
             tops = query * height
             boxes = np.column_stack([tops, tops + lengths[query], patches.starts, patches.ends])
             columns = patches.columns(rules.distance)
-            totals, paths = cpu.trace(rows, columns, torch.from_numpy(boxes), rules)
+            totals, paths = cpu.trace(rows, columns, boxes, rules)
             starts = np.ma.masked_less(paths[:, :, 1].numpy(), 0).min(1).data
             means = totals.numpy() / lengths[query]
             return np.column_stack([firsts + starts - patches.starts, means])
@@ -424,7 +424,7 @@ class Searcher:
         if self.tracks:
             speech = np.concatenate([track.speech for track in self.tracks])
         masks = np.split(speech, self.offsets[recording] + ends)[:-1]
-        pieces = [k for k, mask in enumerate(masks) if mask.any()] or list(range(len(masks)))
+        pieces = [k for k, mask in enumerate(masks) if mask.any()] or range(len(masks))
         pieces = pieces[:: max(len(pieces) // SAMPLE_PIECES, 1)]
         frames = self._frames(recording[pieces], starts[pieces], ends[pieces])
         sample = PackedFrames.join(frames, self.origin, CPU)

@@ -4,6 +4,7 @@ It runs on as many threads as torch is allowed.
 """
 
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -57,35 +58,26 @@ def end_costs(queries: Tensor, lengths: Tensor, columns: Tensor | InPlace, rules
     rows = queries.numpy()[query, depths]
     owners = np.where(depths == counts[query] - 1, query, -1)
     costs = np.empty((len(queries), len(columns)), rows.dtype)
-    reach = rules.reach(queries.shape[1])
-
-    def fill(start: int, stop: int) -> None:
-        span = (max(start - reach, 0), start, stop)
-        sweep(rows, depths, owners, right, costs, span, TILE, rules.link, rules.classic)
-
+    settings = TILE, rules.link, rules.classic, rules.reach(queries.shape[1])
+    fill = partial(sweep, rows, depths, owners, right, costs, *settings)
     share_out(fill, len(columns), rows.size * len(columns))
     return torch.from_numpy(costs)
 
 
-def trace(rows: Tensor, columns: Tensor, boxes: Tensor, rules: Rules) -> tuple[Tensor, Tensor]:
+def trace(rows: Tensor, columns: Tensor, boxes: Any, rules: Rules) -> tuple[Tensor, Tensor]:
     """The best path in each box of the distances between the factors `rows` and `columns`.
 
     `boxes` is [boxes, 4]: first row, end row, first column, end column. Returns costs [boxes] and
     paths [boxes, cells, 2], which list (row, column) from the last cell back to the first and are
     padded with -1.
     """
-    left, right, corners = (tensor.contiguous().numpy() for tensor in (rows, columns, boxes))
-    heights, widths = corners[:, 1] - corners[:, 0], corners[:, 3] - corners[:, 2]
+    left, right, boxes = map(np.ascontiguousarray, (rows, columns, boxes))
+    heights, widths = np.diff(boxes)[:, ::2].T
     costs = np.empty(len(boxes), left.dtype)
     paths = np.full((len(boxes), rules.longest_path(heights.max(), widths.max()), 2), -1, np.int32)
     freedom = rules.free_start, rules.free_end, rules.any_row
-    settings = rules.link, rules.classic, *freedom, float(rules.reward)
-
-    def fill(start: int, stop: int) -> None:
-        fill_paths(
-            left, right, corners[start:stop], costs[start:stop], paths[start:stop], *settings
-        )
-
+    settings = rules.link, rules.classic, *freedom, left.dtype.type(rules.reward)
+    fill = partial(fill_paths, left, right, boxes, costs, paths, *settings)
     # A cell of the tables costs about as much as 100 multiplications.
     share_out(fill, len(boxes), int(heights @ widths) * (left.shape[1] + 100))
     return torch.from_numpy(costs), torch.from_numpy(paths)
@@ -98,19 +90,20 @@ def sweep(
     owners: np.ndarray,
     columns: Any,
     costs: np.ndarray,
-    span: tuple[int, int, int],
     tile: tuple[int, int],
     link: int,
     classic: bool,
+    reach: int,
+    start: int,
+    stop: int,
 ) -> None:
-    """Fill `costs[:, start:stop]`, warming up from column `first`. `span` is (first, start, stop).
+    """Fill `costs[:, start:stop]`, warming up on the `reach` columns before them.
 
     `rows` holds the queries end to end, and `depths` each row's position in its query. `owners`
     names the query on its last row, and is -1 elsewhere. Distances exist for one `tile` of (rows,
     columns) at a time, and only two columns of D a row are carried from one tile to the next.
     `columns` are factors, or the table of `InPlace`.
     """
-    first, start, stop = span
     height, width = tile
     lanes, dims = STRIP_BYTES // rows.itemsize, rows.shape[1]
     strips = _aligned(width * dims, rows).reshape(width // lanes, dims, lanes)
@@ -118,12 +111,11 @@ def sweep(
     carry = np.full((len(rows), MARGIN), INFINITE, rows.dtype)
     # Lines 0 and 1 take turns as this row and the one above; line 2 lies above a query's first
     # row, and is infinite. Each line's first cell, which follows its margin, starts a cache line.
-    totals = _aligned(4 * (width + lanes), rows)[lanes - MARGIN :][: 3 * (width + lanes)].reshape(
-        3, -1
-    )
+    line = width + lanes
+    totals = _aligned(4 * line, rows)[lanes - MARGIN :][: 3 * line].reshape(3, -1)
     moves = _aligned(3 * width, rows).reshape(3, -1)
-    totals[:], moves[:] = INFINITE, INFINITE
-    for left in range(first, stop, width):
+    totals[:] = moves[:] = INFINITE
+    for left in range(max(start - reach, 0), stop, width):
         right = min(left + width, stop)
         count = -(-(right - left) // lanes)
         if columns.ndim == 1:
@@ -163,10 +155,13 @@ def fill_paths(
     free_end: bool,
     any_row: bool,
     reward: float,
+    start: int,
+    stop: int,
 ) -> None:
-    """Fill `costs` and `paths` as `cpu.trace` describes."""
+    """Fill `start:stop` of `costs` and `paths` as `cpu.trace` describes."""
     lanes, dims = STRIP_BYTES // rows.itemsize, rows.shape[1]
-    for b, (top, bottom, left, right) in enumerate(boxes):
+    for b in range(start, stop):
+        top, bottom, left, right = boxes[b]
         height, width, count = bottom - top, right - left, -(-(right - left) // lanes)
         strips = np.zeros((count, dims, lanes), rows.dtype)
         distances = np.empty((height, count * lanes), rows.dtype)
@@ -175,9 +170,7 @@ def fill_paths(
         pack(columns[left:right], strips)
         multiply(rows[top:bottom], strips, distances)
         _link(distances.reshape(-1), link)
-        _fill_tables(
-            distances, totals, moves, classic, free_start, any_row, rows.dtype.type(reward)
-        )
+        _fill_tables(distances, totals, moves, classic, free_start, any_row, reward)
         row = totals[1:].argmin() // totals.shape[1] if any_row else height - 1
         column = totals[row + 1, MARGIN:].argmin() if free_end else width - 1
         costs[b] = totals[row + 1, column + MARGIN]
@@ -282,21 +275,17 @@ def _sweep_tile(
     classic: bool,
 ) -> None:
     left, start, stop = wanted
+    width = distances.shape[1]
     infinite, zero = totals.dtype.type(INFINITE), totals.dtype.type(0)
     for i in range(len(distances)):
         here = depths[i] & 1
         totals[here, 0], totals[here, 1] = carry[i, 0], carry[i, 1]
         above, entry = (1 - here, infinite) if depths[i] else (2, zero)
         _advance(distances[i], totals, moves, above, here, entry, classic)
-        carry[i, 0], carry[i, 1] = (
-            totals[here, distances.shape[1]],
-            totals[here, distances.shape[1] + 1],
-        )
+        carry[i, 0], carry[i, 1] = totals[here, width], totals[here, width + 1]
         if owners[i] >= 0:
-            source, target = (
-                totals[here, MARGIN + start : MARGIN + stop],
-                costs[owners[i], left + start :],
-            )
+            source = totals[here, MARGIN + start : MARGIN + stop]
+            target = costs[owners[i], left + start :]
             for j in range(len(source)):
                 target[j] = source[j]
 
@@ -313,7 +302,7 @@ def _fill_tables(
 ) -> None:
     """Line 0 of both tables lies above the box, and is infinite."""
     infinite, zero = totals.dtype.type(INFINITE), totals.dtype.type(0)
-    totals[0], moves[0] = infinite, infinite
+    totals[0] = moves[0] = infinite
     # A fixed start is entered through the corner, and slope-limited steps must not skip it.
     totals[0, 1] = zero
     if not (free_start or classic):
@@ -323,16 +312,9 @@ def _fill_tables(
         if reward:
             for j in range(len(line)):
                 line[j] -= reward
-        totals[i + 1, 0], totals[i + 1, 1] = infinite, infinite
-        _advance(
-            line,
-            totals,
-            moves,
-            i,
-            i + 1,
-            zero if any_row or (free_start and i == 0) else infinite,
-            classic,
-        )
+        totals[i + 1, :MARGIN] = infinite
+        entry = zero if any_row or (free_start and i == 0) else infinite
+        _advance(line, totals, moves, i, i + 1, entry, classic)
     totals[0, 1] = infinite
 
 

@@ -33,18 +33,13 @@ def end_costs(queries: Tensor, lengths: Tensor, columns: Any, rules: Rules) -> T
 
     A kernel may miss classic paths that span more than `rules.reach` columns.
     """
-    if queries.is_cpu:
-        return cpu.end_costs(queries, lengths, columns, rules)
-    if has_triton(columns.device):
-        from torchcrowd.dtw.kernels import cuda  # Triton is optional
-
-        return cuda.end_costs(queries, lengths, columns, rules)
-    return reference.end_costs(queries, lengths, columns, rules)
+    kernels = cpu if queries.is_cpu else triton_kernels(queries.device) or reference
+    return kernels.end_costs(queries, lengths, columns, rules)
 
 
 @cache
-def has_triton(device: torch.device) -> bool:
-    """One trial launch.
+def triton_kernels(device: torch.device) -> Any:
+    """The module `cuda` if a trial launch works, and else None.
 
     Triton is absent on Windows, and needs a C compiler and a card that it knows.
     """
@@ -63,8 +58,8 @@ def has_triton(device: torch.device) -> bool:
             "operations."
         )
         warnings.warn(message, DeviceWarning, stacklevel=2)
-        return False
-    return True
+        return None
+    return cuda
 
 
 def trace(
@@ -74,12 +69,11 @@ def trace(
 
     Walking a path back is serial, and would take a GPU several launches a cell.
     """
-    height, width = (boxes[:, 1::2] - boxes[:, ::2]).max(0, initial=1).tolist()
+    height, width = np.diff(boxes)[:, ::2].max(0, initial=1).tolist()
     path_bytes = rules.longest_path(height, width) * BYTES_PER_PATH_CELL
     rows, columns = rows.cpu(), columns.cpu()
-    corners = torch.as_tensor(boxes, dtype=torch.int64, device=CPU)
     for batch in batch_slices(len(boxes), path_bytes, CPU):
-        yield cpu.trace(rows, columns, corners[batch], rules)
+        yield cpu.trace(rows, columns, boxes[batch], rules)
 
 
 def path_cells(rows: Tensor, columns: Tensor, boxes: np.ndarray, rules: Rules) -> Tensor:
@@ -95,7 +89,7 @@ def trace_boxes(
     traced, means = [np.zeros((0, 4), np.int64)], [np.zeros(0, np.float32)]
     for costs, paths in trace(rows, columns, boxes, rules):
         cells = (paths[:, :, 0] >= 0).sum(1)
-        first, last = paths[torch.arange(len(paths), device=CPU), cells - 1], paths[:, 0] + 1
+        first, last = paths[np.arange(len(paths)), cells - 1], paths[:, 0] + 1
         traced.append(torch.stack([first, last], 2).flatten(1).numpy())
         means.append(torch.where(costs > UNREACHABLE, costs, costs / cells + rules.reward).numpy())
     return np.concatenate(traced), np.concatenate(means)
