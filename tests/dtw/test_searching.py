@@ -124,6 +124,14 @@ def test_a_frame_that_is_not_finite_is_named_however_it_is_read(value, few_frame
         search([query], recordings)
 
 
+@pytest.mark.parametrize("dims", [1, 6])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_reversed_views_give_the_hits_of_their_copies(dims, dtype):
+    views = [np.flip(frames.astype(dtype)) for frames in noise(0, 1, 1, 0, 40, dims=dims)]
+    copies = [view.copy() for view in views]
+    pd.testing.assert_frame_equal(search(views[:1], views[1:]), search(copies[:1], copies[1:]))
+
+
 def test_a_threshold_keeps_every_hit_under_it():
     query, *recordings = noise(5, 6, 900, 400)
     expected = [

@@ -52,7 +52,9 @@ def as_frames(frames: Any, name: str, dtype: torch.dtype = torch.float32) -> Ten
     """One sequence. A flat one is read as frames of one value."""
     try:
         if not isinstance(frames, Tensor):
-            frames = torch.from_numpy(np.require(frames, requirements=["C", "W"]))
+            # A reversed axis of length 1 counts as contiguous, but torch refuses its stride.
+            array = np.require(frames, requirements="W")
+            frames = torch.from_numpy(array.ravel()).view(array.shape)
     except (TypeError, ValueError) as error:
         raise InputError(
             f"{name} is not an array of numbers. Pass [frames, dims] values."
@@ -250,7 +252,7 @@ def ranges(starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
 
 def _is_ready(array: Any) -> bool:
     """The usual case skips `as_frames`, whose checks of many recordings outlast a GPU's scan."""
-    is_table = type(array) is np.ndarray and array.ndim == 2 and array.size > 0
+    is_table = type(array) is np.ndarray and array.ndim == 2 and min(array.shape) > 1
     return is_table and array.dtype == np.float32 and array.flags.carray
 
 
