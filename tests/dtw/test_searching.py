@@ -95,6 +95,24 @@ def test_tiles_shards_batches_and_an_executor_change_nothing(options, monkeypatc
     assert len(expected) >= 30
 
 
+def test_many_shards_keep_few_candidates_and_give_the_best_of_all_matches(monkeypatch):
+    queries, recordings = noise(7, 9, 14), noise(8, *[500] * 40)
+    everything = search(queries, recordings, threshold=2)
+    monkeypatch.setattr(searching, "CPU_SHARD_VALUES", 1)
+    monkeypatch.setattr(searching, "FEW_FRAMES", 0)
+    scan, counts = searching.Searcher._scan, []
+
+    def counted_scan(*arguments):
+        hits, bounds = scan(*arguments)
+        counts.append(len(hits))
+        return hits, bounds
+
+    monkeypatch.setattr(searching.Searcher, "_scan", counted_scan)
+    hits = search(queries, recordings, top_k=10)
+    assert places(hits) == places(everything.groupby("query").head(10))
+    assert max(counts) < 400 < len(everything)
+
+
 @pytest.mark.parametrize("dims", [2, 8, 39])
 @pytest.mark.parametrize("steps", ["slope", "classic"])
 def test_frames_read_in_place_give_the_hits_of_a_packed_copy(dims, steps, monkeypatch):

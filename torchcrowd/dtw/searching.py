@@ -46,7 +46,7 @@ from torchcrowd.dtw.packed import (
 )
 from torchcrowd.dtw.tracks import frames_and_tracks, in_seconds
 from torchcrowd.errors import InputError, listing
-from torchcrowd.parallel import Progress, map_tasks, no_progress, side_by_side
+from torchcrowd.parallel import Progress, counted, map_tasks, no_progress, side_by_side
 
 MAX_QUERY_FRAMES = 6000
 NEIGHBOUR_RADIUS = 3
@@ -372,18 +372,24 @@ class Searcher:
             results = side_by_side(lambda cuts: scan(pack(cuts)), plan, CPU)
         else:
             results = map_tasks(scan, map(pack, plan), self.executor)
-        parts = []
+        kept = np.zeros(0, HIT)
         bounds = np.full(len(lengths), np.inf)
-        for cuts, (query, segment, frame, cost, shard_bounds) in zip(plan, results, strict=True):
+        shards = counted(plan, progress, "Searching", len(plan))
+        for cuts, (query, segment, frame, cost, shard_bounds) in zip(shards, results, strict=True):
             recording, first, start, stop, _ = cuts[segment].T
             frame += first
             hits = np.zeros(len(frame), HIT)
             hits["example"], hits["cost"] = query, cost
             hits["item"], hits["end"] = recording, frame + 1
             bounds = np.minimum(bounds, shard_bounds)
-            parts.append(hits[(start <= frame) & (frame < stop) & (cost <= bounds[query])])
-            progress("Searching", len(parts), len(plan))
-        return np.concatenate(parts), bounds
+            kept = np.r_[kept, hits[(start <= frame) & (frame < stop) & (cost <= bounds[query])]]
+            # Each shard offers its own best, which would add up to most of a long corpus.
+            if blocks and len(kept) > 4 * blocks * len(lengths):
+                kept = kept[np.lexsort((kept["cost"], kept["example"]))]
+                last = kept[rank_in_group(kept["example"]) == 2 * blocks]
+                np.minimum.at(bounds, last["example"], last["cost"])
+                kept = kept[kept["cost"] <= bounds[kept["example"]]]
+        return kept, bounds
 
     def _shard_frames(self, width: int) -> int:
         width = max(width, MIN_WIDTH)
