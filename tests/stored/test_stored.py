@@ -28,6 +28,14 @@ LATER_RUNS = {
         "aggregate --labels call_labels.csv saved/ratings.csv --model majority",
         "consensus.csv",
     ),
+    "saved_verdicts": (
+        "search --audio calls --queries finished/search saved/verdicts.csv",
+        "verdicts.csv",
+    ),
+    "saved_names": (
+        "segment --audio calls --clusters 3 --names finished/segment saved/names.csv",
+        "segments.csv",
+    ),
     "search": ("search --audio calls --queries finished/search", "hits.csv"),
     "segment": (
         "segment --audio calls --clusters 3 --time_scale 0.04 --names finished/segment",
