@@ -125,7 +125,8 @@ class GaussianEstimator(CrowdEstimator):
     @torch.no_grad()
     def predict(self, X: Any, return_std: bool = False) -> Any:
         """[items]: the expected truth and, on request, its standard deviation."""
-        forecasts = self._describe(self.predictor_.predict(self._known_features(X)))
+        x = self._known_features(X)  # first, since it says if the model is not fitted
+        forecasts = self._describe(self.predictor_.predict(x))
         expected = self._shaped([forecast.expected for forecast in forecasts])
         sd = self._shaped([forecast.sd for forecast in forecasts])
         return (expected, sd) if return_std else expected
