@@ -326,10 +326,3 @@ def test_bad_settings_are_refused():
     ]:
         with pytest.raises(InputError, match=message):
             model.fit(x, labels)
-
-
-def test_the_final_kernel_has_every_item_though_the_search_has_not(device):
-    x = np.random.default_rng(0).normal(size=(350, 4))
-    model = KernelLogistic(gamma=[0.3, 30], penalty=0.1, cv=2, device=device)
-    model.fit(x, np.linalg.norm(x, axis=1) > 1.8)
-    assert model.gamma_ == 0.3 and len(model.predictor_.kernel.centres) == 350

@@ -36,7 +36,7 @@ from torchcrowd.raters.categorical import RATER_MODELS, ExactLabels, default_nam
 
 Grid = float | Sequence[float] | None
 
-SEARCH_ITEMS, SEARCH_CENTRES = 5000, 300
+SEARCH_ITEMS = 5000
 KERNELS = ("linear", "polynomial", "rbf")
 MULTICLASS = ("multinomial", "pairwise")
 MAX_PAIRWISE_CLASSES = 100
@@ -58,8 +58,6 @@ class LogisticEstimator(CrowdClassifier):
     max_iter: int = 200
     tol: float = 1e-6
 
-    max_centres = 0
-
     def fit(self, X: Any, y: Any, groups: Any = None, anchors: Any = None) -> Self:
         x, ratings = self._start_fit(X, y)
         problem = self._problem(ratings, anchors)
@@ -69,8 +67,7 @@ class LogisticEstimator(CrowdClassifier):
         rng = np.random.default_rng(self.random_state)
         shuffled = rng.permutation(np.flatnonzero(labelled.cpu()))
         bases = self._make_basis(x[shuffled])
-        basis, self.penalty_ = self._choose(problem, x, bases, shuffled, groups)
-        self._basis = basis.with_centres(x[shuffled[: self.max_centres]])
+        self._basis, self.penalty_ = self._choose(problem, x, bases, shuffled, groups)
         penalty = x.new_full((1, 1), self.penalty_)
         solution = solve(problem, self._basis.design(x), penalty, labelled[None])
 
@@ -242,9 +239,8 @@ class KernelLogistic(LogisticEstimator):
     `kernel` is `rbf`, exp(-gamma |x - x'|²); `polynomial`, (gamma x·x' + 1)^`degree`; or `linear`.
     Like `penalty`, `gamma` is a number, a list to choose from, or None for values that suit the
     data. `multiclass` is `multinomial`, or `pairwise` for a binary model per pair of classes,
-    coupled. Above `max_centres` items, that many random ones serve as Nyström centres; the search
-    uses at most 300. The other parameters and the fitted attributes are `CrowdSoftmax`'s, with
-    `gamma_` for `coef_`.
+    coupled. Above `max_centres` items, that many random ones serve as Nyström centres. The other
+    parameters and the fitted attributes are `CrowdSoftmax`'s, with `gamma_` for `coef_`.
     """
 
     kernel: str = field(default="rbf", kw_only=False)
@@ -287,14 +283,13 @@ class KernelLogistic(LogisticEstimator):
                     "The linear kernel has no width. Drop gamma, or choose another kernel."
                 )
             return Basis.of_features(x)
-        centres = x[: self.max_centres]
+        centres = x[: self.max_centres].clone()
         if len(centres) < len(x):
             self.notes_.append(
                 f"The kernel is exact up to {len(centres):,} items, and there are {len(x):,}. "
                 f"{len(centres):,} random ones serve as Nyström centres."
             )
         gammas = _grid_values("gamma", self.gamma) or self._default_gammas(centres)
-        centres = centres[:SEARCH_CENTRES].clone()
         return Basis.of_kernel(Kernel(self.kernel, centres, x.new_tensor(gammas), self.degree))
 
     def _default_gammas(self, centres: Tensor) -> list[float]:

@@ -189,13 +189,6 @@ class Basis:
             kernel = Kernel(kernel.name, kernel.centres, kernel.gamma[widths], kernel.degree)
         return type(self)(kernel, self.axes[widths], self.offset[widths])
 
-    def with_centres(self, centres: Tensor) -> Self:
-        """The basis of the same kernel on these centres, if they are more than its own."""
-        kernel = self.kernel
-        if kernel is None or len(centres) <= len(kernel.centres):
-            return self
-        return self.of_kernel(Kernel(kernel.name, centres, kernel.gamma, kernel.degree))
-
     def design(self, x: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
         """[widths, items, rank]."""
         widths, terms, rank = self.axes.shape
