@@ -56,17 +56,9 @@ def python(*words, **environment):
 def compare(label, audio, name, device):
     peer, setup = PEERS[name]
     with tempfile.TemporaryDirectory() as folder:
-        flags = [
-            "--audio",
-            audio,
-            "--sets",
-            name,
-            "--device",
-            device,
-            "--out",
-            f"{folder}/run",
-            "--overwrite",
-        ]
+        # The peers measure whole clips.
+        flags = ["--audio", audio, "--sets", name, "--keep_pauses", "true", "--device", device]
+        flags += ["--out", f"{folder}/run", "--overwrite"]
         cold, warm = (
             python("-m", "torchcrowd", "features", *flags, TORCHCROWD_CACHE=folder)
             for _ in range(2)

@@ -17,6 +17,7 @@ from benchmarks.harness import Measurement, timed
 from torchcrowd.data.audio import Clip, write_wav
 from torchcrowd.data.media import read_header
 from torchcrowd.data.voices import RATE, synthesise_vowel
+from torchcrowd.features.encoder import SPEECH_RMS
 from torchcrowd.features.extract import extract_features
 from torchcrowd.features.options import RECOMMENDED_ENCODER, FeatureOptions
 from torchcrowd.features.sets import feature_set, frame_analysis
@@ -230,6 +231,7 @@ def whisper(device):
             return ours("encoder", waves, device, repeats, encoder="auto", keep_pauses=True)
 
     cut, second = deepcopy(model), np.resize(vowels(12)[0], RATE)
+    second = second * (SPEECH_RMS / second.std())  # we level each clip, and the peer does not
     cut.config.max_source_positions = 50
     cut.embed_positions = torch.nn.Embedding.from_pretrained(model.embed_positions.weight[:50])
     assert np.corrcoef(as_in_a_command([second], 1)[1][0], peer(second, cut))[0, 1] > 0.999
