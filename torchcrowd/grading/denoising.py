@@ -28,7 +28,8 @@ from torchcrowd.parallel import Runtime
 
 GAMMA = 0.25  # the kernel is exp(-GAMMA x the mean squared difference of two items' z-scores)
 PENALTY = 0.1
-GAIN = 1.4  # a regression takes out too little, since noise and a hoarse voice look alike
+# A stored model is read with the next two, so they are part of its format.
+GAIN = 1.25  # a regression takes out too little, since noise and a hoarse voice look alike
 SUSPICION = 0.2  # added to the chance of a room, which is too low for faint noise
 AFFORDABLE = 0.04  # the R² that denoising may cost
 UNCOPIED = 250  # further clips, which show a denoiser what to leave alone
