@@ -31,7 +31,7 @@ PENALTY = 0.1
 # A stored model is read with the next two, so they are part of its format.
 GAIN = 1.25  # a regression takes out too little, since noise and a hoarse voice look alike
 SUSPICION = 0.2  # added to the chance of a room, which is too low for faint noise
-AFFORDABLE = 0.04  # the R² that denoising may cost
+AFFORDABLE = 0.02  # the R² that denoising may cost
 UNCOPIED = 250  # further clips, which show a denoiser what to leave alone
 
 # There are as many copies as hold `SAMPLES` in all, which is ten minutes at 16 kHz, within limits.
