@@ -76,3 +76,12 @@ def command(tmp_path, capsys):
         return error if refused else flags["out"]
 
     return run
+
+
+@pytest.fixture
+def save(tmp_path):
+    def write(name, frame):
+        frame.to_csv(tmp_path / f"{name}.csv", index=False)
+        return tmp_path / f"{name}.csv"
+
+    return write

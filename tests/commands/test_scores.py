@@ -19,15 +19,6 @@ def metrics(run):
 
 
 @pytest.fixture
-def save(tmp_path):
-    def write(name, frame):
-        frame.to_csv(tmp_path / f"{name}.csv", index=False)
-        return tmp_path / f"{name}.csv"
-
-    return write
-
-
-@pytest.fixture
 def table():
     """120 items by 24 speakers at 4 sites, with two features and a label."""
     rng, row = np.random.default_rng(0), np.arange(120)

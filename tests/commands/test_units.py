@@ -15,15 +15,6 @@ FLAGS = {"scale": "continuous", "model": "gp", "folds": 3}
 
 
 @pytest.fixture
-def save(tmp_path):
-    def write(name, frame):
-        frame.to_csv(tmp_path / f"{name}.csv", index=False)
-        return tmp_path / f"{name}.csv"
-
-    return write
-
-
-@pytest.fixture
 def clinic():
     """Three recordings at each of two visits of 20 patients, and two ratings of each visit."""
     rng = np.random.default_rng(0)
