@@ -240,8 +240,8 @@ class SearchConfig(CorpusOptions, EventOptions, SearchOptions):
     )
     precision: float | None = option(
         None,
-        "Keep the confirmed hits, and as many others as the verdicts show to be right at this "
-        "rate. 1 keeps no others.",
+        "Keep the confirmed hits, and each other hit that the verdicts give this chance of being "
+        "right. 1 keeps no others.",
         within=(0.01, 1),
     )
     query_tier: str | None = option(
