@@ -311,10 +311,56 @@ def test_a_grade_beside_raters_is_neither_the_label_nor_a_rater_unasked(save):
     assert len(read(save("item,grade,age,site,extra\na,1,30,1,\nb,2,41,2,\nc,2,52,1,\n"))) == 3
 
 
+PANEL = pd.DataFrame(
+    {"item": list("abcdefghijkl"), "Ann": [1, 2, 4] * 4, "Ben": [1, 3, 4] * 4, "Cy": [2, 2, 3] * 4}
+)
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("label", [1, 2, 4]),
+        ("site", [1, 2, 3]),
+        ("Centre ID", [1, 2, 3]),
+        ("n_replays", [1, 2, 3]),
+        ("Error count", [1, 2, 3]),
+        ("dropouts", [0, 1, 2]),
+    ],
+)
+def test_a_column_beside_raters_stops_the_run_until_it_is_ignored(name, values, save):
+    path = save(PANEL.assign(**{name: values * 4}).to_csv(index=False))
+    ignoring = advice("--ignore_columns", path)
+    assert name in ignoring
+    assert read(path, ignoring) == sorted(PANEL.melt("item").itertuples(index=False, name=None))
+
+
+def test_raters_and_labels_that_only_resemble_stray_columns_are_read(save):
+    def count(table, flags=""):
+        return len(read(save(table.to_csv(index=False)), flags))
+
+    assert count(PANEL.set_index("item").add_suffix("_count").reset_index()) == 36
+    assert count(PANEL.assign(N=[1, 2, 4] * 4, site2=[2, 3, 4] * 4)) == 60
+    assert count(PANEL.assign(Di=[0, 2, 4] * 4, Ed=[0, 3, 4] * 4)) == 60
+    assert count(PANEL.assign(Di=[0, 2, 4] * 4), "--raters Ann,Ben,Cy,Di") == 48
+    assert count(PANEL.assign(label=PANEL.Ann), "--label_column label") == 12
+    assert count(PANEL.set_axis(["item", "label", "sex", "site"], axis=1)) == 12
+    certain = PANEL[["item"]].assign(label=[0, 1] * 6, confidence=1, p_0=[1, 0] * 6, p_1=[0, 1] * 6)
+    assert count(certain) == 12
+
+
+def test_the_note_names_every_column_that_is_read_as_a_rater(save):
+    panel = PANEL.assign(**{f"r{k}": PANEL.Ann for k in range(15)}, Ort=[1, 2, 3] * 4)
+    path = save(panel.to_csv(index=False))
+    note = read_labels(path, configured("aggregate", "--labels", path)).notes[0]
+    assert f"raters: {', '.join(panel.columns[1:])})" in note
+
+
 def test_a_stray_column_among_uneven_votes_is_no_class_unasked(save):
     votes = pd.DataFrame({"item": list("abcdefghijkl"), "cat": [0, 3, 1] * 4, "dog": [2, 0, 5] * 4})
     path = save(votes.assign(site=[1, 2] * 6, snr=range(10, 22)).to_csv(index=False))
     assert advice("--classes", path, "--layout counts") == '--classes "[cat,dog]"'
+    from_zero = save(votes.assign(site=[0, 1] * 6).to_csv(index=False))
+    assert advice("--classes", from_zero, "--layout counts") == '--classes "[cat,dog]"'
     even = save(votes.assign(bird=9 - votes.cat - votes.dog).to_csv(index=False))
     assert sum(count for *_, count in read(even, "--layout counts")) == 9 * 12
 

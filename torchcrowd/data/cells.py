@@ -110,7 +110,8 @@ class Table:
         for role, columns in roles.items():
             if columns := [columns] if isinstance(columns, str) else columns:
                 used += columns
-                given.append(f"{role}: {listing(name or 'the first column' for name in columns)}")
+                shown = [name or "the first column" for name in columns]
+                given.append(f"{role}: {listing(shown, 10 if role == 'items' else 40)}")
         rest = [column or "the unnamed one" for column in self.columns if column not in used]
         others = f" Other columns: {listing(rest, 40)}." if rest else ""
         return f"{self}: {form} ({'; '.join(given)}).{others}"

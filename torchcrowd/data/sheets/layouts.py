@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from itertools import compress
+from itertools import compress, filterfalse
 from pathlib import Path
 
 import numpy as np
@@ -24,7 +24,8 @@ MAX_TRAITS = 200
 _NOT_A_RATER = re.compile(
     r"(?is)(?<![a-z])(age|sex|gender|date|duration|diagnosis|speaker|patient|subject|mean|average"
     r"|avg|median|mode|sd|total|sum|summary|consensus|majority|gold|truth)(?![a-z])(?!.*\d$)"
-    r"|^(grade|score|label|rating)$"
+    r"|^(grade|score|label|rating|site|cent(re|er)|clinic|location|batch|cohort|condition|visit"
+    r"|year)([ _]?(id|no|code))?$"
 )
 _DESCRIPTIVE = names.BOOKKEEPING + names.SITTING
 _ABOUT_ITEMS = (*names.SPEAKER, "sentence")
@@ -255,19 +256,22 @@ def _label_columns(table: Table, options: LabelOptions, candidates: list[str]) -
         return {trait: table.require(trait, "--traits") for trait in options.traits}
     if options.label_column is not None:
         return {ONLY_TRAIT: table.require(options.label_column, "--label_column")}
-    if column := table.find(names.CHOICE if options.scale == "pairs" else ["label"]):
-        return {ONLY_TRAIT: column}
+    wanted = names.CHOICE if options.scale == "pairs" else ["label"]
+    named = table.find(wanted, as_texts(options.ignore_columns))
+    if named and "confidence" in table:  # a run's table, whose other figures may well be 0 and 1
+        return {ONLY_TRAIT: named}
     # An annotation tool's export, which also holds the task's own fields.
     if "annotation_id" in table:
         candidates = names.without(candidates, ["id", "agreement", *names.PATH])
-    usual = names.among(candidates, names.ANSWER)
+    usual = [named] if named else names.among(candidates, names.ANSWER)
     if len(usual) > 1:
         raise InputError(
             f"{table}: any of {listing(usual)} could hold the labels. Choose with --label_column."
         )
     if usual and options.layout == "auto" and not _rater_column(table, options):
-        wide.refuse_raters_beside(table, usual[0], candidates, options)
-    candidates = names.among(usual, names.LABEL) or candidates
+        raters = filterfalse(_NOT_A_RATER.search, candidates)
+        wide.refuse_raters_beside(table, usual[0], raters, options)
+    candidates = names.among(usual, names.CHOICE) or candidates
     return {ONLY_TRAIT: candidates[0]} if len(candidates) == 1 else {}
 
 
@@ -324,6 +328,7 @@ def _wide_columns(table: Table, options: LabelOptions, columns: list[str]) -> li
             wide.refuse_crossed_headings(table, columns, "raters", otherwise)
         if options.scale != "text":
             refuse(sample.odd_columns(), "values")
+            refuse(sample.tallies(), "names or zeros, which suggest a count")
     return rating_columns
 
 
@@ -370,7 +375,9 @@ def _count_columns(table: Table, options: LabelOptions, candidates: list[str]) -
     doubtful = {*names.among(numeric, _NUMBERINGS), *filter(_NOT_A_RATER.search, numeric)}
     doubtful -= {*totals, *names.among(numeric, names.REMARKS)}
     doubtful |= totals.symmetric_difference(counts.summary_columns(means=False))
-    if doubtful := doubtful or set(counts.stray_counts()) - totals:
+    others = wide.ColumnSample(table, names.without(whole, doubtful) or whole, options)
+    doubtful |= set(others.stray_counts()) - totals
+    if doubtful:
         likely = set(numeric).difference(doubtful, totals)
         raise InputError(
             f"{table}: it is unclear whether these are classes: {listing(sorted(doubtful))}. Pass "

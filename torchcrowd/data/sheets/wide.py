@@ -30,6 +30,7 @@ _TOOL_FIELD = re.compile(
     r"_(complete|timestamp|DO|DO_.*|(First|Last) Click|Page Submit|Click Count)$"
     r"|^Q_(Recaptcha|Relevant|Total|Ballot|Duplicate|Language|URL)"
 )
+_TALLY = re.compile(r"^n($|[_ .])|(?i:^(num|number|no)[_ .]|(^|[_ .])(counts?|votes)$)")
 _PEOPLE = names.ANNOTATOR + names.RESPONDENT
 _RATER_IDS = (*_PEOPLE, *names.PARTICIPANT, "email", "emailaddress", "name", "id")
 _ABOUT_RATER = (
@@ -99,6 +100,15 @@ class ColumnSample:
                 odd.append(self.columns[k])
         return odd
 
+    def tallies(self) -> list[str]:
+        """Those that are headed like a count, unless all are; or else one that alone is often 0."""
+        zeros = (self.values == 0).sum(1)
+        has_all_zeros = (zeros == zeros.sum()) & (zeros > (self.rated.sum(1) / 5).clip(2))
+        headed = list(filter(_TALLY.search, self.columns))
+        if 0 < len(headed) < len(self.columns):
+            return headed
+        return list(compress(self.columns, has_all_zeros & (len(zeros) > 2)))
+
     def summary_columns(self, *, means: bool) -> list[str]:
         """Those that hold the sum of the others or, with `means`, their mean to one decimal."""
         values = self.values[:, np.isfinite(self.values).sum(0) > 2]
@@ -140,10 +150,10 @@ def refuse_crossed_headings(table: Table, columns: list[str], what: str, otherwi
 
 
 def refuse_raters_beside(
-    table: Table, label: str, columns: list[str], options: LabelOptions
+    table: Table, label: str, others: names.Names, options: LabelOptions
 ) -> None:
-    """A column such as `grade` may only sum up raters' `columns`, which then hold its values."""
-    cells = table.frame(names.among(table.distinct_columns, columns)).replace("", None)
+    """A column such as `grade` may only sum up raters among the `others`, who use its values."""
+    cells = table.frame(names.among(table.distinct_columns, [label, *others])).replace("", None)
     shared = cells.isin(table.text(label).unique()).sum() / cells.count()
     if len(alike := shared.index[shared > 0.5]) > 2:
         raise InputError(
