@@ -35,10 +35,16 @@ def first_line(error: Exception) -> str:
 
 
 def listing(names: Iterable[object], most: int = 10) -> str:
-    """The first few names, and a count of the rest."""
+    """The first few names, and a count of the rest if there are several."""
     names = list(names)
-    shown = ", ".join(map(str, names[:most]))
-    return shown if len(names) <= most else f"{shown} and {len(names) - most} more"
+    if len(names) > most + 1:
+        names[most - 1 :] = [f"{names[most - 1]} and {len(names) - most} more"]
+    return ", ".join(map(str, names))
+
+
+def length_of(seconds: float) -> str:
+    """`2.5 seconds` or `12.0 minutes`."""
+    return f"{seconds:.1f} seconds" if seconds < 60 else f"{seconds / 60:,.1f} minutes"
 
 
 def number_of(count: float, many: str, one: str = "") -> str:

@@ -9,7 +9,9 @@ from scipy import stats
 
 import torchcrowd
 from torchcrowd.data.ratings import Ratings
+from torchcrowd.evaluation.metrics import mean_scores
 from torchcrowd.evaluation.prediction import Prediction, fit_intervals
+from torchcrowd.grading.grader import Grader
 
 
 def metrics(run):
@@ -145,3 +147,24 @@ def test_classes_by_site_are_mean_probabilities_and_gold_may_have_notes(command,
     run = command("predict", model, features=features, gold=saved(tmp_path, "gold", gold))
     accuracy = metrics(run)["scores"]["model"]["accuracy"]["value"]
     assert accuracy == pytest.approx((predictions.label == gold.truth).mean())
+
+
+def test_an_interval_of_a_mean_probability_lies_within_0_and_1():
+    rng = np.random.default_rng(0)
+    for _ in range(50):
+        p = rng.beta(0.2, 2, 6)
+        scores = mean_scores(pd.DataFrame({"p_ill": p, "p_well": 1 - p}), None)
+        ill, well = scores["p_ill"], scores["p_well"]
+        assert 0 <= ill["low"] < p.mean() < ill["high"] <= 1
+        assert (well["low"], well["high"]) == pytest.approx((1 - ill["high"], 1 - ill["low"]))
+
+
+def test_one_site_is_not_ranked_and_groups_need_no_second_forecast(
+    trained, command, tmp_path, monkeypatch
+):
+    calls, forecast = [], Grader.forecast
+    monkeypatch.setattr(Grader, "forecast", lambda *given: calls.append(1) or forecast(*given))
+    new = voices(12, 1).drop(columns="label").assign(site="SJ", group=list("abc") * 4)
+    run = command("predict", trained, features=saved(tmp_path, "new", new), by="site")
+    assert len(pd.read_csv(run / "groups.csv")) == 3 and len(calls) == 1
+    assert "by_site.csv describes 1 value of site." in (run / "report.html").read_text("utf-8")

@@ -263,6 +263,11 @@ def test_detection_labels_calls_as_they_were_drawn_and_rejects_a_stranger(tmp_pa
     assert pd.read_csv(tmp_path / "out/recordings.csv").n_rise.tolist() == [10]
     assert len(torchcrowd.load(model).detect([samples], rate=RATE, reject=False)) == 31
 
+    page = torchcrowd.run("listen", run=tmp_path / "out", count=1, out=tmp_path / "page")
+    step = json.loads((page / "metrics.json").read_text())["next_step"]
+    assert step.endswith(f"--audio {model.parent / 'calls.csv'} --labels SAVED.csv")
+    assert " seconds of sound" in (page / "report.html").read_text("utf-8")
+
 
 def test_python_gives_all_that_the_commands_give(tmp_path, model):
     samples, calls = song(3)

@@ -294,3 +294,10 @@ def test_files_as_their_authors_saved_them(shared_data):
     )
     with pytest.raises(InputError, match="--layout counts"):
         Ratings.read(shared_data / "cremad/counts.csv")
+
+
+def test_a_scale_of_0_to_10_is_listed_whole(save):
+    def note(top):
+        return read_labels(save(plain(*range(top + 1))), LabelOptions(scale="ordinal")).notes[-1]
+
+    assert note(10).endswith("8, 9, 10.") and note(11).endswith("8, 9 and 2 more.")

@@ -142,11 +142,12 @@ def test_on_a_phone_a_chart_fits_and_its_text_is_legible(show, trained):
         assert width <= 370 and scale * min(map(float, sizes)) >= 10
 
 
-def search_page(sounds, examples, verdicts):
+def search_page(sounds, examples, verdicts, exported=False):
     hits = sounds[: len(verdicts)].assign(query="q", own=False, verdict=verdicts)
     hits = hits.assign(cost=0.123, score=0.9 - 0.1 * hits.index)
     summary = pd.DataFrame({"query": ["q"], "hits": len(hits)})
-    return render_page("", hit_sections(summary, examples.assign(query="q"), hits), audio=True)
+    sections = hit_sections(summary, examples.assign(query="q"), hits, exported=exported)
+    return render_page("", sections, audio=True)
 
 
 def test_an_example_and_its_hits_share_a_frequency_axis(sounds, tmp_path):
@@ -163,7 +164,8 @@ def test_a_final_search_lists_and_plays_the_confirmed_hits(sounds):
     played = rows_under("Hits", page)
     assert played.kind.tolist() == ["example"] + ["confirmed"] * 5
     assert played.listen.str.contains("<audio").all()
-    assert "7 are confirmed, and 0 are new" in words(page)
+    assert "7 are confirmed, and 0 are new" in words(page) and "--export" in words(page)
+    assert "--export" not in words(search_page(sounds, sounds[-1:], ["yes"], exported=True))
 
 
 def test_hits_show_their_score_and_not_their_cost(sounds):

@@ -4,7 +4,7 @@ import shlex
 
 import pandas as pd
 
-from torchcrowd.errors import InputError, listing, number_of
+from torchcrowd.errors import InputError, length_of, listing, number_of
 from torchcrowd.report.listening import prepare_sounds, write_form
 from torchcrowd.report.page import Outcome, Section, Tabular
 from torchcrowd.review.forms import make_form
@@ -42,7 +42,7 @@ def run(config: ListenConfig, context: Context) -> Outcome:
         )
     command = shlex.join(map(str, form.next_step))
     finding = (
-        f"listen.html holds {number_of(len(queue), 'items')}, with {minutes:,.1f} minutes of "
+        f"listen.html holds {number_of(len(queue), 'items')}, with {length_of(60 * minutes)} of "
         f"sound ({megabytes:,.1f} MB), and needs no other file. It holds the recordings "
         "themselves, so send it only to those who may hear them."
     )

@@ -40,11 +40,11 @@ def run(config: PredictConfig, context: Context) -> Outcome:
             grader, config.run, options, config.gold, config.by, context.say
         )
     table = grader.extraction.measure(dataset, context)
-    predictions = grader.grade_table(table, dataset, context.warn)
-    tables = {"predictions.csv": predictions}
     units = dataset.groups if dataset.units is None else dataset.units
-    if units is not None:
-        tables["groups.csv"] = grader.grade_table(table, dataset, lambda _: None, units)
+    predictions, by_unit = grader.grade_table(table, dataset, context.warn, units)
+    tables = {"predictions.csv": predictions}
+    if by_unit is not None:
+        tables["groups.csv"] = by_unit
         context.say(
             "groups.csv has the mean prediction of each group, or of each --unit if you give one, "
             'such as "[patient,visit]".'
@@ -96,7 +96,7 @@ def run(config: PredictConfig, context: Context) -> Outcome:
             Section("Summary", [Tabular(summary)], finding, advice),
             Section("Worth checking", [legend, Tabular(to_check)]),
         ],
-        headline=counts | scored.headline,
+        headline=scored.headline | counts,
     )
 
 

@@ -66,7 +66,7 @@ def run(config: SearchConfig, context: Context) -> Outcome:
     }
     exporter.write(hits if events is None else events, context.folder, config.out)
     title = f"{number_of(len(hits), 'hits')} for {number_of(len(summary), 'queries', 'query')}"
-    sections = hit_sections(summary, examples, hits)
+    sections = hit_sections(summary, examples, hits, exported=bool(config.export or config.add_to))
     if events is not None:
         tables["events.csv"] = as_manifest(events[EVENT_COLUMNS])
         known = sum(events.own | (events.verdict == YES))

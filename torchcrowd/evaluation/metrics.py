@@ -232,11 +232,11 @@ def jackknife_prediction(
 
 
 def mean_scores(columns: pd.DataFrame, groups: np.ndarray | None) -> Scores:
-    """Each column's mean, with a 95% interval over the rows' `groups`."""
+    """Each column's mean, with a 95% interval over the rows' `groups`. A `p_` is a probability."""
     metrics: Any = {name: partial(_mean, values=columns[name].to_numpy()) for name in columns}
-    return Jackknife(
-        _leave_out_blocks(metrics, groups, np.ones(len(columns))), len(columns)
-    ).scores()
+    samples = _leave_out_blocks(metrics, groups, np.ones(len(columns)))
+    ranges: Any = dict.fromkeys(columns.filter(regex="^p_"), (0.0, 1.0))
+    return Jackknife(samples, len(columns), ranges=ranges).scores()
 
 
 def take(values: np.ndarray | None, rows: Any) -> Any:

@@ -96,12 +96,12 @@ class Prediction:
             "labels": None if self.probabilities is None else self.labels(),
         }
 
-    def to_frame(self, items: pd.Index, classes: pd.Index | None) -> pd.DataFrame:
+    def to_frame(self, items: pd.Index, classes: Sequence | None) -> pd.DataFrame:
         """The columns that consensus.csv, held_out.csv and predictions.csv share."""
         table = pd.DataFrame({"item": items})
         if classes is not None and self.probabilities is not None:
             best = self.labels()
-            table["label"] = classes[best]
+            table["label"] = pd.Index(classes)[best]
             table["confidence"] = self.probabilities[np.arange(len(best)), best]
             names = [f"p_{name}" for name in classes]
             table = table.join(pd.DataFrame(self.probabilities, columns=names))

@@ -179,7 +179,7 @@ class Grader(nn.Module):
 
         def classify(sounds: Dataset) -> tuple[pd.DataFrame, np.ndarray]:
             table = widened.measure(sounds, quietly)
-            predictions = self.grade_table(table, sounds, quietly.warn, brief=True)
+            predictions, _ = self.grade_table(table, sounds, quietly.warn, brief=True)
             if detector:
                 return predictions, detector.regions.outside(table)
             return predictions, self.familiarity.reasons(table, None) != ""
@@ -220,7 +220,9 @@ class Grader(nn.Module):
 
     def grade(self, dataset: Dataset, warn: Say = warnings.warn) -> pd.DataFrame:
         table = self.extraction.measure(dataset, Runtime(device=self.device, warn=warn))
-        return self.grade_table(table, dataset, warn, dataset.units)
+        units = dataset.units
+        by_item, by_unit = self.grade_table(table, dataset, warn, units, brief=units is not None)
+        return by_item if by_unit is None else by_unit
 
     def forecast(self, table: pd.DataFrame) -> Predictions:
         predictions = self.blend.forecast(table)
@@ -237,10 +239,10 @@ class Grader(nn.Module):
         units: np.ndarray | None = None,
         *,
         brief: bool = False,
-    ) -> pd.DataFrame:
-        """`table` holds the features of `dataset`. A `brief` row has no drivers, file or times.
+    ) -> tuple[pd.DataFrame, pd.DataFrame | None]:
+        """A row for each item; and for each of any `units` [items], its items' mean prediction.
 
-        With `units` [items], each of those has a brief row: the mean of its items' predictions.
+        `table` holds the features of `dataset`. A `brief` row has no drivers, file or times.
         """
         seconds, levels = self.extraction.extent(dataset, device=self.device)
         reasons = self.familiarity.reasons(table, seconds, levels, self.blend.is_noisy(table))
@@ -251,21 +253,25 @@ class Grader(nn.Module):
                 f"({listing(odd, 5)}), so their predictions may mean little; the column "
                 "`unfamiliar` says in what. Record and cut them as the training data was."
             )
-        items, details = dataset.items, {"unfamiliar": reasons}
+        forecasts = self.forecast(table)
+
+        def frames_of(units: np.ndarray | None, ids: Any, **details: Any) -> dict:
+            return {
+                trait: each.pooled(units).to_frame(ids, self.classes[trait]).assign(**details)
+                for trait, each in forecasts.items()
+            }
+
+        frames, pooled = frames_of(None, dataset.items, unfamiliar=reasons), None
         if units is not None:
             by_unit = pd.Series(reasons).groupby(units, sort=False)
-            items = pd.Index(pd.unique(units))
             details = {"unfamiliar": by_unit.max().array, "recordings": by_unit.size().array}
-        frames = {}
-        for trait, prediction in self.forecast(table).items():
-            classes = None if self.classes[trait] is None else pd.Index(self.classes[trait])
-            frames[trait] = prediction.pooled(units).to_frame(items, classes).assign(**details)
-        if brief or units is not None:
-            return stack_traits(frames)
+            pooled = stack_traits(frames_of(units, pd.unique(units), **details))
+        if brief:
+            return stack_traits(frames), pooled
         explainer = Explainer(self.blend, self.clusters)
         for trait, attributions in explainer.attributions(table).items():
             frames[trait]["drivers"] = explainer.drivers(attributions)
-        return _with_spans(stack_traits(frames), dataset.clips or [])
+        return _with_spans(stack_traits(frames), dataset.clips or []), pooled
 
     def save(self, folder: Path) -> None:
         """Into a new folder, which `load` opens."""

@@ -10,7 +10,7 @@ from typing import Any
 from torchcrowd import __version__
 from torchcrowd.data.options import OTHER_ANSWERS
 from torchcrowd.data.sheets.layouts import ONLY_TRAIT
-from torchcrowd.errors import number_of
+from torchcrowd.errors import length_of, number_of
 from torchcrowd.features.options import PAUSE_WORDS, is_birdnet
 from torchcrowd.grading.options import TrainOptions
 
@@ -385,7 +385,7 @@ def _search(config: Any, metrics: Metrics) -> Sentences:
 def _discover(config: Any, metrics: Metrics) -> Sentences:
     yield (
         f"Repeats of {config.min_seconds:g} to {config.max_seconds:g} s are sought in "
-        f"{metrics['speech_seconds'] / 60:,.1f} minutes of sound, by {DISCOVERY[config.method]}."
+        f"{length_of(metrics['speech_seconds'])} of sound, by {DISCOVERY[config.method]}."
     )
     yield from _frames(config, metrics)
     if metrics["thresholds"]:

@@ -88,8 +88,8 @@ class Outcome:
     """What a command found, or one trait's part of that. The runner writes it all.
 
     `tables` are by file name. `metrics` becomes metrics.json (NumPy values and NaN are fine), and
-    `sections` the report and what the terminal shows. `headline` holds the few figures by which a
-    sweep compares its runs.
+    `sections` the report and what the terminal shows. `headline` holds the few numbers by which a
+    sweep compares its runs, the leading one first.
     """
 
     title: str = ""

@@ -115,15 +115,10 @@ def marks_sections(fit: TimeMarks) -> list[Section]:
         "Event F is the chance that an event marked by one annotator is marked by another. The "
         "others measure agreement on its label."
     )
-    mistakes = fit.confusions_.query("truth != label and count >= 1")
-    annotators: list[Block] = [
+    of_annotators = (
         "Recall allows for the events that everyone missed. Offsets are in seconds, and positive "
-        "is late.",
-        Tabular(audit.annotators),
-    ]
-    if len(mistakes):
-        commonest = mistakes.nlargest(MAX_REVIEWED, "count")
-        annotators.append(Tabular(commonest, "The commonest confusions"))
+        "is late. confusions.csv shows which labels each annotator mixes up."
+    )
 
     events = audit.review.sort_index()
     seconds = min(EVENTS_A_STRETCH * fit.width_, MAX_STRETCH)
@@ -143,7 +138,7 @@ def marks_sections(fit: TimeMarks) -> list[Section]:
         cards.append(Card(Path(path).name, [*pictures, stretch, Tabular(table)]))
     return [
         Section("Agreement", [legend, _agreement_table(audit)], finding, advice),
-        Section("Annotators", annotators),
+        Section("Annotators", [of_annotators, Tabular(audit.annotators)]),
         Section("The most disputed stretches", cards),
     ]
 
@@ -212,6 +207,8 @@ def systems_section(comparison: Comparison, method: str) -> Section:
         f"By {keys[0]}, the {estimate} is highest for {ranked.idxmax()} ({ranked.max():.3g}) and "
         f"lowest for {ranked.idxmin()} ({ranked.min():.3g})."
     )
+    if ranked.nunique() == 1:
+        finding = f"By {keys[0]}, the {estimate} is {ranked.max():.3g} for {listing(names)}."
     if len(contrasts):
         clear = f"{(contrasts['p_holm'] < 0.05).sum():,} of {len(contrasts):,}"
         finding += f" {clear} pairs differ by more than chance would explain."

@@ -86,7 +86,10 @@ def score_results(
         tables={"held_out.csv": evaluation.to_frame()},
         metrics={"scored_against": reference.name, "method": method, "scores": scores},
         sections=[Section("Result", blocks)],
-        headline={metric: score["value"] for metric, score in scores[MODEL].items()},
+        headline={
+            metric: scores[MODEL][metric]["value"]
+            for metric in sorted(scores[MODEL], key=lambda metric: metric != "rmse")
+        },
     )
     if reference.known.any():
         blocks += _plots(evaluation)
@@ -288,16 +291,17 @@ def add_subsets(
             row[f"{metric}_low"], row[f"{metric}_high"] = score["low"], score["high"]
         rows.append(row)
     table, words = pd.DataFrame(rows), pd.DataFrame(shown)
-    finding = f"{by_file_name(column)} compares the {len(names):,} values of {column}."
+    finding = f"{by_file_name(column)} describes {number_of(len(names), 'values')} of {column}."
     if "mean" in table:
         table["rank"] = words["rank"] = (
             table["mean"].rank(ascending=False, method="min").astype(int)
         )
         first, last = table["mean"].argmax(), table["mean"].argmin()
-        finding = (
-            f"By {column}, the mean prediction is highest for {names[first]}, at "
-            f"{words['mean'][first]}, and lowest for {names[last]}, at {words['mean'][last]}."
-        )
+        if first != last:
+            finding = (
+                f"By {column}, the mean prediction is highest for {names[first]}, at "
+                f"{words['mean'][first]}, and lowest for {names[last]}, at {words['mean'][last]}."
+            )
     if "reference_mean" in table and len(table) > 2:
         correlation = table["rank"].corr(-table.reference_mean, method="spearman")
         results.metrics["rank_correlation"] = results.headline["rank_correlation"] = correlation

@@ -9,7 +9,7 @@ import pandas as pd
 
 from torchcrowd.data.audio import Clip
 from torchcrowd.data.spans import span_clips
-from torchcrowd.errors import number_of
+from torchcrowd.errors import length_of, number_of
 from torchcrowd.report.excerpts import MIN_WIDTH, Spectrogram
 from torchcrowd.report.figures import BLUE, MAX_NAMED_ROWS, Picture, new_figure, short_label
 from torchcrowd.report.page import MAX_TABLE_ROWS, Card, Section, Tabular
@@ -241,7 +241,7 @@ def detector_sections(
 
     events, misses = candidates.query("kept"), training.misses
     finding = (
-        f"In {60 * training.hours:,.1f} minutes of held-out audio, the detector finds "
+        f"In {length_of(HOUR * training.hours)} of held-out audio, the detector finds "
         f"{scores['recall']:.0%} of {len(training.marks):,} marked calls, with "
         f"{scores['false_alarms_an_hour']:,.0f} false alarms an hour."
     )

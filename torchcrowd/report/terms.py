@@ -17,7 +17,7 @@ CARDS_DRAWN = 6  # each picture is decoded on its own
 
 
 def hit_sections(
-    summary: pd.DataFrame, examples: pd.DataFrame, hits: pd.DataFrame
+    summary: pd.DataFrame, examples: pd.DataFrame, hits: pd.DataFrame, *, exported: bool
 ) -> list[Section]:
     confirmed = hits[hits.verdict == YES]
     new = hits[~hits.own & (hits.verdict == "")]
@@ -48,6 +48,8 @@ def hit_sections(
         )
     elif confirmed.empty:
         advice = "Search again with more examples, or with a higher `--top_k` or `--threshold`."
+    elif exported:
+        advice = "Take the hits from hits.csv, or open the exports in $RUN/annotations."
     legend = (
         f"Each query (up to {QUERIES_PLAYED}) has its best hits. A higher score is a better match. "
         "hits.csv lists them all."

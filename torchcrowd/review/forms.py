@@ -46,7 +46,7 @@ from torchcrowd.review.study import systems_of
 from torchcrowd.runs.config import read_config
 from torchcrowd.runs.context import Context
 from torchcrowd.runs.folder import VERDICTS, command_of
-from torchcrowd.runs.schema import ListenConfig
+from torchcrowd.runs.schema import ListenConfig, TrainConfig
 
 COMMANDS = "train", "aggregate", "search", "discover", "segment", "predict"
 RATING_FLAGS = "classes", "range", "traits", "panel", "retests"
@@ -256,8 +256,11 @@ def _detections(run: Path, config: ListenConfig, context: Context) -> Form:
             f"{run} has no detection of a class without a verdict. Give a run of predict --detect "
             "true, perhaps with a lower --threshold."
         )
-    next_step = ["train", "--detect", "true", "--audio", "MARKS", "--labels", SAVED]
-    if command_of(model) and getattr(trained := read_config(model), "detect", False):
+    trained = read_config(model) if command_of(model) == "train" else TrainConfig()
+    # Without --labels, a grader's were in its manifest of marks.
+    marks = trained.audio if trained.audio and not trained.labels else "FILE_OF_MARKED_CALLS"
+    next_step = ["train", "--detect", "true", "--audio", marks, "--labels", SAVED]
+    if trained.detect:
         next_step = _rerun(model, "--labels", *as_paths(trained.labels))
     form = _verdicts(unjudged, found[:0], config, context, next_step)
     return form._replace(labels=sorted(set(found.label)))

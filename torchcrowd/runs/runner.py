@@ -52,7 +52,8 @@ from torchcrowd.runs.schema import COMMANDS, RunOptions
 INCIDENTAL = ("device", "cluster", "report_audio")
 EXCERPTS, FIGURES = "excerpts", "figures"
 MAX_NAME_LENGTH = 60
-LOSSES = "(rmse|error)$"  # the figures of a headline of which less is better
+ROUNDING = 1e-9  # figures that differ by less are equal
+LOSSES = "(rmse|error|unfamiliar)$"  # the figures of a headline of which less is better
 # Limits on the results, such as top_k, are not among them: they would cut short the final export.
 KEPT_IN_ROUNDS = {"feedback", "frame_rate", "energy_column", "seed", "report_audio"}.union(
     *map(vars, (FrameOptions(), PreprocessOptions(), DiscoveryOptions(), SegmentOptions()))
@@ -297,7 +298,7 @@ def _sweep(request: Request, config: RunOptions, context: Context) -> Outcome:
     if notes_by_run:
         context.say_all(notes_by_run[0])  # one run shows how the input was read
 
-    rows, steps = [], {}
+    rows, headlines, steps = [], {}, {}
     for number, (out, swept) in enumerate(runs, 1):
         name = _folder_name(number, swept)
         shutil.copytree(out, context.folder / name)
@@ -305,21 +306,15 @@ def _sweep(request: Request, config: RunOptions, context: Context) -> Outcome:
         for warning in metrics["warnings"]:
             context.warn(warning)
         settings = {flag: _shown(value) for flag, value in swept.items()}
-        rows.append({"run": name} | settings | metrics["headline"])
+        headlines[name] = metrics["headline"]
+        rows.append({"run": name} | settings | headlines[name])
         steps[name] = metrics["next_step"].replace(RUN, f"{RUN}/{name}")
     comparison = pd.DataFrame(rows)
-    finding = f"{len(rows):,} runs are compared, by their {listing(request.sweep)}."
-    figures = comparison.set_index("run").filter(metrics["headline"]).select_dtypes("number")
-    for figure in figures.columns[figures.nunique() > 1][:1]:
-        ranked = figures[figure].dropna().sort_values(ascending=bool(re.search(LOSSES, figure)))
-        name = ranked.index[0]
-        finding += (
-            f" Their {figure} goes from {format_cell(ranked.iloc[0])} in {name} to "
-            f"{format_cell(ranked.iloc[-1])} in {ranked.index[-1]}."
-        )
+    best, spread = _best_run(headlines)
+    finding = f"{len(rows):,} runs are compared, by their {listing(request.sweep)}. {spread}"
     advice = (
         "Choose a run from comparison.csv, but expect the best of many to score a little lower on "
-        f"new data. Each has its own report. With {name}, this is the next step. {steps[name]}"
+        f"new data. Each has its own report. With {best}, this is the next step. {steps[best]}"
     )
     outcome = Outcome(
         f"A sweep of {request.command}",
@@ -333,6 +328,20 @@ def _sweep(request: Request, config: RunOptions, context: Context) -> Outcome:
 
         add_differences(outcome, comparison.run, context.folder, context.say)
     return outcome
+
+
+def _best_run(headlines: dict[str, dict]) -> tuple[str, str]:
+    """By the first figure in which the runs differ; and a sentence on that figure."""
+    figures = pd.DataFrame.from_dict(headlines, "index").select_dtypes("number")
+    for figure, values in figures.items():
+        if values.max() - values.min() > ROUNDING:
+            ranked = values.dropna().sort_values(ascending=bool(re.search(LOSSES, figure)))
+            best, worst = ranked.index[[0, -1]]
+            return best, (
+                f"Their {figure} goes from {format_cell(ranked[best])} in {best} to "
+                f"{format_cell(ranked[worst])} in {worst}."
+            )
+    return min(headlines), "Their scores do not differ."
 
 
 def _run_one(task: tuple[Request, Flags]) -> list[str]:

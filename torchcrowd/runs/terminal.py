@@ -48,9 +48,11 @@ class TimeLeft(ProgressColumn):
 def run_in_terminal(request: Request) -> None:
     """Print the result, the warnings, the notes, the run folder and the next step, in that order.
 
-    Until then, the latest notes and warnings show above the progress bars, on standard error.
+    Notes and warnings go to standard error. Until the end, a terminal shows the latest above the
+    progress bars. A log gets each at once instead, since its job may be killed.
     """
     screen = Console(stderr=True, markup=False, highlight=False, emoji=False)
+    is_log = not screen.is_terminal
     title = TextColumn("{task.description}", markup=False)
     bars = Progress(title, BarColumn(), MofNCompleteColumn(), TimeLeft())
     # Found now, since the run may replace the working folder.
@@ -71,11 +73,23 @@ def run_in_terminal(request: Request) -> None:
     def show(*lines: str) -> None:
         print(working_folder.sub("", "\n".join(lines)), flush=True)
 
+    def show_warning(warning: str) -> None:
+        screen.print(f"Warning: {warning}", style="yellow", soft_wrap=True)
+
+    def show_note(note: str) -> None:
+        screen.print(working_folder.sub("", f"Note: {note}"), soft_wrap=True)
+
+    def say(note: str) -> None:
+        if is_log and plain_notes([note]):
+            show_note(note)
+        else:
+            notes.append(note)
+
     def tell(notes: list[str]) -> None:
         for warning in warnings:
-            screen.print(f"Warning: {warning}", style="yellow", soft_wrap=True)
+            show_warning(warning)
         for note in notes:
-            show(f"Note: {note}")
+            show_note(note)
 
     live = Live(
         get_renderable=lambda: Group(*notes[-LATEST:], *warnings[-LATEST:], bars),
@@ -83,9 +97,9 @@ def run_in_terminal(request: Request) -> None:
         transient=True,
         redirect_stdout=sys.stdout.isatty(),
     )
-    runtime = Runtime(say=notes.append, warn=warnings.append, progress=progress)
+    runtime = Runtime(say=say, warn=show_warning if is_log else warnings.append, progress=progress)
     try:
-        with live if screen.is_terminal else nullcontext():
+        with nullcontext() if is_log else live:
             folder, outcome = launch(request, runtime)
     except BaseException:  # there is no report to hold them, and they may explain the error
         tell(notes)
