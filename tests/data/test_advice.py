@@ -238,9 +238,9 @@ def test_a_class_of_counts_is_not_dropped_for_its_name(name, save):
         assert read(path, f"--layout counts --classes {name},trill") == expected
 
 
-@pytest.mark.parametrize("name", ["speaker", "sentence", "Age", "id", "duration_s", "year"])
+@pytest.mark.parametrize("name", ["speaker", "sentence", "Age", "id", "duration_s", "room"])
 def test_a_column_of_other_numbers_is_no_class_of_counts(name, save):
-    panels = [5] * 10 if name == "year" else range(5, 15)  # only even panels give `year` away
+    panels = [5] * 10 if name == "room" else range(5, 15)  # only even panels give `room` away
     lines = [f"v{k},{20 + k // 2},{k % 4},{size - k % 4}" for k, size in enumerate(panels)]
     path = save("\n".join([f"item,{name},happy,sad", *lines]))
     assert advice("--classes", path, "--layout counts") == '--classes "[happy,sad]"'

@@ -268,7 +268,8 @@ def _label_columns(table: Table, options: LabelOptions, candidates: list[str]) -
         raise InputError(
             f"{table}: any of {listing(usual)} could hold the labels. Choose with --label_column."
         )
-    if usual and options.layout == "auto" and not _rater_column(table, options):
+    may_be_wide = options.layout == "auto" and len(candidates) > 2
+    if usual and may_be_wide and not _rater_column(table, options):
         raters = filterfalse(_NOT_A_RATER.search, candidates)
         wide.refuse_raters_beside(table, usual[0], raters, options)
     candidates = names.among(usual, names.CHOICE) or candidates
@@ -327,8 +328,7 @@ def _wide_columns(table: Table, options: LabelOptions, columns: list[str]) -> li
             otherwise = "pass --layout wide if each is a rater"
             wide.refuse_crossed_headings(table, columns, "raters", otherwise)
         if options.scale != "text":
-            refuse(sample.odd_columns(), "values")
-            refuse(sample.tallies(), "names or zeros, which suggest a count")
+            refuse(sample.odd_columns() or sample.tallies(), "values or names")
     return rating_columns
 
 
@@ -368,15 +368,14 @@ def _count_columns(table: Table, options: LabelOptions, candidates: list[str]) -
             f"{table}: no column holds vote counts. Check --layout, or name the columns with "
             "--classes."
         )
-    counts = wide.ColumnSample(table, whole, options)
     totals = set(names.among(whole, names.TOTAL))
     numeric = list(compress(candidates, np.isfinite(sample.values).any(1)))
     # A column of numbers called `note` is a class, but one called `fold` holds numbers anyway.
     doubtful = {*names.among(numeric, _NUMBERINGS), *filter(_NOT_A_RATER.search, numeric)}
     doubtful -= {*totals, *names.among(numeric, names.REMARKS)}
+    counts = wide.ColumnSample(table, names.without(whole, doubtful) or whole, options)
     doubtful |= totals.symmetric_difference(counts.summary_columns(means=False))
-    others = wide.ColumnSample(table, names.without(whole, doubtful) or whole, options)
-    doubtful |= set(others.stray_counts()) - totals
+    doubtful |= set(counts.stray_counts()) - totals
     if doubtful:
         likely = set(numeric).difference(doubtful, totals)
         raise InputError(
@@ -404,7 +403,7 @@ def _check_rows(
         codes, answers = table.text(label).factorize()
         missing, _ = spellings.missing_and_numbers(answers, options, table)
         answered |= ~missing[codes]
-    in_some_trait = np.array([rated.rows for rated in columns]).any(0)
+    in_some_trait = np.any([rated.rows for rated in columns], 0)
     table = table.keep(answered & in_some_trait & (table.ids != ""))
     _refuse_mixed_rows(table, spare)
 
