@@ -403,7 +403,7 @@ def _check_rows(
         codes, answers = table.text(label).factorize()
         missing, _ = spellings.missing_and_numbers(answers, options, table)
         answered |= ~missing[codes]
-    in_some_trait = np.any([rated.rows for rated in columns], 0)
+    in_some_trait = np.array([rated.rows for rated in columns]).any(0)
     table = table.keep(answered & in_some_trait & (table.ids != ""))
     _refuse_mixed_rows(table, spare)
 
