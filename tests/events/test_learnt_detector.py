@@ -6,12 +6,14 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import soundfile
 import torch
 from scipy import signal
 from tiny_birdnet import write_tiny_birdnet
 
 import torchcrowd
 from torchcrowd.data.audio import write_wav
+from torchcrowd.data.spans import overlaps
 from torchcrowd.data.storage import load_bundle, save_bundle
 from torchcrowd.events import fitting, learning, network
 from torchcrowd.events.detector import Probe, join_candidates, name_candidates
@@ -127,6 +129,38 @@ def test_what_is_known_of_a_recording(tmp_path):
     assert np.allclose(training.known[["start", "end"]], expected)
     calls = [*late.start, *checked.start[1:], judged.start.iloc[0]]
     assert sorted(training.marks.start) == pytest.approx(sorted(calls))
+
+
+@pytest.mark.parametrize(
+    ("unheard", "heard"),
+    [
+        ({"ann": (3, 5)}, [(0, 3), (5, 7.5)]),
+        ({"ann": (3, 5), "ben": (4, 99)}, [(0, 4), (5, 7.5)]),
+        ({"ann": (3, 5), "ben": (5, 6)}, [(0, 7.5)]),
+    ],
+)
+def test_what_nobody_heard_is_neither_background_nor_a_class(unheard, heard, tmp_path):
+    calls, marks = record(tmp_path / "a.wav", 0), []
+    for name, (start, end) in unheard.items():
+        skipped = calls[:1].assign(start=start, end=end, label="unheard")
+        own = pd.concat([calls[(calls.end < start) | (calls.start > end)], skipped])
+        marks.append(own.assign(annotator=name))
+    training = train(tmp_path, *marks)
+    starts, ends = set(training.known.start), set(training.known.end)
+    assert list(zip(sorted(starts - ends), sorted(ends - starts), strict=True)) == heard
+    assert training.detector.labels == ["fall", "rise"]
+
+
+def test_one_recordings_channels_and_verdicts_are_held_out_with_its_parts(tmp_path):
+    path = tmp_path / "a.wav"
+    marks = record(path, 0)
+    samples, _ = soundfile.read(path)
+    soundfile.write(path, np.c_[samples, samples / 2], RATE)
+    channels = marks.assign(channel=1), marks.assign(channel=2)
+    known = train(tmp_path, *channels, verdicts=marks.assign(channel=0, verdict="yes")).known
+    pairs = overlaps(known, known, ["path"])
+    assert known.fold[pairs["first"]].tolist() == known.fold[pairs.second].tolist()
+    assert known.fold.nunique() > 1
 
 
 def test_a_second_round_keeps_the_band_of_the_drawn_marks(tmp_path):

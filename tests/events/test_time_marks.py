@@ -207,6 +207,14 @@ def test_anchors_stay_fixed_and_show_a_lateness_that_all_share():
         model.score(marks)
 
 
+def test_an_anchors_label_in_another_case_is_no_new_class():
+    truth = calls(4, 5)
+    marks, anchors = marked_by(truth), truth[:5].assign(label=truth.label.str.title())
+    with pytest.raises(InputError, match="differ only in case"):
+        TimeMarks().fit(marks, anchors=anchors)
+    assert set(TimeMarks(ignore_case=True).fit_predict(marks, anchors=anchors).label) == set(PITCH)
+
+
 @pytest.mark.parametrize("tool", ["raven", "textgrid", "elan", "audacity"])
 def test_a_folder_for_each_annotator_gives_what_the_table_does(tool, study, command, tmp_path):
     for name, own in study.groupby("annotator"):

@@ -33,7 +33,7 @@ from torchcrowd.events.detector import (
     name_candidates,
 )
 from torchcrowd.events.fitting import UNKNOWN, Fit, Frames, fit_together, seeded
-from torchcrowd.events.marks import with_matched_marks
+from torchcrowd.events.marks import EDGES, UNHEARD, with_matched_marks
 from torchcrowd.events.network import CallDetector
 from torchcrowd.events.scoring import BACKGROUND, match_events, middles
 from torchcrowd.features.frontend import Spectrogram
@@ -233,9 +233,10 @@ def _read(
     rows = pd.concat([rows.assign(verdict=""), verdicts], ignore_index=True)
     rows["label"] = rows.label.mask(rows.label.isin(NO_LABEL), "call")
 
-    # A blank row beside marks is checked by one of those, lest a whole night be held in memory.
-    first_marks = rows.groupby("path")[["start", "end"]].transform("first")
-    clips = span_clips(rows.fillna(first_marks).assign(item=rows.label))
+    # A blank or unheard row is checked by a mark beside it, lest a whole night be held in memory.
+    times = rows[EDGES].mask(rows.label == UNHEARD, axis=0)
+    times = times.fillna(times.groupby(rows.path).transform("first"))
+    clips = span_clips(rows.assign(**times, item=rows.label))
     infos = usable_clips(clips, replace(options, min_samples=1), warn, probe)
     rows = rows.iloc[list(infos)]
     rows[["seconds", "rate"]] = [(info.seconds, info.rate) for info in infos.values()]
@@ -253,7 +254,8 @@ def _read(
         )
     overruled = drawn.index[match_events(drawn, judged, ["item", "label"]) >= 0]
     is_background = rows.label.str.casefold().isin(BACKGROUND) | (rows.verdict == "no")
-    is_call = rows.start.notna() & ~is_background & ~rows.index.isin(overruled)
+    is_sound = rows.start.notna() & (rows.label != UNHEARD)
+    is_call = is_sound & ~is_background & ~rows.index.isin(overruled)
     return rows.assign(kind=pd.factorize(rows.label.where(is_call), sort=True)[0] + 1)
 
 
@@ -261,6 +263,7 @@ def _known_stretches(rows: pd.DataFrame, typical: float, say: Say) -> pd.DataFra
     """Where all calls are marked: a verdict's own span, and a recording but for long unmarked ends.
 
     An end is long if it outlasts `pause`, and twice every gap between the recording's marks.
+    Stretches that are marked `unheard` are left out too.
     """
     pause = min(PAUSE_CALLS * typical, PAUSE_SECONDS)
     drawn = rows[rows.verdict == ""].sort_values("start")
@@ -284,6 +287,11 @@ def _known_stretches(rows: pd.DataFrame, typical: float, say: Say) -> pd.DataFra
             f"{listing(names, 5)}. If you checked all of a recording, give it a row with blank "
             "times too."
         )
+    for item, start, end in drawn[drawn.label == UNHEARD][["item", *EDGES]].to_numpy():
+        is_own = known.index == item
+        before = known.assign(end=known.end.mask(is_own & (known.end > start), start))
+        after = known.assign(start=known.start.clip(end))[is_own]
+        known = pd.concat([before, after]).query("start < end")
     known = pd.concat([known.reset_index(), rows[rows.verdict != ""]], ignore_index=True)
     return known[["item", "path", "start", "end", "channel", "group"]]
 
@@ -303,7 +311,10 @@ def _with_folds(
                 [row.start, *cuts[(cuts > row.start) & (cuts < row.end)], row.end]
             )
         ]
-        known = pd.DataFrame(parts).assign(group=range(len(parts)))
+        known = pd.DataFrame(parts)
+        # Channels and verdicts are held out with the part in which they lie.
+        part = cuts.searchsorted(known.start, "right")
+        known["group"] = known.groupby(["path", part], sort=False).ngroup()
     calls = _within(calls, known)
     if calls.group.nunique() < 2:
         raise InputError("All marks start at one time. Mark some more calls.")

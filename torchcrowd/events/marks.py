@@ -82,18 +82,18 @@ class TimeMarks:
 
     def fit_rows(self, rows: pd.DataFrame, anchors: Any = None) -> Self:
         """`rows` are as `read_annotators` gives them."""
+        recording, self.paths_ = pd.factorize(rows.path)
+        rows = rows.assign(item=recording)
+        truth = rows[:0] if anchors is None else self._known(anchors)
         for column in "annotator", "label":
-            twins = twins_among(rows[column].unique())
+            twins = twins_among(pd.concat([rows[column], truth[column]]).unique())
             if twins and not self.options.ignore_case:
                 raise InputError(
                     f"The {column}s {listing(twins.popitem())} differ only in case or typing. Join "
                     "them with --ignore_case true, or rename one."
                 )
-            rows = rows.replace({column: twins})
-        rater, names = pd.factorize(rows.annotator, sort=True)
-        recording, self.paths_ = pd.factorize(rows.path)
-        rows = rows.assign(rater=rater, item=recording)
-        truth = rows[:0] if anchors is None else self._known(anchors)
+            rows, truth = rows.replace({column: twins}), truth.replace({column: twins})
+        rows["rater"], names = pd.factorize(rows.annotator, sort=True)
         self.anchored_ = truth.path.unique()
         marks = pd.concat([truth.assign(rater=ANCHOR), rows]).drop(columns="path")
         marks = marks[marks.end.notna() & (marks.label != UNHEARD)]
@@ -192,7 +192,7 @@ def with_matched_marks(options: Flags, folder: Path, say: Say, *, detect: bool =
     """Where `labels` or `audio` are raw marks, options that read a manifest made in `folder`.
 
     It has a row for each mark of an event, at the consensus edges. With `detect` it has a row for
-    each event, and a blank one for each recording that has none.
+    each event and each stretch that nobody heard, and a blank one for each recording without any.
     """
     notes: list[str] = []
     rows = read_annotators(options.labels or [], options, notes)
@@ -223,7 +223,8 @@ def with_matched_marks(options: Flags, folder: Path, say: Say, *, detect: bool =
     if detect:
         recordings = rows.groupby("path")[others].first().drop(columns="annotator").reset_index()
         is_checked = recordings.path.isin(rows.path[rows.start.isna()])
-        table = recordings.merge(events.drop(columns="item"), how="left")
+        spans = pd.concat([events.drop(columns="item"), _heard_by_nobody(rows)])
+        table = recordings.merge(spans, how="left")
         table = pd.concat([table, recordings[is_checked]]).drop_duplicates()
     else:
         table = events.drop(columns="label").merge(fit.marks_[["item", "label", *others]])
@@ -237,6 +238,16 @@ def widened(spans: pd.DataFrame, width: float) -> pd.DataFrame:
     """With a span of this `width` around each instant."""
     margin = (spans.start == spans.end) * width / 2
     return spans.assign(start=(spans.start - margin).clip(0), end=spans.end + margin)
+
+
+def _heard_by_nobody(rows: pd.DataFrame) -> pd.DataFrame:
+    """The stretches that all of a recording's annotators labelled `unheard`."""
+    rows = rows.assign(panel=rows.groupby("path").annotator.transform("nunique"))
+    edges = rows[rows.label == UNHEARD].melt(["path", "panel"], EDGES).sort_values("value")
+    absent = (2 * (edges.variable == "start") - 1).groupby(edges.path).cumsum()
+    following = edges.groupby("path").value.shift(-1)
+    stretches = edges[["path"]].assign(start=edges.value, end=following, label=UNHEARD)
+    return stretches[absent >= edges.panel].query("start < end")
 
 
 def _instant_width(marks: pd.DataFrame) -> float:
