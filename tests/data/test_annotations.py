@@ -13,6 +13,7 @@ from torchcrowd.data.dataset import load_dataset
 from torchcrowd.data.manifest import read_manifest, read_marks
 from torchcrowd.data.options import AudioOptions, DatasetOptions
 from torchcrowd.errors import InputError
+from torchcrowd.events.marks import TimeMarks
 
 LABEL = 'ðə "nɔɹθ"'
 RAVEN = "Selection\tView\tChannel\tBegin Time (s)\tEnd Time (s)\tLow Freq (Hz)\tHigh Freq (Hz)"
@@ -46,14 +47,24 @@ def test_a_textgrid_gives_the_same_label_in_every_form(form, encoding, praat_gri
     assert marked(path, tier="words") == [(0.25, 0.5, LABEL)]
 
 
+def test_a_tier_of_points_beside_intervals_can_be_named(praat_grid):
+    grid, path = praat_grid
+    call(grid, "Insert point", 3, 0.4, "click")
+    grid.save(str(path))
+    events = TimeMarks(tier="bell").fit_predict(path)
+    assert events[["start", "end", "label"]].values.tolist() == [[0.4, 0.4, "click"]]
+    with pytest.raises(InputError, match="no interval is marked"):
+        marked(path, tier="bell")
+
+
 def test_a_textgrid_with_a_fault_is_refused(praat_grid):
     grid, path = praat_grid
     grid.save(str(path), "SHORT_TEXT")
     text = path.read_text("utf-16")
     with pytest.raises(InputError, match=r"several tiers \(words, phones\).*--tier"):
         marked(path)
-    with pytest.raises(InputError, match="no tier of intervals is called bell"):
-        marked(path, tier="bell")
+    with pytest.raises(InputError, match="no tier of intervals is called gong"):
+        marked(path, tier="gong")
     for content, message in (
         (text[: text.index(LABEL[:2]) + 14], "breaks off at 0.5 s"),
         ("", "not a complete"),

@@ -68,14 +68,16 @@ class _Stream(deque):
 
 
 def read(path: Path, options: AudioOptions) -> Annotation:
-    """The labelled intervals of one tier, and any points."""
+    """The labelled intervals or the points of one tier. Beside intervals, points must be named."""
     domain, tiers = load(path, options.encoding)
     tiers = [tier for tier in tiers if not marks.DETAIL_TIER.fullmatch(tier.name)]
-    intervals = [tier for tier in tiers if tier.kind == _INTERVALS] or tiers
-    chosen = marks.choose_tiers(path, [tier.name for tier in intervals], options.tier)
+    offered = [
+        tier for tier in tiers if tier.kind == _INTERVALS or tier.name == options.tier
+    ] or tiers
+    chosen = marks.choose_tiers(path, [tier.name for tier in offered], options.tier)
     spans = [
         span | {"label": span["label"].strip(), "channel": marks.tier_channel(tier.name)}
-        for tier in intervals
+        for tier in offered
         if tier.name in chosen
         for span in tier.spans
         if span["label"].strip() or span["start"] == span["end"]
