@@ -74,6 +74,14 @@ def test_batches_average_to_the_whole_and_gradients_are_right():
     assert torch.autograd.gradcheck(lambda values: loss(values, rows), logits)
 
 
+@pytest.mark.parametrize("raters", [{"accuracy": [0.6, 0.9]}, {"noise": [0.3, 1.0]}])
+def test_retests_count_the_same_in_a_slice_as_by_position(raters):
+    ratings = simulate_ratings(TRUTH[:40], retest=0.5, **raters)
+    loss, rows = CrowdLoss(ratings), torch.arange(5, 15)
+    output = X[rows, : ratings.class_count or 1]
+    torch.testing.assert_close(loss(output, ratings[rows]), loss(output, rows))
+
+
 def test_mismatched_batches_are_refused():
     loss = CrowdLoss([[0, 1], [1, 1], [2, 0]])
     with pytest.raises(InputError, match=r"needs \(2, 3\)"):

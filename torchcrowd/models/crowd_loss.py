@@ -11,7 +11,7 @@ from torchcrowd.errors import InputError
 from torchcrowd.models.consensus import GAUSSIAN, Fitting, LatentClass, resolve_model
 from torchcrowd.raters.base import RaterModel
 from torchcrowd.raters.categorical import make_raters
-from torchcrowd.raters.dependence import discount_retests
+from torchcrowd.raters.dependence import discount_retests, retest_correlation
 from torchcrowd.raters.gaussian import GaussianRaters, Normal, estimate_raters, rating_spread
 
 WARM_START = Fitting(max_iter=20, calibrate=False)
@@ -39,7 +39,9 @@ class CrowdLoss(nn.Module):
         ratings = Ratings.coerce(ratings, scale=scale)
         if not len(ratings.item):
             raise InputError("There are no ratings to learn from. Check how they were sliced.")
-        ratings = discount_retests(ratings.with_scale(scale))
+        ratings = ratings.with_scale(scale)
+        self._retest_correlation = retest_correlation(ratings)
+        ratings = discount_retests(ratings, self._retest_correlation)
         self.items, self.classes = ratings.items, ratings.classes
         model, _ = resolve_model(model, ratings)
         if model == "glad":
@@ -103,7 +105,7 @@ class CrowdLoss(nn.Module):
                     "The batch has other raters or classes than the training ratings. Slice both "
                     "from one set."
                 )
-            return batch
+            return discount_retests(batch, self._retest_correlation)
         positions = torch.as_tensor(batch, device="cpu")
         if positions.ndim != 1 or positions.is_floating_point() or positions.dtype == torch.bool:
             raise InputError(

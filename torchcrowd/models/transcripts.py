@@ -131,7 +131,7 @@ class WordVote(Aggregator):
         options["chance"] = _shares(np.exp(options.evidence - top), options.slot, np.exp(-top))
 
         table = _spell_out(options).reindex(range(len(items))).rename_axis(None)
-        table = table.fillna({"label": "", "confidence": 0})
+        table = table.fillna({"label": "", "confidence": 0, "marked": ""})
         table.update(anchors.rename("label"))
         table.insert(0, "item", items)
         self.consensus_ = table
