@@ -7,7 +7,7 @@ import soundfile
 
 import torchcrowd
 from torchcrowd.data.options import DatasetOptions
-from torchcrowd.papers.data import load_classes
+from torchcrowd.papers import load_classes
 
 
 def saved(tmp_path, name, frame):

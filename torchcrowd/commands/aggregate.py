@@ -28,11 +28,11 @@ from torchcrowd.evaluation.metrics import (
 )
 from torchcrowd.evaluation.prediction import Prediction
 from torchcrowd.events.marks import TimeMarks
+from torchcrowd.models.aggregator import Aggregator
 from torchcrowd.models.consensus import (
     GAUSSIAN,
     MAJORITY,
     ORDINAL,
-    Aggregator,
     Consensus,
     consensus_device,
     fit_consensus,

@@ -24,7 +24,7 @@ from torchcrowd.data.sheets.long_table import LongTable
 from torchcrowd.errors import InputError, listing
 from torchcrowd.evaluation.metrics import Reference, Scores, score_prediction
 from torchcrowd.evaluation.prediction import Prediction
-from torchcrowd.models.consensus import Aggregator, known_answers, refuse_rows
+from torchcrowd.models.aggregator import Aggregator, known_answers, refuse_rows
 from torchcrowd.raters.agreement import measure_agreement
 from torchcrowd.raters.audit import UNINFORMATIVE, AnswerAudit, give_verdicts
 from torchcrowd.raters.base import filled

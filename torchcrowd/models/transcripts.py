@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from torchcrowd.data import names
 from torchcrowd.errors import InputError
 from torchcrowd.evaluation.metrics import Scores
-from torchcrowd.models.consensus import Aggregator, known_answers, refuse_rows
+from torchcrowd.models.aggregator import Aggregator, known_answers, refuse_rows
 from torchcrowd.raters.agreement import ratio_score
 from torchcrowd.raters.audit import AnswerAudit, give_verdicts
 from torchcrowd.raters.base import filled

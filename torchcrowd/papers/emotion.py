@@ -17,7 +17,7 @@ from torchcrowd.evolve.options import Fusion, Optimizer
 from torchcrowd.evolve.selector import PCA_VARIANCE, GeneticSelector
 from torchcrowd.models.logistic.estimators import CrowdSoftmax
 from torchcrowd.models.preprocess import Examples, Inputs, principal_axes
-from torchcrowd.papers.data import load_classes, measure_examples, run_all
+from torchcrowd.papers import load_classes, measure_examples, run_all
 from torchcrowd.report.page import Outcome, Section, Tabular
 from torchcrowd.runs.context import Context
 from torchcrowd.runs.schema import EmotionTablesConfig

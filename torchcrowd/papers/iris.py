@@ -12,7 +12,7 @@ from sklearn.preprocessing import scale
 from torchcrowd.evaluation.folds import assign_folds
 from torchcrowd.models.gp.estimators import CrowdGP
 from torchcrowd.models.logistic.estimators import CrowdSoftmax
-from torchcrowd.papers.data import run_all
+from torchcrowd.papers import run_all
 from torchcrowd.raters.gaussian import Normal, grade_probabilities
 from torchcrowd.raters.simulate import simulate_ratings
 from torchcrowd.report.page import Outcome, Section, Tabular

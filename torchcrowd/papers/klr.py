@@ -17,7 +17,7 @@ from torchcrowd.errors import InputError, listing
 from torchcrowd.evaluation.folds import assign_folds, inner_folds
 from torchcrowd.models.logistic.estimators import CrowdSoftmax, KernelLogistic
 from torchcrowd.models.preprocess import Examples
-from torchcrowd.papers.data import load_classes, measure_examples, run_all
+from torchcrowd.papers import load_classes, measure_examples, run_all
 from torchcrowd.report.figures import Picture, new_figure
 from torchcrowd.report.page import Outcome, Section, Tabular
 from torchcrowd.runs.context import Context
