@@ -7,7 +7,7 @@ from sklearn.datasets import make_circles
 
 from torchcrowd.cli import main
 from torchcrowd.data.audio import write_wav
-from torchcrowd.papers.klr import NestedSplit
+from torchcrowd.papers.klr import nested_split
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 
@@ -81,6 +81,6 @@ def test_the_learning_curve_names_a_bad_flag(tmp_path, rings, capsys, flag, valu
 
 def test_training_sets_are_balanced_and_share_no_group_with_the_test():
     labels, groups = np.arange(120) % 3, np.arange(120) // 8
-    split = NestedSplit.draw(labels, groups, seed=1)
-    assert list(np.bincount(labels[split.rank < 20])) == [20] * 3
-    assert not set(groups[split.test]) & set(groups[split.rank < 100])
+    rank = nested_split(labels, groups, seed=1)
+    assert list(np.bincount(labels[rank < 20])) == [20] * 3
+    assert not set(groups[np.isinf(rank)]) & set(groups[rank < 100])

@@ -48,11 +48,11 @@ def test_a_batch_of_subsets_scores_as_a_loop_of_discriminants(device, meta_defau
     masks = np.random.default_rng(0).random((8, 50)) < np.linspace(0.1, 1, 8)[:, None]
     x, batch = torch.tensor(X, device=device), torch.tensor(masks)
     with meta_default:
-        scores, baselines = SubsetScorer(x, splits)(batch), score_baselines(x, splits)
+        scores, (pca, whole) = SubsetScorer(x, splits)(batch), score_baselines(x, splits)
     expected = [discriminant_accuracy(X[:, mask], y, splits) for mask in masks]
     np.testing.assert_allclose(scores.cpu(), expected, atol=1e-6)
-    assert baselines["all"] == (50, pytest.approx(expected[-1]))
-    assert 35 < baselines["pca"][0] < 50
+    assert whole == ("all", 50, pytest.approx(expected[-1]))
+    assert 35 < pca[1] < 50
 
 
 def test_numbers_are_fitted_by_ridge_regression():

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from hashlib import sha256
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -90,8 +91,7 @@ class EvolvedEstimator(FeatureEstimator):
 
     def _checkpoint(self, splits: Sequence[Split], *inputs: object) -> Checkpoint:
         """The file of scores, which holds only for these folds and other `inputs`."""
-        contents = (part for split in splits for part in split.contents)
-        return Checkpoint(self.checkpoint, *inputs, *contents)
+        return Checkpoint(self.checkpoint, *inputs, *chain(*splits))
 
 
 class History(NamedTuple):

@@ -80,8 +80,7 @@ class GeneticSelector(SelectorMixin, EvolvedEstimator):
         self.support_ = self.masks_[-1]
         self.evaluations_ = len(history.genomes)
         rows = [("genetic", history.genomes[row].sum(), 1 - history.costs[row, 0]) for row in front]
-        baselines = score_baselines(x, splits, self.tie_margin)
-        rows += [(name, *result) for name, result in baselines.items()]
+        rows += score_baselines(x, splits, self.tie_margin)
         score = "r2" if ratings.classes is None else "accuracy"
         self.front_ = pd.DataFrame(rows, columns=["method", "features", score])
         self.front_["chosen"] = self.front_.index == len(front) - 1
@@ -192,10 +191,8 @@ def _z_scores(x: Tensor, training: Tensor | slice = slice(None)) -> Tensor:
     return ((x - mean) * scale).float()
 
 
-def score_baselines(
-    x: Tensor, splits: Sequence[Split], tie_margin: float = 0.0
-) -> dict[str, tuple[float, float]]:
-    """The feature count and score of PCA and of all features, by the subsets' model.
+def score_baselines(x: Tensor, splits: Sequence[Split], tie_margin: float = 0.0) -> list[tuple]:
+    """The name, feature count and score of PCA and of all features, by the subsets' model.
 
     The model ignores rotations, so all features are scored as all principal components: at most one
     per item.
@@ -211,10 +208,8 @@ def score_baselines(
         for baseline, size in enumerate((kept[-1], len(squares))):
             columns = torch.arange(size, device=x.device)[None]
             scores[baseline] += split.credit(model.predict(columns, held @ axes), tie_margin)[0]
-    return {
-        "pca": (round(np.mean(kept)), float(scores[0])),
-        "all": (x.shape[1], float(scores[1])),
-    }
+    of_pca, of_all = scores.tolist()
+    return [("pca", round(np.mean(kept)), of_pca), ("all", x.shape[1], of_all)]
 
 
 def _screen_features(x: Tensor, targets: Tensor) -> Tensor:

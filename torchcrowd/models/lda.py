@@ -9,7 +9,6 @@ from torch.nn.functional import pad
 
 from torchcrowd.evaluation.folds import inner_folds
 from torchcrowd.models.base import estimator
-from torchcrowd.models.inputs import fold_tensor
 from torchcrowd.models.logistic.em import UNSEEN_ITEMS
 from torchcrowd.models.predictors import LinearSoftmax, fitted_softmax
 from torchcrowd.models.two_stage import Truth, TwoStageClassifier
@@ -36,13 +35,11 @@ class CrowdDiscriminant(TwoStageClassifier):
         self._truth = truth = Truth(ratings, anchors)
         rated_x = x[truth.rated]
         targets = truth.targets.double()
-        rated = ratings[truth.rated]
-        fold = inner_folds(rated, self.cv, truth.rated_groups(groups), self.random_state)
+        groups = truth.rated_groups(groups)
+        fold = inner_folds(ratings[truth.rated], self.cv, groups, self.random_state)
 
         space = RowSpace.of(rated_x)
-        self.sharpness_ = _best_inverse_temperature(
-            space.coordinates, targets, fold_tensor(fold, rated), x.shape[1]
-        )
+        self.sharpness_ = _best_inverse_temperature(space.coordinates, targets, fold, x.shape[1])
         slope, intercept = self._tempered(space.coordinates, targets)
         mean_logits = intercept + space.coordinates.mean(0) @ slope
         slope = space.on_features(slope)
@@ -122,12 +119,12 @@ class Discriminant:
         return dense[..., :-1] @ x.T + offset[..., None]
 
 
-def _best_inverse_temperature(x: Tensor, targets: Tensor, fold: Tensor, width: int) -> float:
+def _best_inverse_temperature(x: Tensor, targets: Tensor, fold: np.ndarray, width: int) -> float:
     """The factor on the logits under which the held-out consensus is likeliest."""
     scores = x.new_zeros(len(INVERSE_TEMPERATURES))
     # As if one item were wrong, lest a lucky few seem certain.
     smoothed = targets.lerp(targets.mean(0), 1 / len(x))
-    for number in fold.unique():
+    for number in np.unique(fold):
         held = fold == number
         slope, intercept = _discriminants(x[~held], targets[~held], width)
         logits = x[held] @ slope + intercept

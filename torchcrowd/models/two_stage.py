@@ -1,7 +1,6 @@
 """Learning from the raters' consensus: as a target, in inner folds, and in classifiers."""
 
-from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -18,8 +17,7 @@ from torchcrowd.models.logistic.em import rating_log_likelihood
 from torchcrowd.raters.base import finite_log, is_labelled, pin_anchors_
 
 
-@dataclass(frozen=True)
-class Split:
+class Split(NamedTuple):
     """`train` and `held` are rows.
 
     `targets` [train, outputs] and `held_targets` [held, outputs] are class probabilities, or one
@@ -31,11 +29,6 @@ class Split:
     targets: Tensor
     held_targets: Tensor
     total: int
-
-    @property
-    def contents(self) -> tuple[Tensor, ...]:
-        """All that a score depends on, beside the features."""
-        return self.held, self.targets, self.held_targets
 
     def credit(self, outputs: Tensor, tie_margin: float = 0.0) -> Tensor:
         """[candidates]: this fold's part of the expected accuracy, or of R².

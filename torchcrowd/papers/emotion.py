@@ -1,7 +1,8 @@
 """`emotion_tables`: the emotion paper's tables 2 and 4, scored on items that no search has seen."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, get_args
 
@@ -43,14 +44,15 @@ def run(config: EmotionTablesConfig, context: Context) -> Outcome:
     if len(names) > 1:
         names.append("fused")
     outer_folds = [
-        OuterFold(
+        partial(
+            _compare,
             examples,
             name,
             fold == number,
             config,
             context.scratch / f"{name}-{number}",
             context.device,
-        ).compare
+        )
         for name in names
         for number in range(config.folds)
     ]
@@ -70,67 +72,58 @@ def run(config: EmotionTablesConfig, context: Context) -> Outcome:
     return _outcome(scores.reset_index(), recorded)
 
 
-@dataclass(frozen=True)
-class OuterFold:
-    """Every method on the feature set of this `name`, or on all of them.
+def _compare(
+    examples: Examples,
+    name: str,
+    held: np.ndarray,
+    config: EmotionTablesConfig,
+    folder: Path,
+    device: str,
+) -> list[tuple]:
+    """A row of `COLUMNS` per method, on the feature set of this `name`, or on all of them.
 
     `held` is a mask of the examples; `folder` has checkpoints.
     """
-
-    examples: Examples
-    name: str
-    held: np.ndarray
-    config: EmotionTablesConfig
-    folder: Path
-    device: str
-
-    def compare(self) -> list[tuple]:
-        """A row of `COLUMNS` per method."""
-        checkpoint = Checkpoint(self.folder / "rows.safetensors")
-        rows = checkpoint.load()
-        if rows is None:
-            rows = [(self.name, *row) for row in self._fit_all()]
-            checkpoint.save(rows)
+    finished = Checkpoint(folder / "rows.safetensors")
+    if rows := finished.load():
         return rows
+    training = examples[np.flatnonzero(~held)]
+    inputs = Inputs.fit(training, tuple(training.sets) if name == "fused" else (name,))
+    x, held_x = inputs(training.table), inputs(examples.table[held])
+    targets = training.leading, training.groups
+    shared: dict[str, Any] = {"device": device, "random_state": config.seed}
 
-    def _fit_all(self) -> Iterator[tuple]:
-        training = self.examples[np.flatnonzero(~self.held)]
-        sets = tuple(training.sets) if self.name == "fused" else (self.name,)
-        inputs = Inputs.fit(training, sets)
-        x, held_x = inputs(training.table), inputs(self.examples.table[self.held])
-        targets = training.leading, training.groups
-        shared: dict[str, Any] = {"device": self.device, "random_state": self.config.seed}
+    def search(estimator: Any, optimizer: Optimizer, checkpoint: str) -> Any:
+        model = estimator.from_options(config, **shared)
+        path = folder / f"{checkpoint}.safetensors"
+        return model.set_params(optimizer=optimizer, checkpoint=path).fit(x, *targets)
 
-        def search(estimator: Any, optimizer: Optimizer, checkpoint: str) -> Any:
-            model = estimator.from_options(self.config, **shared)
-            path = self.folder / f"{checkpoint}.safetensors"
-            return model.set_params(optimizer=optimizer, checkpoint=path).fit(x, *targets)
+    def classify(method: str, reduce: Callable, inner: float = np.nan) -> tuple:
+        """Every reduction feeds the same classifier, a softmax with its penalty tuned."""
+        reduced = reduce(x)
+        forecast = CrowdSoftmax(**shared).fit(reduced, *targets).forecast(reduce(held_x))
+        return name, SELECTION, method, forecast.probabilities, reduced.shape[1], inner
 
-        def classify(method: str, reduce: Callable, inner: float = np.nan) -> tuple:
-            """Every reduction feeds the same classifier, a softmax with its penalty tuned."""
-            reduced = reduce(x)
-            forecast = CrowdSoftmax(**shared).fit(reduced, *targets).forecast(reduce(held_x))
-            return SELECTION, method, forecast.probabilities, reduced.shape[1], inner
+    axes = principal_axes(x, PCA_VARIANCE, None)
+    rows = [classify("all features", np.asarray), classify("pca", lambda features: features @ axes)]
+    for optimizer in dict.fromkeys(config.selectors):
+        selector = search(GeneticSelector, optimizer, optimizer)
+        inner = selector.front_.query("chosen").accuracy.item()
+        rows.append(classify(optimizer, selector.transform, inner))
 
-        yield classify("all features", np.asarray)
-        axes = principal_axes(x, PCA_VARIANCE, None)
-        yield classify("pca", lambda features: features @ axes)
-        for optimizer in dict.fromkeys(self.config.selectors):
-            selector = search(GeneticSelector, optimizer, optimizer)
-            inner = selector.front_["accuracy"][selector.front_["chosen"]].item()
-            yield classify(optimizer, selector.transform, inner)
-
-        for optimizer in dict.fromkeys(self.config.optimizers):
-            # The algorithms share one checkpoint, so that no network is trained twice.
-            ensemble = search(ParetoEnsemble, optimizer, NETWORKS)
-            if optimizer == "coevolution":
-                rules = {"one network": ensemble}
-            else:
-                rules = {fusion: ensemble.with_fusion(fusion) for fusion in get_args(Fusion)}
-            for rule, fused in rules.items():
-                method, front = f"{optimizer}, {rule}", fused.front_
-                held_out = fused.forecast(held_x).probabilities
-                yield NETWORKS, method, held_out, len(front), front["accuracy"].max()
+    for optimizer in dict.fromkeys(config.optimizers):
+        # The algorithms share one checkpoint, so that no network is trained twice.
+        ensemble = search(ParetoEnsemble, optimizer, NETWORKS)
+        if optimizer == "coevolution":
+            rules = {"one network": ensemble}
+        else:
+            rules = {fusion: ensemble.with_fusion(fusion) for fusion in get_args(Fusion)}
+        for rule, fused in rules.items():
+            method, front = f"{optimizer}, {rule}", fused.front_
+            held_out = fused.forecast(held_x).probabilities
+            rows.append((name, NETWORKS, method, held_out, len(front), front.accuracy.max()))
+    finished.save(rows)
+    return rows
 
 
 def _outcome(scores: pd.DataFrame, recorded: dict[str, Any]) -> Outcome:

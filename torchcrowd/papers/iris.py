@@ -13,13 +13,14 @@ from torchcrowd.evaluation.folds import assign_folds
 from torchcrowd.models.gp.estimators import CrowdGP
 from torchcrowd.models.logistic.estimators import CrowdSoftmax
 from torchcrowd.papers import run_all
+from torchcrowd.raters.base import even_confusion
 from torchcrowd.raters.gaussian import Normal, grade_probabilities
 from torchcrowd.raters.simulate import simulate_ratings
 from torchcrowd.report.page import Outcome, Section, Tabular
 from torchcrowd.runs.context import Context
 from torchcrowd.runs.schema import IrisConfig
 
-MUDDLED = [[0.3, 0.3, 0.4], [0.4, 0.3, 0.3], [0.3, 0.4, 0.3]]
+MUDDLED = np.array([[0.3, 0.3, 0.4], [0.4, 0.3, 0.3], [0.3, 0.4, 0.3]])
 THESIS_MODELS: dict[str, dict[str, Any]] = {
     "em": {"penalty": 0.01, "raters": "dawid_skene"},
     "gp": {"bias": False, "residual": False},
@@ -82,7 +83,8 @@ def _simulate(
     measurements, species = load_iris(return_X_y=True)
     x = scale(measurements)
     if model == "em":
-        ratings = simulate_ratings(species, confusion=list(map(_confusion, raters)), seed=seed)
+        confusion = [MUDDLED if each == "muddled" else even_confusion(each, 3) for each in raters]
+        ratings = simulate_ratings(species, confusion=confusion, seed=seed)
     else:
         ratings = simulate_ratings(species, noise=np.sqrt(raters), seed=seed)
     estimator = CrowdSoftmax if model == "em" else CrowdGP
@@ -102,9 +104,3 @@ def _simulate(
         "auc": roc_auc_score(species, probabilities, multi_class="ovo"),
     }
     return [row]
-
-
-def _confusion(accuracy: Any) -> Any:
-    if accuracy == "muddled":
-        return MUDDLED
-    return np.where(np.eye(3), accuracy, (1 - accuracy) / 2)

@@ -34,7 +34,7 @@ def run(config: LearningCurveConfig, context: Context) -> Outcome:
     dataset, ratings = load_classes(config)
     labels = ratings.votes().argmax(1).numpy()
     seeds = range(config.seed, config.seed + config.repeats)
-    splits = [NestedSplit.draw(labels, dataset.groups, seed) for seed in seeds]
+    splits = [nested_split(labels, dataset.groups, seed) for seed in seeds]
     sizes = _possible_sizes(config.sizes, splits, np.asarray(ratings.classes)[labels], context)
     examples, recorded = measure_examples(dataset, config, "subband", context)
     classifiers = Classifiers(examples, labels, sizes, config, context.device)
@@ -71,26 +71,16 @@ def run(config: LearningCurveConfig, context: Context) -> Outcome:
     )
 
 
-@dataclass(frozen=True)
-class NestedSplit:
-    """`test` is a mask.
-
-    `rank` numbers the other items of each class in a random order, so sizes are nested.
-    """
-
-    test: np.ndarray
-    rank: np.ndarray
-
-    @classmethod
-    def draw(cls, labels: np.ndarray, groups: np.ndarray | None, seed: int) -> "NestedSplit":
-        ratings = Ratings.coerce(labels, scale="nominal")
-        test = assign_folds(ratings, TEST_FOLDS, groups, seed, at_most=True) == 0
-        rank = np.full(len(labels), len(labels))
-        rng = np.random.default_rng(seed)
-        for label in np.unique(labels):
-            members = (labels == label) & ~test
-            rank[members] = rng.permutation(members.sum())
-        return cls(test, rank)
+def nested_split(labels: np.ndarray, groups: np.ndarray | None, seed: int) -> np.ndarray:
+    """[items]: a random rank within the class, so that sizes are nested. A test item's is inf."""
+    ratings = Ratings.coerce(labels, scale="nominal")
+    is_training = assign_folds(ratings, TEST_FOLDS, groups, seed, at_most=True) > 0
+    rank = np.full(len(labels), np.inf)
+    rng = np.random.default_rng(seed)
+    for label in np.unique(labels):
+        members = (labels == label) & is_training
+        rank[members] = rng.permutation(members.sum())
+    return rank
 
 
 @dataclass(frozen=True)
@@ -103,29 +93,30 @@ class Classifiers:
     config: LearningCurveConfig
     device: str
 
-    def score(self, split: NestedSplit) -> list[dict[str, Any]]:
+    def score(self, split: np.ndarray) -> list[dict[str, Any]]:
         """A row per size, model and kernel, with the accuracy on the split's test items."""
         features, groups = self.examples.table.to_numpy(), self.examples.groups
         # The paper's width suits features from 0 to 1: between 48 z-scores, its kernel is about 0.
         imputer = SimpleImputer(strategy="median", keep_empty_features=True)
         scaler = make_pipeline(imputer, MinMaxScaler())
-        rows = []
+        test, rows = np.isinf(split), []
         for size in self.sizes:
-            training = split.rank < size
+            training = split < size
             x = scaler.fit_transform(features[training])
-            test_x = scaler.transform(features[split.test])
+            test_x = scaler.transform(features[test])
             training_groups = None if groups is None else groups[training]
             for model, kernel, fitted in self._fit_all(x, self.labels[training], training_groups):
-                accuracy = (fitted.predict(test_x) == self.labels[split.test]).mean()
+                accuracy = (fitted.predict(test_x) == self.labels[test]).mean()
                 rows.append({"model": model, "kernel": kernel, "size": size, "accuracy": accuracy})
         return rows
 
     def _fit_all(self, x: np.ndarray, y: np.ndarray, groups: Any) -> Iterator[tuple[str, str, Any]]:
         config = self.config
-        penalty: Any = config.penalty
-        if penalty and len(penalty) == 1:
-            penalty = penalty[0]
-        shared = {"penalty": penalty, "device": self.device, "random_state": config.seed}
+        shared: dict = {
+            "penalty": config.penalty,
+            "device": self.device,
+            "random_state": config.seed,
+        }
         yield "logistic", "linear", CrowdSoftmax(**shared).fit(x, y, groups)
 
         # The SVM's cost is tuned on the folds that the logistic models use.
@@ -157,10 +148,10 @@ class Classifiers:
 
 
 def _possible_sizes(
-    sizes: list[int], splits: list[NestedSplit], labels: np.ndarray, context: Context
+    sizes: list[int], splits: list[np.ndarray], labels: np.ndarray, context: Context
 ) -> list[int]:
     """Those that the rarest class can fill in every split."""
-    in_training = pd.DataFrame([~split.test for split in splits]).T
+    in_training = pd.DataFrame(np.isfinite(splits).T)
     supply = in_training.groupby(labels).sum().min(axis=1)
     limit = f"{supply.min()} training items, the fewest that class {supply.idxmin()} has in a split"
     possible = sorted({size for size in sizes if size <= supply.min()})

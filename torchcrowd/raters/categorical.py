@@ -14,7 +14,6 @@ from torch.nn.functional import logsigmoid, one_hot
 
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.errors import InputError
-from torchcrowd.options import check_choice
 from torchcrowd.raters.base import (
     PRIOR_ACCURACY,
     PRIOR_STRENGTH,
@@ -247,7 +246,6 @@ def make_raters(name: str, ratings: Ratings, fits: int = 1) -> RaterModel:
 
 
 def build_raters(name: str, annotators: int, classes: int, fits: int = 1) -> RaterModel:
-    check_choice("raters", name, RATER_MODELS)
     if issubclass(RATER_MODELS[name], MatrixRaters) and annotators * classes**2 > MAX_MATRIX_CELLS:
         raise InputError(
             f"A {classes:,} x {classes:,} matrix for each of {annotators:,} raters is past the "

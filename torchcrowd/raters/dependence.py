@@ -185,11 +185,11 @@ def residual_correlation(ratings: Ratings, posterior: Tensor, recall: Tensor) ->
     return over_pairs(right - expected) / (over_pairs(spread) + 1)
 
 
-def shared_error(ratings: Ratings, correlation: Tensor, factor: float = HIDDEN_FACTOR) -> Tensor:
+def shared_error(ratings: Ratings, correlation: Tensor) -> Tensor:
     """The full correlation of raters' errors, from the part that `residual_correlation` sees."""
     totals = ratings.totals()
     unseen = UNSEEN_CORRELATION * (totals > 0).sum() / totals.sum().clamp_min(1)
-    return harmful_correlation(correlation, factor) + unseen
+    return harmful_correlation(correlation, HIDDEN_FACTOR) + unseen
 
 
 def harmful_correlation(correlation: Tensor, factor: float = HARMFUL_FACTOR) -> Tensor:

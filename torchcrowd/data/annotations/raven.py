@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from operator import itemgetter
 from pathlib import Path
 
 import numpy as np
@@ -119,11 +118,10 @@ def write(export: Export) -> list[Path]:
         }
         for number, span in enumerate(export.spans, 1)
     ]
-    header = list(rows[0])
     if not any(row["Score"] for row in rows):
-        header.remove("Score")
-    table = [header, *map(itemgetter(*header), rows)]
-    lines = ["\t".join(map(_cell, cells)) + "\n" for cells in table]
+        for row in rows:
+            del row["Score"]
+    lines = ["\t".join(map(_cell, cells)) + "\n" for cells in (rows[0], *map(dict.values, rows))]
     export.path.write_text("".join(lines), "utf-8", newline="")
     return [export.path]
 
