@@ -204,20 +204,24 @@ def _floats_at(_: Any, address: Any) -> tuple[Any, Any]:
 def _cosine_factors(table: np.recarray, left: int, factors: np.ndarray) -> None:
     """Those of the columns from `left` on. `table` is that of `InPlace`."""
     dims, right = factors.shape[1] - 1, left + len(factors)
+    size = dims * factors.itemsize
     factors[:, dims] = INFINITE
     for segment in table[np.searchsorted(table.end, left) : np.searchsorted(table.start, right)]:
-        for column in range(max(segment.start, left), min(segment.end, right)):
-            frame = _floats_at(segment.address + (column - segment.start) * dims * factors.itemsize)
-            factor = factors[column - left]
-            squares = np.float32(MIN_NORM**2)
+        columns = range(max(segment.start - left, 0), min(segment.end, right) - left)
+        address = segment.address + (left - segment.start) * size
+        # In one loop, each frame would wait for its square root, and take 1.5 times as long.
+        for j in columns:
+            frame, squares = _floats_at(address + j * size), np.float32(MIN_NORM**2)
             for k in range(dims):
                 squares += frame[k] * frame[k]
             if not math.isfinite(squares):
                 raise FloatingPointError
-            scale = np.float32(1) / math.sqrt(squares)
+            factors[j, dims] = np.float32(1) / math.sqrt(squares)
+        for j in columns:
+            frame, scale = _floats_at(address + j * size), factors[j, dims]
             for k in range(dims):
-                factor[k] = frame[k] * scale
-            factor[dims] = 1
+                factors[j, k] = frame[k] * scale
+            factors[j, dims] = 1
 
 
 @inner

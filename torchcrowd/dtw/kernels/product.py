@@ -22,6 +22,9 @@ PANEL_ROWS, VECTOR_BYTES = 6, 64
 SQUARE = 8  # so many values of so many frames are transposed at once
 CPU_FEATURES = config.CPU_FEATURES or codegen.get_host_cpu_features()
 STRIP_BYTES = VECTOR_BYTES * (4 if "+avx512f" in CPU_FEATURES else 1)
+# Three rounds of these transpose a square. Each is one instruction, even without AVX-512.
+HALVES = [0, 1, 2, 3, 8, 9, 10, 11], [4, 5, 6, 7, 12, 13, 14, 15]
+ALTERNATE = [0, 8, 1, 9, 4, 12, 5, 13], [2, 10, 3, 11, 6, 14, 7, 15]
 FUSED = ["contract"]  # a product and a sum become one instruction
 
 
@@ -33,14 +36,14 @@ def pack(frames: np.ndarray, strips: np.ndarray) -> None:
     """
     _, dims, lanes = strips.shape
     for first in range(0, len(frames), SQUARE):
-        strip, lane = strips[first // lanes], first % lanes
+        some, strip, lane = frames[first : first + SQUARE], strips[first // lanes], first % lanes
         if dims < SQUARE:
-            for (j, k), value in np.ndenumerate(frames[first : first + SQUARE]):
+            for (j, k), value in np.ndenumerate(some):
                 strip[k, lane + j] = value
             continue
         for low in range(0, dims, SQUARE):
             k = min(low, dims - SQUARE)
-            _transpose(frames[first:], strip[k:], k, lane)
+            _transpose(some, strip, k, k * lanes + lane)
 
 
 @inner
@@ -82,10 +85,9 @@ def _transpose(_: Any, frames: Any, strip: Any, k: Any, lane: Any) -> tuple:
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, arguments: list) -> None:
         source, target, k, lane = _unpacked(context, builder, signature, arguments)
         lines = [_load(builder, row, k, SQUARE) for row in source]
-        halves = np.arange(2 * SQUARE).reshape(2, -1).T.reshape(2, -1).tolist()
-        for _ in range(3):  # each round interleaves the first half of the lines with the second
+        for picks in HALVES, ALTERNATE, ALTERNATE:
             pairs = zip(lines, lines[SQUARE // 2 :], strict=False)
-            lines = [_pick(builder, *pair, half) for pair in pairs for half in halves]
+            lines = [_pick(builder, *pair, lanes) for pair in pairs for lanes in picks]
         for line, row in zip(lines, target, strict=True):
             _store(builder, line, row, lane)
 
