@@ -1,11 +1,14 @@
 """Clinics with their own raters and their own mix of cases."""
 
+from itertools import product
+
 import numpy as np
 import pandas as pd
 import pytest
 
 from torchcrowd import CrowdGP, CrowdSoftmax, DawidSkene, Ratings, simulate_ratings
 from torchcrowd.models.consensus import Consensus
+from torchcrowd.raters import panels
 from torchcrowd.raters.panels import find_panels
 
 
@@ -95,6 +98,29 @@ def test_a_visitor_does_not_join_two_panels_and_a_random_crowd_is_one():
     assert not find_panels(
         simulate_ratings(np.arange(2000) % 2, accuracy=[0.8] * 100, per_item=3)
     ).any()
+
+
+def test_the_shortcut_for_one_crowd_changes_no_panels(monkeypatch):
+    rng, is_one_crowd, verdicts = np.random.default_rng(0), panels._is_one_crowd, []
+
+    def recorded(*arguments):
+        verdicts.append(is_one_crowd(*arguments))
+        return verdicts[-1]
+
+    for visiting, share, per_item in product([0, 0.3, 0.6, 1], [0.01, 0.5], [2, 3, 5, 40]):
+        item = np.repeat(np.arange(2000), rng.integers(1, per_item + 1, 2000))
+        at_home = rng.random(len(item)) >= visiting
+        site = np.where(at_home, item < 2000 * share, rng.integers(2, size=len(item)))
+        rater = 30 * site + rng.integers(30, size=len(item))
+        ratings = Ratings.from_frame(pd.DataFrame({"item": item, "annotator": rater, "label": 1}))
+        ratings = ratings.where((ratings.annotator % 7 != 0).nonzero()[:, 0])  # some rate nothing
+        monkeypatch.setattr(panels, "_is_one_crowd", recorded)
+        found = find_panels(ratings)
+        monkeypatch.setattr(panels, "_is_one_crowd", lambda *arguments: False)
+        np.testing.assert_array_equal(found, find_panels(ratings))
+    assert 4 <= sum(verdicts) <= 24
+    monkeypatch.undo()
+    assert find_panels(ratings.where(ratings.item[:0])).tolist() == list(range(60))
 
 
 def test_stored_raters_keep_their_panels(device):

@@ -24,6 +24,7 @@ from torchcrowd.raters.gaussian import GaussianRaters, estimate_raters, rating_s
 # random crowd has 1/2.
 MAX_OUTSIDE = 0.35
 MAX_CO_RATERS = 30
+MIXING_STEPS, FADED = 20, 1e-8
 CLEAR = 3.0  # standard errors
 # A panel's mix of cases is shrunk toward the overall one, as if by this many items.
 PRIOR_ITEMS = 2.0
@@ -37,9 +38,11 @@ def find_panels(ratings: Ratings) -> np.ndarray:
     """
     rated = _who_rated(ratings)
     co_raters = (rated.sum(1) - 1).clip(1)
-    links = sparse.coo_array(rated.T @ rated.multiply(1 / co_raters[:, None]))
     panel = np.arange(rated.shape[1])
     size = rated.sum(0)
+    if _is_one_crowd(rated, co_raters, size):
+        return pd.factorize(np.where(size, -1, panel))[0]
+    links = sparse.coo_array(rated.T @ rated.multiply(1 / co_raters[:, None]))
     while True:
         apart = links.row != links.col
         one, other, weight = links.row[apart], links.col[apart], links.data[apart]
@@ -143,8 +146,28 @@ def _answers_differ(ratings: Ratings, group: np.ndarray) -> bool:
     return statistic > freedom + CLEAR * np.sqrt(2 * freedom)
 
 
+def _is_one_crowd(rated: sparse.csr_array, co_raters: np.ndarray, size: np.ndarray) -> bool:
+    """Whether the raters mix too well to form two panels. This is far quicker than their pairs.
+
+    A step gives each rater the mean of their co-raters' values. If there are two panels, some
+    contrast keeps 1 - 2 * MAX_OUTSIDE of itself in each step (Cheeger's inequality), and a random
+    one holds a part of it. So there are none if a random contrast fades faster than that.
+    """
+    own_weight = rated.T @ (rated.sum(1) / co_raters)
+    contrast = np.random.default_rng(0).normal(size=len(size))
+    for _ in range(MIXING_STEPS):
+        contrast -= size @ contrast / max(size.sum(), 1)
+        if size @ contrast**2 < FADED:
+            return True
+        contrast += (rated.T @ (rated @ contrast / co_raters) - own_weight * contrast) / size.clip(
+            1
+        )
+        contrast /= 1 - 2 * MAX_OUTSIDE
+    return False
+
+
 def _who_rated(ratings: Ratings) -> sparse.csr_array:
-    """[parts of items, annotators], true or false.
+    """[parts of items, annotators], 1 or 0.
 
     An item that a whole crowd rated is dealt into parts, or its pairs would not fit in memory.
     """
@@ -152,4 +175,4 @@ def _who_rated(ratings: Ratings) -> sparse.csr_array:
     parts = -(-np.bincount(item) // MAX_CO_RATERS)
     part = (parts.cumsum() - parts)[item] + np.random.default_rng(0).integers(parts[item])
     shape = parts.sum(), len(ratings.annotators)
-    return sparse.csr_array((np.ones(len(item), bool), (part, annotator)), shape)
+    return sparse.csr_array((np.ones(len(item), bool), (part, annotator)), shape).astype(float)
