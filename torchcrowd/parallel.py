@@ -163,6 +163,20 @@ def side_by_side(
         torch.set_num_threads(cores)  # the last setting is every new thread's default
 
 
+@contextmanager
+def on_one_thread() -> Iterator[None]:
+    """For a brief torch operation beside threads of our own.
+
+    After sharing one out, torch's threads spin for some 7 ms, and keep ours from their cores.
+    """
+    cores = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(cores)
+
+
 def share_out(fill: Callable[[int, int], None], count: int, work: int) -> None:
     """Call `fill(start, stop)` on parts of a range, the first in this thread.
 

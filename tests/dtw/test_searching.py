@@ -1,4 +1,5 @@
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import numpy as np
 import pandas as pd
@@ -12,6 +13,7 @@ from torchcrowd import InputError, devices, search
 from torchcrowd.dtw import searching
 from torchcrowd.dtw.kernels import cpu
 from torchcrowd.dtw.searching import drop_lone_hits
+from torchcrowd.parallel import on_one_thread
 
 
 def noise(seed, *lengths, dims=6):
@@ -128,8 +130,24 @@ def test_frames_read_in_place_give_the_hits_of_a_packed_copy(dims, steps, monkey
     monkeypatch.setattr(searching, "IN_PLACE_VALUES", 700 * dims)
     monkeypatch.setattr("torchcrowd.parallel.WORK_PER_THREAD", 1)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    monkeypatch.setattr(torch, "set_num_threads", lambda count: None)
     monkeypatch.setattr("torchcrowd.parallel.thread_count", lambda: 1)
     pd.testing.assert_frame_equal(search(queries, recordings, 30, steps=steps), expected)
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_brief_operation_has_one_thread_and_gives_the_others_back(fails):
+    before = torch.get_num_threads()
+    torch.set_num_threads(3)
+    try:
+        with suppress(ValueError), on_one_thread():
+            inside = torch.get_num_threads()
+            if fails:
+                raise ValueError
+        search(noise(0, 9), noise(1, 500))
+        assert (inside, torch.get_num_threads()) == (1, 3)
+    finally:
+        torch.set_num_threads(before)
 
 
 @pytest.mark.parametrize("few_frames", [0, 500])

@@ -1,15 +1,16 @@
 """Plain dynamic time warping, in float64 on the CPU. Results go to the inputs' device."""
 
 from collections.abc import Iterable, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
+from torch.nn.utils.rnn import pad_sequence
 
 from torchcrowd.devices import CPU
-from torchcrowd.dtw.kernels import dispatch
+from torchcrowd.dtw.kernels import cpu, dispatch
 from torchcrowd.dtw.kernels.reference import Rules
 from torchcrowd.dtw.options import Distance, Steps, WarpOptions
 from torchcrowd.dtw.packed import (
@@ -23,7 +24,7 @@ from torchcrowd.dtw.packed import (
     origin_for,
 )
 from torchcrowd.errors import InputError
-from torchcrowd.parallel import side_by_side
+from torchcrowd.parallel import on_one_thread, side_by_side
 
 # Three float64 tables of this many cells take 2.4 GB.
 MAX_CELLS = 10**8
@@ -82,18 +83,19 @@ def align_batch(
     def trace_some(start: int) -> tuple[Tensor, Tensor]:
         some = slice(start, start + PAIRS_PER_TASK)
         rows, columns, boxes = _lay_out(first[some], second[some], rules)
-        costs, paths = _join(dispatch.trace(rows, columns, boxes, rules))
+        costs, backwards = cpu.trace(rows, columns, boxes, rules)
+        costs[costs > UNREACHABLE] = torch.inf
+        cells = (backwards[:, :, :1] >= 0).sum(1, keepdim=True)
+        order = cells - 1 - torch.arange(backwards.shape[1], device=CPU)[:, None]
         corners = torch.from_numpy(boxes[:, None, ::2])
-        return costs, (paths - corners).clamp_min_(-1)
+        paths = backwards.take_along_dim(order.clamp_min(0), 1) - corners
+        return costs, paths.masked_fill_((order < 0) | costs.isinf()[:, None, None], -1)
 
-    costs, backwards = _join(side_by_side(trace_some, range(0, len(first), PAIRS_PER_TASK), CPU))
-    costs[costs > UNREACHABLE] = torch.inf
-
-    cells = (backwards[:, :, :1] >= 0).sum(1, keepdim=True)
-    order = cells - 1 - torch.arange(backwards.shape[1], device=CPU)[:, None]
-    paths = backwards.take_along_dim(order.clamp_min(0), 1)
-    paths.masked_fill_((order < 0) | costs.isinf()[:, None, None], -1)
-    return Alignment(costs.to(device), paths.to(device))
+    tasks = range(0, len(first), PAIRS_PER_TASK)
+    costs, parts = zip(*side_by_side(trace_some, tasks, CPU), strict=True)
+    with on_one_thread():
+        paths = pad_sequence([*chain(*parts)], batch_first=True, padding_value=-1)
+    return Alignment(torch.cat(costs).to(device), paths.to(device))
 
 
 def cost_matrix(sequences: Iterable[Any], *, distance: Distance = "euclidean") -> Tensor:
@@ -109,14 +111,6 @@ def cost_matrix(sequences: Iterable[Any], *, distance: Distance = "euclidean") -
     matrix = np.zeros((len(frames), len(frames)))
     matrix[first, second] = matrix[second, first] = costs
     return torch.as_tensor(matrix, device=device)
-
-
-def _join(batches: Iterable[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
-    """The batches' costs, and their paths padded to one length."""
-    costs, paths = zip(*batches, strict=True)
-    longest = max(part.shape[1] for part in paths)
-    padded = [pad(part, (0, 0, 0, longest - part.shape[1]), value=-1) for part in paths]
-    return torch.cat(costs), torch.cat(padded)
 
 
 def _sequences(

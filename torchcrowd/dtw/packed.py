@@ -85,7 +85,7 @@ def on_host(sequences: list[Tensor]) -> list[Tensor]:
 
 def common_width(sequences: Iterable[Tensor]) -> int:
     """The number of values in a frame, which every sequence that has frames must share."""
-    widths = sorted({width for length, width in (frames.shape for frames in sequences) if length})
+    widths = sorted({frames.shape[1] for frames in sequences if frames.numel()})
     if len(widths) > 1:
         raise InputError(
             f"Frames differ in width ({widths[0]} and {widths[-1]}). Each array must be [frames, "
@@ -100,7 +100,7 @@ def choose_distance(distance: Distance | None, sequences: Sequence[Tensor]) -> D
         raise InputError(
             "log_dot compares probabilities, but some frames hold negative values. Use cosine."
         )
-    return distance or ("euclidean" if common_width(sequences) == 1 else "cosine")
+    return distance or ("euclidean" if common_width(sequences[:1]) == 1 else "cosine")
 
 
 def origin_for(frames: Tensor, distance: Distance) -> Tensor | None:

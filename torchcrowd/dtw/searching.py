@@ -46,7 +46,14 @@ from torchcrowd.dtw.packed import (
 )
 from torchcrowd.dtw.tracks import frames_and_tracks, in_seconds
 from torchcrowd.errors import InputError, listing
-from torchcrowd.parallel import Progress, counted, map_tasks, no_progress, side_by_side
+from torchcrowd.parallel import (
+    Progress,
+    counted,
+    map_tasks,
+    no_progress,
+    on_one_thread,
+    side_by_side,
+)
 
 MAX_QUERY_FRAMES = 6000
 NEIGHBOUR_RADIUS = 3
@@ -365,7 +372,7 @@ class Searcher:
                 return cpu.InPlace(on_host(frames))
             shard = PackedFrames.join(frames, self.origin, CPU if self.executor else self.device)
             if not is_finite(shard.frames):
-                as_sequences(self.corpus, "recording")  # names the frame
+                raise FloatingPointError
             return shard
 
         if is_local and not in_place:
@@ -410,12 +417,14 @@ class Searcher:
         def trace(batch: slice) -> np.ndarray:
             query, recording, stops = (hits[name][batch] for name in ("example", "item", "end"))
             firsts = (stops - rules.reach(1) * lengths[query]).clip(0)
-            patches = PackedFrames.join(self._frames(recording, firsts, stops), self.origin, CPU)
+            frames = self._frames(recording, firsts, stops)
+            with on_one_thread():
+                patches = PackedFrames.join(frames, self.origin, CPU)
+                columns = patches.columns(rules.distance)
             tops = query * height
             boxes = np.column_stack([tops, tops + lengths[query], patches.starts, patches.ends])
-            columns = patches.columns(rules.distance)
             totals, paths = cpu.trace(rows, columns, boxes, rules)
-            starts = np.ma.masked_less(paths[:, :, 1].numpy(), 0).min(1).data
+            starts = paths[:, :, 1].numpy().view("u4").min(1)  # unsigned, the padding is greatest
             means = totals.numpy() / lengths[query]
             return np.column_stack([firsts + starts - patches.starts, means])
 
@@ -542,6 +551,7 @@ def drop_lone_hits(costs: Tensor, limits: Tensor) -> Tensor:
     return costs.masked_fill(nearby < 2, INFINITE)
 
 
+@on_one_thread()
 def _local_minima(
     costs: Tensor, limits: Tensor, blocks: int | None
 ) -> tuple[Tensor, Tensor, Tensor]:

@@ -22,7 +22,7 @@ from torchcrowd.data.spans import BOX_COLUMNS, span_table
 from torchcrowd.devices import CPU
 from torchcrowd.dtw.tracks import joined_runs, runs_of
 from torchcrowd.errors import InputError, listing, number_of
-from torchcrowd.parallel import Runtime, counted, map_tasks, read_ahead, side_by_side
+from torchcrowd.parallel import Runtime, counted, map_tasks, on_one_thread, read_ahead, side_by_side
 
 Band = tuple[float, float]
 
@@ -377,6 +377,7 @@ def _band_levels(amplitudes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return levels, (1 - WHITENING) * excess
 
 
+@on_one_thread()
 def _strongest(values: np.ndarray) -> np.ndarray:
     """[frames] from [frames, bands]. NumPy takes six times as long over rows so short."""
     return torch.from_numpy(values).amax(1).numpy()

@@ -229,14 +229,12 @@ def _link(products: np.ndarray, link: int) -> None:
     zero, smallest = products.dtype.type(0), products.dtype.type(SMALLEST_DOT)
     if link == EUCLIDEAN:
         for k in range(len(products)):
-            products[k] = (
-                products[k] if products[k] > UNREACHABLE else math.sqrt(max(products[k], zero))
-            )
+            product = products[k]
+            products[k] = product if product > UNREACHABLE else math.sqrt(max(product, zero))
     elif link == LOG_DOT:
         for k in range(len(products)):
-            products[k] = (
-                products[k] if products[k] > UNREACHABLE else -math.log(max(products[k], smallest))
-            )
+            product = products[k]
+            products[k] = product if product > UNREACHABLE else -math.log(max(product, smallest))
 
 
 @inlined
