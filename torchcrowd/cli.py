@@ -75,6 +75,8 @@ def program() -> NoReturn:
     # So the collector waits until `main` has loaded it, and then leaves them alone.
     gc.disable()
     gc.set_threshold(200_000, 20, 100)
+    # After each product, NumPy's and SciPy's idle threads would spin for 0.1 s on torch's cores.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A log file's code page may lack the users' letters.
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -12,6 +12,7 @@ from torchcrowd.errors import InputError, listing, number_of
 NEVER_HELD_OUT = -1  # the fold of an item that only ever trains
 TRAINING_NAMES = ("train", "training")
 CONTINUOUS_STRATA = 5
+INNER_FOLDS = 5
 
 
 def assign_folds(

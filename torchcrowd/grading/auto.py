@@ -19,7 +19,13 @@ from torch import Tensor
 import torchcrowd
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.devices import CPU
-from torchcrowd.evaluation.folds import group_count, inner_folds, is_clear_gain, leaves_enough
+from torchcrowd.evaluation.folds import (
+    INNER_FOLDS,
+    group_count,
+    inner_folds,
+    is_clear_gain,
+    leaves_enough,
+)
 from torchcrowd.features.options import TIMING
 from torchcrowd.grading.blend import MULTITASK, Blend, Component, blend_or_best, estimator_class
 from torchcrowd.grading.denoising import GAMMA, Denoiser, learn_denoiser
@@ -37,7 +43,6 @@ from torchcrowd.parallel import Progress, counted, no_progress
 
 Candidate = tuple[str, tuple[str, ...]]  # a model and its traits
 
-INNER_FOLDS = 5
 BOARD = ["trait", "component", "model", "features", "log_likelihood", "weight"]
 # What `auto` compares. The first of each is the quickest, and is always fitted.
 CONTENDERS = {
@@ -159,7 +164,7 @@ class _Fitting:
             screen = Screen(examples, fold, learner.seed)
             finalists = screen.finalists(learner.combinations)
 
-        rows = [row for choice in finalists for row in self._stack(self._fit_all(choice), fold)]
+        rows = [row for choice in finalists for row in self._stack(self._fit_all(choice))]
         board = pd.DataFrame(rows, columns=BOARD)
         board["weight"] /= len(finalists)
 
@@ -174,10 +179,10 @@ class _Fitting:
         leaderboard = None if fold is None else board
         return Blend(list(components), weights, leaderboard, self.selectors, examples.limits)
 
-    def _stack(self, components: list[Component], fold: Any) -> Iterator[tuple]:
+    def _stack(self, components: list[Component]) -> Iterator[tuple]:
         """Rows of the `BOARD`, each trait's best first. Only rivals are scored."""
         examples = self.examples
-        held_out = cache(partial(Component.out_of_fold, examples=examples, fold=fold))
+        held_out = cache(partial(Component.out_of_fold, examples=examples, fold=self.fold))
         for trait, ratings in examples.traits.items():
             rivals = [part for part in components if trait in part.traits]
             scores, shares = np.full(1, np.nan), np.ones(1)

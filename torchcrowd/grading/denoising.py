@@ -18,7 +18,7 @@ from torchcrowd.data.audio import read_clips
 from torchcrowd.data.dataset import Dataset, load_dataset
 from torchcrowd.data.in_memory import audio_path
 from torchcrowd.data.options import DatasetOptions
-from torchcrowd.evaluation.folds import inner_folds, is_clear_gain
+from torchcrowd.evaluation.folds import INNER_FOLDS, inner_folds, is_clear_gain
 from torchcrowd.features.options import AUDIO_SETS
 from torchcrowd.grading.extraction import Extraction
 from torchcrowd.models.ood import QUANTILE
@@ -28,7 +28,6 @@ from torchcrowd.parallel import Runtime
 
 GAMMA = 0.25  # the kernel is exp(-GAMMA x the mean squared difference of two items' z-scores)
 PENALTY = 0.1
-# A stored model is read with the next two, so they are part of its format.
 GAIN = 1.25  # a regression takes out too little, since noise and a hoarse voice look alike
 SUSPICION = 0.2  # added to the chance of a room, which is too low for faint noise
 AFFORDABLE = 0.02  # the R² that denoising may cost
@@ -49,15 +48,16 @@ TALKERS, SPEEDS, SYLLABLE = 4, (0.6, 1.6), 2048  # a speed lasts for this many s
 class Denoiser:
     """`points` [points, columns] are the inputs of clips and copies.
 
-    `weights` [points, 1 + columns] give the chance of a room, and then its change. A column's
-    differences are multiplied by its `scale`. A larger change than `limit` is rare in a training
-    clip. Unless the denoiser `is_active`, it only marks such clips.
+    `weights` [points, 1 + columns] give the chance of a room, less `suspicion`, and then its
+    change. A column's differences are multiplied by its `scale`. A larger change than `limit` is
+    rare in a training clip. Unless the denoiser `is_active`, it only marks such clips.
     """
 
     points: np.ndarray
     scale: np.ndarray
     weights: np.ndarray
     limit: float
+    suspicion: float = SUSPICION
     is_active: bool = True
 
     @classmethod
@@ -71,7 +71,7 @@ class Denoiser:
         points = torch.from_numpy(np.r_[clips, copies]).float()
         original = np.r_[: len(clips), original]
         is_copy = torch.arange(len(points)) >= len(clips)
-        target = torch.column_stack([is_copy, points - points[original]])
+        target = torch.column_stack([is_copy, GAIN * (points - points[original])])
         scale = (GAMMA / points.shape[1] / points.var(0).clamp_min(1e-6)).sqrt()
         covariance = _kernel(points, points, scale) + PENALTY * torch.eye(len(points))
         change = _likely_change(-held_out_errors(covariance, target, fold[original])[0][~is_copy])
@@ -82,7 +82,7 @@ class Denoiser:
     def change(self, x: Tensor) -> Tensor:
         """[items, columns]: what a room seems to have added to the inputs `x`."""
         points, scale, weights = map(x.new_tensor, (self.points, self.scale, self.weights))
-        return _likely_change(_kernel(x, points, scale) @ weights)
+        return _likely_change(_kernel(x, points, scale) @ weights, self.suspicion)
 
 
 def learn_denoiser(
@@ -96,7 +96,7 @@ def learn_denoiser(
     others = np.random.default_rng(seed).permutation(len(items))[:UNCOPIED]
     clips = examples[np.union1d(items.get_indexer(copies.index), others)]
     x, original = inputs(clips.table), clips.table.index.get_indexer(copies.index)
-    fold = inner_folds(clips.leading, 5, clips.groups, seed)
+    fold = inner_folds(clips.leading, INNER_FOLDS, clips.groups, seed)
     denoiser, denoised = Denoiser.fit(x, inputs(copies), original, fold)
     return replace(denoiser, is_active=always or not _loses_skill(x, denoised, clips, fold))
 
@@ -166,8 +166,8 @@ def in_a_room(wave: np.ndarray, rate: int, rng: np.random.Generator) -> np.ndarr
     return (wave + gain * added).astype(np.float32)
 
 
-def _likely_change(estimate: Tensor) -> Tensor:
-    return GAIN * (estimate[:, :1] + SUSPICION).clamp(0, 1) * estimate[:, 1:]
+def _likely_change(estimate: Tensor, suspicion: float = SUSPICION) -> Tensor:
+    return (estimate[:, :1] + suspicion).clamp(0, 1) * estimate[:, 1:]
 
 
 def _kernel(x: Tensor, points: Tensor, scale: Tensor | float) -> Tensor:

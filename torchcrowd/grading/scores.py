@@ -16,7 +16,7 @@ from sklearn.linear_model import Ridge
 
 from torchcrowd.data.dataset import Dataset
 from torchcrowd.data.ratings import Ratings
-from torchcrowd.evaluation.folds import NEVER_HELD_OUT, fold_rows, inner_folds
+from torchcrowd.evaluation.folds import INNER_FOLDS, NEVER_HELD_OUT, fold_rows, inner_folds
 from torchcrowd.evaluation.metrics import (
     Jackknife,
     Reference,
@@ -26,7 +26,7 @@ from torchcrowd.evaluation.metrics import (
     take,
 )
 from torchcrowd.evaluation.prediction import Prediction
-from torchcrowd.grading.auto import INNER_FOLDS, MAX_SCREENED_ITEMS, Learner, is_worth_tuning
+from torchcrowd.grading.auto import MAX_SCREENED_ITEMS, Learner, is_worth_tuning
 from torchcrowd.grading.blend import Predictions
 from torchcrowd.models.logistic.estimators import MajorityLogistic
 from torchcrowd.models.predictors import best_ridge

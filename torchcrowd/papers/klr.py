@@ -14,7 +14,7 @@ from sklearn.svm import SVC
 
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.errors import InputError, listing
-from torchcrowd.evaluation.folds import assign_folds, inner_folds
+from torchcrowd.evaluation.folds import INNER_FOLDS, assign_folds, inner_folds
 from torchcrowd.models.logistic.estimators import CrowdSoftmax, KernelLogistic
 from torchcrowd.models.preprocess import Examples
 from torchcrowd.papers import load_classes, measure_examples, run_all
@@ -24,7 +24,6 @@ from torchcrowd.runs.context import Context
 from torchcrowd.runs.schema import LearningCurveConfig
 
 TEST_FOLDS = 4
-INNER_FOLDS = 5
 SVM_KERNELS = {"linear": "linear", "polynomial": "poly", "rbf": "rbf"}
 SVM_ITERATIONS = 10**6
 NAMES = {"klr": "KLR", "svm": "SVM", "logistic": "logistic regression"}
