@@ -5,6 +5,7 @@ An executor is a worker for each GPU, or a Dask cluster.
 
 import multiprocessing
 import pickle
+import threading
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -12,12 +13,13 @@ from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPool
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import copy_context
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from itertools import chain, islice
 from multiprocessing.queues import SimpleQueue
 from typing import Any, TypeVar
 
 import torch
+from threadpoolctl import ThreadpoolController
 
 from torchcrowd.devices import (
     Device,
@@ -39,6 +41,9 @@ CONNECT_SECONDS = 15
 TASKS_IN_FLIGHT = 256
 # Less work than this, in multiplications, is not worth waking a thread for.
 WORK_PER_THREAD = 2e7
+
+_LIMITS_LOCK = threading.Lock()
+_limits: list[Any] = []
 
 
 def no_progress(stage: str, done: int, total: int) -> None:
@@ -188,6 +193,27 @@ def share_out(fill: Callable[[int, int], None], count: int, work: int) -> None:
         others = pool.map(fill, bounds[1:], bounds[2:])
         fill(0, bounds[1])
         list(others)  # raises what they raised
+
+
+@contextmanager
+def one_blas_thread() -> Iterator[None]:
+    """Keep NumPy's and SciPy's idle threads off torch's cores, where they slow a fit fourfold.
+
+    The limit holds for the whole process. Fits that run side by side stack their limits, so the
+    last to end restores what the first found.
+    """
+    with _LIMITS_LOCK:
+        _limits.append(_scipy_blas().limit(limits=1))
+    try:
+        yield
+    finally:
+        with _LIMITS_LOCK:
+            _limits.pop().restore_original_limits()
+
+
+@cache
+def _scipy_blas() -> ThreadpoolController:
+    return ThreadpoolController().select(prefix="libscipy_openblas")
 
 
 def open_executor(device: str, cluster: str | None) -> AbstractContextManager[Executor | None]:

@@ -58,6 +58,7 @@ from torchcrowd.parallel import (
     Runtime,
     map_tasks,
     no_progress,
+    one_blas_thread,
     side_by_side,
 )
 from torchcrowd.raters.audit import Audit, audit_raters
@@ -347,10 +348,11 @@ def _test_folds(
     results = (
         side_by_side(call, tasks, CPU) if shares_cores else map_tasks(call, tasks, runtime.executor)
     )
-    for done, result in enumerate(results):
-        if rows:
-            runtime.progress("Cross-validating", done, len(rows))
-        yield result
+    with one_blas_thread():
+        for done, result in enumerate(results):
+            if rows:
+                runtime.progress("Cross-validating", done, len(rows))
+            yield result
 
 
 def _add_intervals(

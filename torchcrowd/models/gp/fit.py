@@ -4,17 +4,13 @@ Tensors are [items, traits] unless they say otherwise.
 """
 
 import math
-import threading
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
-from functools import cache
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable, Collection
+from typing import NamedTuple, Self
 
 import numpy as np
 import pandas as pd
 import torch
 from scipy.optimize import minimize, minimize_scalar
-from threadpoolctl import ThreadpoolController
 from torch import Tensor, nn
 from torch.nn.functional import pad
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
@@ -23,6 +19,7 @@ from torchcrowd.data.ratings import Ratings
 from torchcrowd.models.gp.likelihood import Observations, RaterLikelihood
 from torchcrowd.models.gp.model import PriorGP, Steps, log_normal
 from torchcrowd.models.gp.posterior import PosteriorGP
+from torchcrowd.parallel import one_blas_thread
 from torchcrowd.raters.confusion import cumulative_logit
 from torchcrowd.raters.effects import rater_totals
 from torchcrowd.raters.gaussian import (
@@ -49,9 +46,6 @@ LOGISTIC_SD = math.pi / math.sqrt(3)
 CROWD_SD, RATER_SD = 1.0, 0.25  # of the priors on the cut points' departures from rounding
 CUT_MARGIN = 0.2  # of the gap between two grades
 MAX_CUT_FITS, MAX_CUT_ITER = 5, 30
-
-_LIMITS_LOCK = threading.Lock()
-_limits: list[Any] = []
 
 
 class NoiseInputs(NamedTuple):
@@ -265,30 +259,9 @@ def maximise(
         return first_value - value.item(), (-step * gradient).cpu().numpy()
 
     options = {"maxiter": max_iter, "gtol": tolerance, "ftol": GAIN_TOLERANCE, "maxcor": 30}
-    with _one_blas_thread():
+    with one_blas_thread():
         result = minimize(loss, np.zeros(len(start)), jac=True, method="L-BFGS-B", options=options)
     move_to(result.x)
-
-
-@contextmanager
-def _one_blas_thread() -> Iterator[None]:
-    """Keep SciPy's idle threads from spinning on torch's cores, which slows a fit fourfold.
-
-    The limit holds for the whole process. Fits that run side by side stack their limits, so the
-    last to end restores what the first found.
-    """
-    with _LIMITS_LOCK:
-        _limits.append(_scipy_blas().limit(limits=1))
-    try:
-        yield
-    finally:
-        with _LIMITS_LOCK:
-            _limits.pop().restore_original_limits()
-
-
-@cache
-def _scipy_blas() -> ThreadpoolController:
-    return ThreadpoolController().select(prefix="libscipy_openblas")
 
 
 def _fit_across_groups(prior: PriorGP, x: Tensor, pooled: Pooled, groups: np.ndarray) -> None:
