@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from threadpoolctl import threadpool_info, threadpool_limits
 
 import torchcrowd
 from torchcrowd.grading.auto import Learner
@@ -54,6 +55,19 @@ def test_folds_from_checkpoints_are_not_fitted_again(flags, tmp_path, monkeypatc
     assert sizes == [60]
     assert again.evaluations["label"].scores["model"] == first.evaluations["label"].scores["model"]
     assert again.explanations["label"].table.equals(first.explanations["label"].table)
+
+
+def test_folds_get_one_blas_thread_and_the_caller_gets_its_own_back(flags, monkeypatch):
+    def threads():
+        return {p["num_threads"] for p in threadpool_info() if p["prefix"] == "libscipy_openblas"}
+
+    if not threads():
+        pytest.skip("NumPy uses another BLAS")
+    fit, seen = Learner.fit, []
+    monkeypatch.setattr(Learner, "fit", lambda *given: seen.append(threads()) or fit(*given))
+    with threadpool_limits(2, "blas"):
+        torchcrowd.train(torchcrowd.TrainOptions(**flags))
+        assert [*seen, threads()] == [{2}, {1}, {1}, {1}, {2}]
 
 
 def test_a_group_that_formulas_saw_stays_unscored_when_joined_to_its_copy(flags, monkeypatch):
