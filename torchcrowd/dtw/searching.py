@@ -72,7 +72,6 @@ BYTES_PER_VALUE, WORKER_SHARD_VALUES = 16, 40_000_000
 MIN_WIDTH, MAX_WIDTH = 40, 128
 # Counting a patch this many times allows for its factors, and keeps the batches small.
 PATCH_COPIES = 120
-BYTES_PER_WINDOW_CELL = 40  # in a row of the recurrence, with its intermediate results
 
 # The sample of the corpus in which a query's median cost is taken.
 SAMPLE_PIECES, PIECE_FRAMES = 30, 100
@@ -482,8 +481,7 @@ def _numbered(
 
 
 def _by_word_and_cost(hits: np.ndarray) -> np.ndarray:
-    position = hits["item"] * 2**32 + hits["end"]  # one key sorts faster than two
-    return hits[np.lexsort((position, hits["cost"], hits["word"]))]
+    return hits[np.lexsort((hits["end"], hits["item"], hits["cost"], hits["word"]))]
 
 
 def _cut(lengths: np.ndarray, size: int, context: int) -> np.ndarray:
@@ -532,7 +530,7 @@ def _scan_shard(
     results = []
     for batch in dispatch.query_batches(queries, len(columns)):
         if fixed_window:
-            costs = _window_costs(queries[batch], lengths[batch], columns, rules)
+            costs = window_costs(queries[batch], lengths[batch], columns, rules)
             costs = drop_lone_hits(costs, limits[batch])
         else:
             costs = dispatch.end_costs(queries[batch], lengths[batch], columns, rules)
@@ -569,13 +567,3 @@ def _local_minima(
     ceiling = around[:, :-2].minimum(around[:, 2:]).minimum(limits[query, None])
     which, offset = (around[:, 1:-1] <= ceiling).nonzero(as_tuple=True)
     return query[which], block[which] * BLOCK + offset, bounds
-
-
-def _window_costs(queries: Tensor, lengths: Tensor, columns: Tensor, rules: Rules) -> Tensor:
-    """The cost of aligning each query with the window of its length that ends in each column."""
-    costs = columns.new_full((len(queries), len(columns)), INFINITE)
-    for query, length in enumerate(lengths.tolist()):
-        rows, ends = queries[query, :length], costs[query, length - 1 :]
-        for batch in batch_slices(len(ends), length * BYTES_PER_WINDOW_CELL, columns.device):
-            ends[batch] = window_costs(rows, columns[batch.start : batch.stop + length - 1], rules)
-    return costs

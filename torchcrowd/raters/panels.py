@@ -42,7 +42,7 @@ def find_panels(ratings: Ratings) -> np.ndarray:
     size = rated.sum(0)
     if _is_one_crowd(rated, co_raters, size):
         return pd.factorize(np.where(size, -1, panel))[0]
-    links = sparse.coo_array(rated.T @ rated.multiply(1 / co_raters[:, None]))
+    links = sparse.coo_array(rated.T @ (rated / co_raters[:, None]))
     while True:
         apart = links.row != links.col
         one, other, weight = links.row[apart], links.col[apart], links.data[apart]

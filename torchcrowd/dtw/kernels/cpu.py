@@ -40,7 +40,7 @@ class InPlace:
     def __init__(self, segments: list[Tensor]) -> None:
         self.segments = list(map(Tensor.contiguous, segments))  # which must outlive the scan
         self.starts, ends, self.length = lay_out(segments)
-        addresses = np.array(list(map(Tensor.data_ptr, self.segments)))
+        addresses = list(map(Tensor.data_ptr, self.segments))
         self.table = np.rec.fromarrays([addresses, self.starts, ends], SEGMENT)
 
     def __len__(self) -> int:

@@ -17,10 +17,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from torchcrowd.devices import batch_slices
 from torchcrowd.dtw.options import Distance, Steps
 from torchcrowd.dtw.packed import INFINITE, link
 
 COSINE, EUCLIDEAN, LOG_DOT = range(3)
+BYTES_PER_WINDOW_CELL = 40  # in a row of the recurrence, with its intermediate results
 
 
 @dataclass(frozen=True)
@@ -92,14 +94,19 @@ def end_costs(queries: Tensor, lengths: Tensor, columns: Tensor, rules: Rules) -
     return costs
 
 
-def window_costs(rows: Tensor, columns: Tensor, rules: Rules) -> Tensor:
-    """Cost [windows] from corner to corner, for each run of as many columns as there are rows."""
-    windows = link(rows @ columns.T, rules.distance).unfold(1, len(rows), 1)
-    total = moved = nowhere = columns.new_full((len(rows),), INFINITE)
-    corner = pad(nowhere[1:], (1, 0))
-    for row, distances in enumerate(windows):
-        total, moved = advance(distances, total, moved, nowhere if row else corner, rules)
-    return total[:, -1]
+def window_costs(queries: Tensor, lengths: Tensor, columns: Tensor, rules: Rules) -> Tensor:
+    """As `end_costs`, but each path runs between the corners of a window of its query's length."""
+    costs = columns.new_full((len(queries), len(columns)), INFINITE)
+    for query, length in enumerate(lengths.tolist()):
+        rows, ends = queries[query, :length], costs[query, length - 1 :]
+        for batch in batch_slices(len(ends), length * BYTES_PER_WINDOW_CELL, columns.device):
+            products = rows @ columns[batch.start : batch.stop + length - 1].T
+            total = moved = nowhere = columns.new_full((length,), INFINITE)
+            corner = pad(nowhere[1:], (1, 0))
+            for row, distances in enumerate(link(products, rules.distance).unfold(1, length, 1)):
+                total, moved = advance(distances, total, moved, nowhere if row else corner, rules)
+            ends[batch] = total[:, -1]
+    return costs
 
 
 def _shift(values: Tensor, by: int) -> Tensor:
