@@ -237,6 +237,18 @@ def test_groups_and_copies_are_held_out_whole(tmp_path):
     assert len(train(tmp_path, *marks, copy).marks) < 16
 
 
+@pytest.mark.parametrize("link", ["recording", "copy"])
+def test_speakers_who_share_a_recording_are_held_out_together(link, tmp_path):
+    marks = [record(tmp_path / f"{k}.wav", k, 6).assign(speaker=f"s{k}") for k in range(5)]
+    both = record(tmp_path / "both.wav", 5, 6).assign(speaker=["s0", "s0", "s1", "s1"])
+    if link == "copy":
+        copy = shutil.copy(tmp_path / "both.wav", tmp_path / "copy.wav")
+        both["path"] = both.path.mask(both.speaker == "s1", str(copy))
+    fold = train(tmp_path, *marks, both, group="speaker").known.fold
+    assert fold[0] == fold[1] == fold[5]
+    assert fold.nunique() == 4
+
+
 @pytest.mark.parametrize(
     ("change", "flags", "cause"),
     [

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 import torch
+from numpy.typing import ArrayLike
 from scipy.fft import irfft, next_fast_len, rfft
 from scipy.ndimage import uniform_filter1d
 from scipy.sparse import coo_array
@@ -126,7 +127,7 @@ def groups_with_copies(dataset: Dataset, searches: list[np.ndarray], say: Say) -
     apart = np.unique(np.concatenate(pairs), axis=0)
     if not len(apart):
         return dataset.groups
-    joined = groups[_first_linked(len(rows), np.r_[apart, np.c_[_first_alike(groups), rows]])]
+    joined = joined_groups(groups, *searches)
     examples = listing((f"{items[copy]} = {items[first]}" for first, copy in apart), 5)
     say(
         f"{number_of(len(set(apart[:, 1])), 'items are copies', 'item is a copy')} of others "
@@ -134,6 +135,13 @@ def groups_with_copies(dataset: Dataset, searches: list[np.ndarray], say: Say) -
         f"{number_of(len(set(joined)), 'groups')}."
     )
     return joined
+
+
+def joined_groups(groups: ArrayLike, *keys: ArrayLike) -> np.ndarray:
+    """The `groups` [items], made one wherever items of two agree in any of the `keys`."""
+    groups = np.asarray(groups)
+    pairs = [np.c_[_first_alike(key), : len(groups)] for key in (groups, *keys)]
+    return groups[_first_linked(len(groups), np.concatenate(pairs))]
 
 
 def _beginnings(dataset: Dataset) -> list[Clip]:
@@ -207,6 +215,6 @@ def _first_linked(count: int, pairs: np.ndarray) -> np.ndarray:
     return _first_alike(connected_components(links, directed=False)[1])
 
 
-def _first_alike(keys: np.ndarray) -> np.ndarray:
-    codes = pd.factorize(keys)[0]
+def _first_alike(keys: ArrayLike) -> np.ndarray:
+    codes = pd.factorize(np.asarray(keys))[0]
     return np.unique(codes, return_index=True)[1][codes]

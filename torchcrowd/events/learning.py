@@ -15,6 +15,7 @@ import torch
 from torchcrowd.data.audio import probe, read_clips
 from torchcrowd.data.cache import file_digest
 from torchcrowd.data.checks import usable_clips
+from torchcrowd.data.copies import joined_groups
 from torchcrowd.data.groups import Source, find_groups
 from torchcrowd.data.manifest import NO_LABEL, read_listing, read_marks
 from torchcrowd.data.options import AudioOptions, DatasetOptions
@@ -229,7 +230,7 @@ def _read(
     groups, _ = find_groups(group, listed.items, [source], listed.clips, None)
     if groups is not None:
         paths = span_table(listed.clips).path
-        rows["group"] = rows.path.map(dict(zip(paths, groups, strict=True)))
+        rows["group"] = rows.path.map(dict(zip(paths, joined_groups(groups, paths), strict=True)))
     rows = pd.concat([rows.assign(verdict=""), verdicts], ignore_index=True)
     rows["label"] = rows.label.mask(rows.label.isin(NO_LABEL), "call")
 
@@ -242,8 +243,8 @@ def _read(
     rows[["seconds", "rate"]] = [(info.seconds, info.rate) for info in infos.values()]
     content = rows.path.map({path: file_digest(Path(path)) for path in set(rows.path)})
     rows["item"] = rows.groupby([content, "channel"], dropna=False, sort=False).ngroup()
-    # Copies of a recording, and its channels, are held out together.
-    rows["group"] = rows.get("group", content).groupby(content).transform("first").fillna(content)
+    # Copies of a recording, its channels and all who speak in it are held out together.
+    rows["group"] = joined_groups(rows.get("group", content).fillna(content), content)
 
     drawn, judged = rows[rows.verdict == ""].dropna(subset="start"), rows[rows.verdict != ""]
     if len(judged):
