@@ -269,6 +269,16 @@ def test_detection_labels_calls_as_they_were_drawn_and_rejects_a_stranger(tmp_pa
     assert " seconds of sound" in (page / "report.html").read_text("utf-8")
 
 
+def test_an_unheard_stretch_of_gold_is_not_scored(tmp_path):
+    audio, marks = tmp_path / "new.wav", tmp_path / "marks.csv"
+    calls = saved(audio, *song(3))
+    skipped = calls[10:11].assign(end=calls.end[19], label="unheard")
+    pd.concat([calls[:10], skipped, calls[21:]]).to_csv(marks, index=False)
+    run = torchcrowd.run("segment", audio=audio, gold=marks, out=tmp_path / "run")
+    metrics = json.loads((run / "metrics.json").read_text())
+    assert (metrics["precision"], metrics["recall"]) == (19 / 20, 1)
+
+
 def test_python_gives_all_that_the_commands_give(tmp_path, model):
     samples, calls = song(3)
     buzz = 0.2 * signal.square(np.arange(1600) * 2 * np.pi * 200 / RATE)

@@ -34,9 +34,9 @@ from torchcrowd.events.detector import (
     name_candidates,
 )
 from torchcrowd.events.fitting import UNKNOWN, Fit, Frames, fit_together, seeded
-from torchcrowd.events.marks import EDGES, UNHEARD, with_matched_marks
+from torchcrowd.events.marks import EDGES, with_matched_marks
 from torchcrowd.events.network import CallDetector
-from torchcrowd.events.scoring import BACKGROUND, match_events, middles
+from torchcrowd.events.scoring import BACKGROUND, UNHEARD, match_events, middles
 from torchcrowd.features.frontend import Spectrogram
 from torchcrowd.parallel import Progress, counted, no_progress
 

@@ -19,7 +19,7 @@ from torchcrowd.data.sheets.spellings import twins_among
 from torchcrowd.data.spans import BOX_COLUMNS, as_manifest, overlaps
 from torchcrowd.data.tables import write_table
 from torchcrowd.errors import InputError, Say, listing, number_of
-from torchcrowd.events.scoring import MIN_IOU, best_pairs, middles, score_events
+from torchcrowd.events.scoring import MIN_IOU, UNHEARD, best_pairs, middles, score_events
 from torchcrowd.options import changed_flags
 from torchcrowd.raters.agreement import measure_agreement, ratio_score
 from torchcrowd.raters.audit import AnswerAudit
@@ -38,7 +38,6 @@ MAX_CELLS, BLOCK = 100_000_000, 10_000
 MAX_LUCK = 1e-6  # of missing every event at one end of a recording
 ANCHOR = -1  # the true marks are matched as one more rater's
 MIN_ANCHORED = 10  # fewer true marks than this cannot show a lateness that all raters share
-UNHEARD = "unheard"
 MATCHED_FILE = "matched.csv"
 
 

@@ -23,6 +23,7 @@ from torchcrowd.parallel import PLAIN_RUNTIME, Runtime
 MIN_IOU = 0.5
 # BirdNET's classes that are no event, and the names that Praat and aligners give to pauses.
 BACKGROUND = ("background", "noise", "other", "silence", "nocall", "silent", "sil")
+UNHEARD = "unheard"  # the label of a stretch that its annotator did not listen to
 MAX_REPEATED = 0.05  # of the marks; in field recordings of birds, 2 of 5,480 do
 INSTANT = 1e-9  # seconds
 
@@ -85,6 +86,7 @@ class Gold:
             )
         # Raven lists a selection once for each channel.
         self.marks = marks.drop_duplicates(["item", "annotator", "start", "end", "label"])
+        self.unheard = marks[marks.label == UNHEARD]
         if len(annotators := rows.annotator.unique()) > 1:
             self.say(f"Scores pool the counts against each annotator ({listing(annotators)}).")
         if unchecked := sorted(set(scanned["item"]) - set(rows["item"])):
@@ -110,15 +112,15 @@ class Gold:
     ) -> dict[str, float]:
         """The scores of `score_events`, and with `labelled` also `labelled_event_f`.
 
-        A search's `examples` find themselves, so what lies in them is left out on both sides.
+        A search's `examples` find themselves, so what lies in them is left out on both sides, as
+        is what lies in an unheard stretch.
         """
         events = self._without_background(events, "found sounds").merge(self.checked, on="item")
-        marks = self.marks
-        if examples is not None:
-            events, marks = (
-                spans.drop(spans.index[overlaps(middles(spans), examples)["first"]])
-                for spans in (events, marks)
-            )
+        left_out = pd.concat([self.unheard, examples])
+        events, marks = (
+            spans.drop(spans.index[overlaps(middles(spans), left_out)["first"]])
+            for spans in (events, self.marks)
+        )
         scores = score_events(events, marks)
         summary = "event F is {event_f:.3f} (precision {precision:.3f}, recall {recall:.3f})"
         if labelled and marks.label.any():
