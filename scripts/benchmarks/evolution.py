@@ -66,9 +66,7 @@ def ravdess(kind: str, third: int = 0) -> Study:
     dataset = load_dataset(options, labelled=True)
     table = dataset.features
     if table is None:
-        settings = resolve_settings(
-            FeatureOptions(sets=["emobase"]), dataset.clips or [], dataset.infos or []
-        )
+        settings = resolve_settings(FeatureOptions(sets=["emobase"]), dataset.clips, dataset.infos)
         table = assemble_features(dataset, settings, None, Runtime(device="cpu"))
     y, groups = (
         dataset.traits["label"].votes().argmax(1).numpy(),

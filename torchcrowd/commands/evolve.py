@@ -44,7 +44,7 @@ from torchcrowd.runs.schema import EvolveConfig
 
 def run(config: EvolveConfig, context: Context) -> Outcome:
     dataset = _read_calls(config, context)
-    clips = dataset.clips or []
+    clips = dataset.clips
     first_copy = same_sounds(fingerprints(dataset), dataset)
     fold_groups = groups_with_copies(dataset, [first_copy], context.say)
     regrouped = replace(dataset, groups=fold_groups)
@@ -106,7 +106,7 @@ def _read_calls(config: EvolveConfig, context: Context) -> Dataset:
             "each."
         )
     context.say_all(dataset.notes)
-    if boxed := sum(clip.low is not None or clip.high is not None for clip in dataset.clips or []):
+    if boxed := sum(clip.low is not None or clip.high is not None for clip in dataset.clips):
         context.say(
             f"{number_of(boxed, 'calls are filtered to their', 'call is filtered to its')} "
             "selection's frequency box."
@@ -131,7 +131,7 @@ def _search(
         random_state=config.seed,
     )
     (ratings,) = dataset.traits.values()
-    clips = list(compress(dataset.clips or [], ~held_out))
+    clips = list(compress(dataset.clips, ~held_out))
     groups = None if dataset.groups is None else dataset.groups[searched]
     evolver.fit(clips, ratings[searched], groups, progress=context.progress)
 

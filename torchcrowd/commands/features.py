@@ -34,7 +34,7 @@ def run(config: FeaturesConfig, context: Context) -> Outcome:
     dataset = load_dataset(subset(config, DatasetOptions), labelled=False)
     context.say_all(dataset.notes)
 
-    clips, infos = dataset.clips or [], dataset.infos or []
+    clips, infos = dataset.clips, dataset.infos
     sets = _sets(config)
     options = replace(subset(config, FeatureOptions), sets=sets)
     settings = resolve_settings(options, clips, infos)

@@ -98,7 +98,7 @@ def run_detection(model: "Grader | Detector", config: PredictConfig, context: Co
 
 def _scanned(dataset: Dataset, by: str | None, is_folder: bool) -> pd.DataFrame:
     """A span table of the recordings, by item, with the values of --by in the column `by`."""
-    scanned = with_times(span_table(dataset.clips or [])).set_index("item").fillna({"start": 0})
+    scanned = with_times(span_table(dataset.clips)).set_index("item").fillna({"start": 0})
     scanned["end"] = scanned.start + dataset.seconds
     if by:
         scanned[by] = sites = dataset.parts["by"]
@@ -133,8 +133,7 @@ def _read(
     parts = {"by": by} if by else {}
     dataset = load_dataset(subset(config, DatasetOptions), labelled=False, parts=parts)
     context.say_all(dataset.notes)
-    clips, infos = dataset.clips or [], dataset.infos or []
     gold = None
     if config.gold:
-        gold = Gold(config.gold, clips, infos, config, config.background, context)
-    return dataset, gold, Exporter(config, clips, context.warn)
+        gold = Gold(config.gold, dataset.clips, dataset.infos, config, config.background, context)
+    return dataset, gold, Exporter(config, dataset.clips, context.warn)

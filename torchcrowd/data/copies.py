@@ -53,7 +53,7 @@ class Fingerprints(NamedTuple):
 
 def fingerprints(dataset: Dataset) -> Fingerprints:
     """All zero for silence, and for a video without a soundtrack."""
-    clips, infos = _beginnings(dataset), dataset.infos or []
+    clips, infos = _beginnings(dataset), dataset.infos
     spectra = np.zeros((len(clips), len(FREQUENCIES)), np.float16)
     cycles = np.zeros(len(clips))
 
@@ -88,7 +88,7 @@ def alike_sounds(one: Fingerprints, other: Fingerprints) -> np.ndarray:
 
 def same_sounds(sounds: Fingerprints, dataset: Dataset) -> np.ndarray:
     """Two trills can have like spectra by chance, so the waveforms must confirm each pair."""
-    clips, infos = _beginnings(dataset), dataset.infos or []
+    clips, infos = _beginnings(dataset), dataset.infos
     first = np.arange(len(clips))
     for one, other in alike_sounds(sounds, sounds):
         if one >= other or first[one] == first[other]:
@@ -149,7 +149,7 @@ def _beginnings(dataset: Dataset) -> list[Clip]:
         replace(clip, end=(clip.start or 0) + MAX_SECONDS)
         if clip.seconds(info) > MAX_SECONDS
         else clip
-        for clip, info in zip(dataset.clips or [], dataset.infos or [], strict=True)
+        for clip, info in zip(dataset.clips, dataset.infos, strict=True)
     ]
 
 

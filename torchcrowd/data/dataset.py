@@ -46,6 +46,7 @@ MIN_NAMED_BY_CLUSTER = 0.9  # of the rows; a listener corrects some
 class Dataset:
     """The inputs, with a row for each of the `items`. `traits` is empty without labels.
 
+    `clips` and `infos` are empty without recordings.
     `parts` has each item's value for the flags `folds` and `by`, where they name a column.
     `from_clusters` says that the labels name the clusters of `segment` or `discover`. `rated` has
     the traits as they were read, before any item was cut or left out. Items of the same one of the
@@ -54,8 +55,8 @@ class Dataset:
 
     items: pd.Index
     traits: dict[str, Ratings]
-    clips: list[Clip] | None
-    infos: list[AudioInfo] | None
+    clips: list[Clip]
+    infos: list[AudioInfo]
     features: pd.DataFrame | None
     groups: np.ndarray | None
     notes: list[str]
@@ -98,11 +99,9 @@ class Dataset:
         return self if self.units is None else self[self.leaders].renamed(pd.unique(self.units))
 
     @property
-    def seconds(self) -> np.ndarray | None:
+    def seconds(self) -> np.ndarray:
         """[items]: each clip's duration."""
-        if self.clips is None:
-            return None
-        return np.array(list(map(Clip.seconds, self.clips, self.infos or [])))
+        return np.array(list(map(Clip.seconds, self.clips, self.infos)))
 
     def read_answers(
         self, path: Path | None, options: DatasetOptions, say: Say
@@ -164,7 +163,7 @@ def load_dataset(
 
     # Which items every input has.
     offered = {"recording": manifest.items} if options.audio else {}
-    features = clips = infos = None
+    features = None
     if sheet:
         if columns is None:
             columns = feature_columns(sheet, rated, parts, options, notes)
@@ -175,6 +174,7 @@ def load_dataset(
     if labels and unit_of is not None:
         labels, unit_of = _shared(labels, unit_of, kind, options, notes)
     rows = _join(labels, offered, options, notes)
+    clips, infos = list[Clip](), list[AudioInfo]()
     if options.audio:
         rows, clips, infos = _with_usable_clips(rows, manifest, options, notes)
     items = rows.index
@@ -389,9 +389,9 @@ def _cut(dataset: Dataset, seconds: float, options: DatasetOptions) -> Dataset:
 
     Silent clips are dropped, and so is a recording's remainder, unless that is all there is.
     """
-    if dataset.clips is None or dataset.infos is None:
+    if not dataset.clips:
         raise InputError("--clip_seconds cuts recordings. Pass --audio too, or drop it.")
-    lengths: Any = dataset.seconds
+    lengths = dataset.seconds
     briefest = [options.min_samples / info.rate for info in dataset.infos if info.rate]
     shortest = max([lengths.sum() / MAX_CUT_CLIPS, *briefest])
     if not shortest <= seconds < np.inf:

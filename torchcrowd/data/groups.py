@@ -124,7 +124,7 @@ def find_groups(
     choice: str | None,
     items: pd.Index,
     sources: list[Source],
-    clips: list[Clip] | None,
+    clips: Sequence[Clip],
     ratings: Ratings | None,
 ) -> tuple[np.ndarray | None, str]:
     """Each item's group, and where the groups came from."""
@@ -138,14 +138,14 @@ def find_groups(
                 return source.parts(column)
     elif groups := _groups_to_score_by(sources, ratings):
         return groups
-    paths = [clip.path.as_posix() for clip in clips or []]
-    if len(set(paths)) < len(paths) or any(clip.start is not None for clip in clips or []):
+    paths = [clip.path.as_posix() for clip in clips]
+    if len(set(paths)) < len(paths) or any(clip.start is not None for clip in clips):
         return np.array(paths, object), "source files"
     return None, "no group column"
 
 
 def find_parts(
-    choice: str, flag: str, items: pd.Index, sources: list[Source], clips: list[Clip] | None = None
+    choice: str, flag: str, items: pd.Index, sources: list[Source], clips: Sequence[Clip] = ()
 ) -> Groups:
     """For --group, --folds or --by: from a column, each item's folder, or a pattern in its id."""
     for source in sources:

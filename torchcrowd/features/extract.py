@@ -63,7 +63,7 @@ def assemble_features(
     dataset: Dataset, settings: FeatureOptions | None, formulas: FormulaSet | None, runtime: Runtime
 ) -> pd.DataFrame:
     """A row per item: the columns of `settings.sets`, the formulas, then the data set's table."""
-    clips = dataset.clips or []
+    clips = dataset.clips
     tables = []
     if settings and settings.sets:
         sets = extract_features(clips, settings, **runtime.for_tasks)

@@ -121,15 +121,14 @@ def measure_copies(
     """Random rows of the `table` as a room would change them, under their items' ids."""
     sound = extraction.only(AUDIO_SETS)  # with any formulas, all that a room can change
     rate = max(getattr(source, "rate", 0) for source in (sound.settings, sound.formulas))
-    samples = rate * np.asarray(dataset.seconds)
+    samples = rate * dataset.seconds
     usable = np.flatnonzero((samples > 0) & (samples <= MAX_CLIP_SAMPLES))  # a video may be mute
     if not len(usable):
         return table[:0]
     count = np.clip(int(SAMPLES / samples[usable].mean()), MIN_COPIES, MAX_COPIES)
     rng = np.random.default_rng(seed)
     rows = np.tile(rng.permutation(usable), MAX_PER_CLIP)[:count]
-    clips = dataset.clips or []
-    waves = dict(read_clips([clips[row] for row in rows], rate))
+    waves = dict(read_clips([dataset.clips[row] for row in rows], rate))
     degraded = [in_a_room(waves.pop(copy), rate, rng) for copy in range(len(rows))]
     # Waveforms in memory cannot be sent to workers, and the clips have raised any warning.
     quietly = replace(runtime, executor=None, warn=lambda _: None)

@@ -111,7 +111,7 @@ class SoundFinder:
         scale = segmenter.typical_duration(seconds)
         least, most = np.quantile(seconds, USUAL_DURATIONS).tolist()
         cutting = Segmentation(scale, min(least / DURATION_SLACK, segmenter.MIN_SOUND * scale))
-        clips = dataset.clips or []
+        clips = dataset.clips
         if extraction.clip_seconds is None and all(clip.end is not None for clip in clips):
             longest = most * DURATION_SLACK if belief.expected is None else None
             margins = _margins(clips, cutting, extraction.band)
@@ -142,7 +142,7 @@ def detect(
 
     Unless `batched`, `classify` gets all the sounds at once, as it must to normalise by group.
     """
-    clips, infos = segmenter.audible_clips(dataset), dataset.infos or []
+    clips, infos = segmenter.audible_clips(dataset), dataset.infos
     scanned = segmenter.scan(clips, partial(segmentation.find, band), runtime)
     recordings = [
         segmentation.as_marked(sounds, clip.start or 0.0, clip.seconds(info))

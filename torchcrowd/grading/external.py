@@ -73,8 +73,8 @@ class ExternalTest:
                 rated.items, predicted.items, options, options.audio or options.features
             )
         else:
-            row_of = {replace(clip, item=""): row for row, clip in enumerate(predicted.clips or [])}
-            rows = np.array([row_of[replace(clip, item="")] for clip in rated.clips or []])
+            row_of = {replace(clip, item=""): row for row, clip in enumerate(predicted.clips)}
+            rows = np.array([row_of[replace(clip, item="")] for clip in rated.clips])
         table = table.iloc[rows].set_axis(rated.items)
 
         if self.trained_on:

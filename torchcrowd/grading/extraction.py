@@ -161,7 +161,7 @@ class Extraction:
     def band_warnings(self, dataset: Dataset) -> list[str]:
         if not self.audio_settings:
             return []
-        return bandwidth_warnings(self.audio_settings, dataset.clips or [], dataset.infos or [])
+        return bandwidth_warnings(self.audio_settings, dataset.clips, dataset.infos)
 
     def extent(
         self, dataset: Dataset, *, device: str
@@ -175,8 +175,8 @@ class Extraction:
         elif self.formulas:
             settings = FeatureOptions(rate=self.formulas.rate, sets=[EXTENT], keep_pauses=True)
         else:
-            return dataset.seconds, None
-        values = extract_features(dataset.clips or [], settings, device=device).to_numpy()
+            return (dataset.seconds if dataset.clips else None), None
+        values = extract_features(dataset.clips, settings, device=device).to_numpy()
         seconds = dataset.seconds if settings.keep_pauses or self.formulas else values[:, 0]
         return seconds, values[:, 1:]
 
@@ -203,7 +203,7 @@ def plan_features(
     """The formulas and the user's own table are part of every combination."""
     given = [] if dataset.features is None else list(dataset.features.columns)
     clips, infos = dataset.clips, dataset.infos
-    if clips is None or infos is None:
+    if not clips:
         if formula_file or replace(features, sets=features.sets or None) != FeatureOptions():
             raise InputError(
                 "Feature sets, their settings and formulas apply to recordings. Pass --audio, or "

@@ -271,7 +271,7 @@ class Grader(nn.Module):
         explainer = Explainer(self.blend, self.clusters)
         for trait, attributions in explainer.attributions(table).items():
             frames[trait]["drivers"] = explainer.drivers(attributions)
-        return _with_spans(stack_traits(frames), dataset.clips or []), pooled
+        return _with_spans(stack_traits(frames), dataset.clips), pooled
 
     def save(self, folder: Path) -> None:
         """Into a new folder, which `load` opens."""

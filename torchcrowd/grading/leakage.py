@@ -67,7 +67,7 @@ def group_copies(
     searches = [same_rows(table[given]), same_rows(table.drop(columns=given))]
     folds = dataset.parts.get("folds")
     # Versions of a recording may be what is rated, with a fold for each codec or system.
-    if dataset.clips is not None and (folds is None or options.group != "none"):
+    if dataset.clips and (folds is None or options.group != "none"):
         searches.append(same_sounds(sounds, dataset))
     groups = groups_with_copies(dataset, searches, say)
     if folds is None:
@@ -88,7 +88,7 @@ def group_copies(
 
 def write_evolved_on(formulas: FormulaSet, dataset: Dataset, folder: Path) -> None:
     """To lie beside a table of formula values, which cannot be traced to the calls' samples."""
-    seen = formulas.evolved_on(dataset.clips or [], dataset.groups)
+    seen = formulas.evolved_on(dataset.clips, dataset.groups)
     record = pd.DataFrame({"item": dataset.items, "evolved_on": np.where(seen, "yes", "no")})
     write_table(record, folder / EVOLVED_ON)
 
@@ -98,7 +98,7 @@ def evolved_on(
 ) -> np.ndarray:
     """[items] bool, in whole groups: for `formulas`, and any formula values in the table."""
     seen = np.zeros(len(dataset.items), dtype=bool)
-    if formulas is not None and dataset.clips is not None:
+    if formulas is not None and dataset.clips:
         seen |= formulas.evolved_on(dataset.clips, dataset.groups)
     columns = [] if dataset.features is None else dataset.features.columns
     if options.features and any(re.fullmatch(r"formula\.\d+", column) for column in columns):

@@ -192,7 +192,7 @@ def fit_baselines(
     fitted = {}
     if learner.options.model != "majority":
         fitted[CONTROL] = _control(learner, examples, sets, pooled)
-    if dataset.clips is not None:
+    if dataset.clips:
         metadata = _metadata(dataset)
         without_sound = replace(examples, table=metadata, sets={METADATA: list(metadata)})
         fitted[METADATA] = _control(learner, without_sound, (METADATA,), pooled)
@@ -226,10 +226,10 @@ def control_is_ridge(ratings: Ratings) -> bool:
 def _metadata(dataset: Dataset) -> pd.DataFrame:
     """Each clip's duration, sample rate and folder, as features."""
     seconds = pd.Series(dataset.seconds)
-    folders = pd.Series([str(clip.path.parent) for clip in dataset.clips or []])
+    folders = pd.Series([str(clip.path.parent) for clip in dataset.clips])
     categories = {
         "duration": pd.qcut(seconds, DURATION_BINS, labels=False, duplicates="drop"),
-        "rate": [info.rate for info in dataset.infos or []],
+        "rate": [info.rate for info in dataset.infos],
         "folder": folders.where(folders.isin(folders.value_counts().index[:MAX_FOLDERS])),
     }
     indicators = pd.get_dummies(pd.DataFrame(categories), columns=list(categories), dtype=float)

@@ -137,7 +137,7 @@ def train(
     split(dataset.groups, PLAIN_RUNTIME.say, PLAIN_RUNTIME.say)
 
     runtime = Runtime(device=device, executor=executor, progress=progress, warn=warn)
-    decoded = replace(dataset, clips=dataset.clips and keeping_samples(dataset.clips))
+    decoded = replace(dataset, clips=keeping_samples(dataset.clips))
     # Copies in two groups are alike only until each group is normalised.
     table = replace(extraction, normalise_groups=False).measure(decoded, runtime)
     sounds = fingerprints(decoded)

@@ -42,7 +42,7 @@ def load_classes(options: DatasetOptions) -> tuple[Dataset, Ratings]:
             f"{options.features}: its formulas were evolved on {searched.sum():,} of these items, "
             f"which would flatter every score. Leave those out. {REMEDY}"
         )
-    copies = [] if dataset.clips is None else [same_sounds(fingerprints(dataset), dataset)]
+    copies = [same_sounds(fingerprints(dataset), dataset)] if dataset.clips else []
     if dataset.features is not None:
         copies.append(same_rows(dataset.features))
     groups = groups_with_copies(dataset, copies, dataset.notes.append)
@@ -54,7 +54,7 @@ def measure_examples(
 ) -> tuple[Examples, dict[str, Any]]:
     """The examples, and what metrics.json records of the analysis."""
     features = subset(config, FeatureOptions)
-    if features.sets is None and dataset.clips is not None:
+    if features.sets is None and dataset.clips:
         features = replace(features, sets=[default_set])
     extraction, _ = plan_features(dataset, features, None, ModelOptions())
     context.say_all([*dataset.notes, *extraction.notes()])

@@ -54,6 +54,6 @@ def segment_dataset(
     dataset: Dataset, config: SegmentConfig, folder: Path | None, runtime: Runtime
 ) -> tuple[pd.DataFrame, float]:
     """As `find_segments`, with `config.names` carried over. members.csv goes into `folder`."""
-    known = recall_clusters("segment", config, dataset.clips or [])
+    known = recall_clusters("segment", config, dataset.clips)
     sounds, time_scale = find_segments(dataset, config, config.seed, runtime)
     return carry_over(sounds, known, "segment", folder, runtime), time_scale
