@@ -25,11 +25,11 @@ def test_selection_report_counts_the_folds_that_keep_each_feature():
         and "data:image/svg+xml" in page
         and "<b>" not in page
     )
-    assert len(selection_sections(final, [], NAMES)[1].blocks[0].frame) == 2
+    assert len(selection_sections(final, [], NAMES)[1].blocks[0]) == 2
 
 
 def test_ensemble_report_lists_the_members():
     ensemble = ParetoEnsemble(max_neurons=4, max_iterations=6, generations=2).fit(X, y)
     (section,) = ensemble_sections(ensemble)
-    assert section.blocks[-1].frame is ensemble.front_
+    assert section.blocks[-1] is ensemble.front_
     assert f"compared {ensemble.evaluations_} networks" in render_page("", [section])

@@ -16,7 +16,7 @@ import torchcrowd
 from torchcrowd import DawidSkene, InputError, Ratings, simulate_ratings
 from torchcrowd.data.audio import Clip, write_wav
 from torchcrowd.options import refuse_unused
-from torchcrowd.report.page import Section, Tabular, render_page
+from torchcrowd.report.page import Section, render_page
 from torchcrowd.report.raters import rater_sections
 from torchcrowd.report.spans import event_section, repertoire_sections
 from torchcrowd.report.terms import hit_sections
@@ -267,7 +267,7 @@ def test_a_player_says_when_its_sound_is_slowed_or_cut_short(tmp_path):
         Clip("talk", tone(tmp_path / "talk.wav", 200, rate=8000, seconds=11)),
         Clip("word", tmp_path / "talk.wav", 1, 2),
     ]
-    page = render_page("", [Section("A", [Tabular(pd.DataFrame({"listen": clips}))])], audio=True)
+    page = render_page("", [Section("A", [pd.DataFrame({"listen": clips})])], audio=True)
     notes = rows_under("A", page).listen.str.replace("<[^>]*>", "", regex=True).str.strip()
     assert notes.tolist() == ["slowed 10 times", "the first 10 s", ""]
 
@@ -300,5 +300,5 @@ def test_a_stored_config_of_classes_is_not_refused_for_the_direction_that_it_spe
 
 def test_a_table_gives_times_to_the_millisecond():
     table = pd.DataFrame({"start": [1055.7812, np.nan], "score": 55.7812})
-    shown = rows_under("A", render_page("", [Section("A", [Tabular(table)])]))
+    shown = rows_under("A", render_page("", [Section("A", [table])]))
     assert shown.to_numpy().tolist() == [["1055.781", "55.8"], ["", "55.8"]]

@@ -19,7 +19,7 @@ from torchcrowd.features.settings import (
     resolve_settings,
 )
 from torchcrowd.options import subset
-from torchcrowd.report.page import Outcome, Section, Tabular
+from torchcrowd.report.page import Outcome, Section
 from torchcrowd.runs.context import Context
 from torchcrowd.runs.schema import FeaturesConfig
 
@@ -76,11 +76,11 @@ def run(config: FeaturesConfig, context: Context) -> Outcome:
         "Analyse features.csv, or learn from it:\n"
         "  torchcrowd train --features $RUN/features.csv --labels LABELS.csv"
     )
-    sections = [Section("Sets", [Tabular(by_set.reset_index())], finding, advice)]
+    sections = [Section("Sets", [by_set.reset_index()], finding, advice)]
     if len(incomplete):
         sections.append(Section("Most undefined values", [_incomplete_clips(gaps, clips)]))
     for name in by_set.index:
-        sections.append(Section(name, [Tabular(statistics.loc[name].reset_index())]))
+        sections.append(Section(name, [statistics.loc[name].reset_index()]))
     missing = by_set.missing.sum()
     counts = {"items": len(table), "features": table.shape[1], "missing_values": missing}
     return Outcome(
@@ -100,7 +100,7 @@ def _sets(config: FeaturesConfig) -> list[str]:
     return [] if config.formulas else DEFAULT_SETS
 
 
-def _incomplete_clips(gaps: pd.DataFrame, clips: list[Clip]) -> Tabular:
+def _incomplete_clips(gaps: pd.DataFrame, clips: list[Clip]) -> pd.DataFrame:
     """The clips with the most undefined values, to listen to."""
     counts = gaps.sum(axis=1).reset_index(drop=True).nlargest(CLIPS_TO_HEAR)
     rows = [
@@ -108,7 +108,7 @@ def _incomplete_clips(gaps: pd.DataFrame, clips: list[Clip]) -> Tabular:
         for k, count in counts.items()
         if count
     ]
-    return Tabular(pd.DataFrame(rows, columns=["item", "undefined", "features", "listen"]))
+    return pd.DataFrame(rows, columns=["item", "undefined", "features", "listen"])
 
 
 def _statistics(table: pd.DataFrame, sets: list[str]) -> pd.DataFrame:

@@ -6,7 +6,7 @@ import pandas as pd
 
 from torchcrowd.errors import InputError, length_of, listing, number_of
 from torchcrowd.report.listening import prepare_sounds, write_form
-from torchcrowd.report.page import Outcome, Section, Tabular
+from torchcrowd.report.page import Outcome, Section
 from torchcrowd.review.forms import make_form
 from torchcrowd.runs.context import Context
 from torchcrowd.runs.schema import ListenConfig
@@ -56,6 +56,6 @@ def run(config: ListenConfig, context: Context) -> Outcome:
         f"{len(queue):,} to listen to, in listen.html",
         {"queue.csv": queue},
         metrics=figures,
-        sections=[Section("Queue", [legend, Tabular(queue)], finding, advice)],
+        sections=[Section("Queue", [legend, queue], finding, advice)],
         headline=figures,
     )

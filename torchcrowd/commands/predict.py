@@ -9,7 +9,7 @@ from torchcrowd.data.sheets.layouts import ONLY_TRAIT
 from torchcrowd.errors import InputError, number_of
 from torchcrowd.events.detector import load_detector
 from torchcrowd.options import subset
-from torchcrowd.report.page import Outcome, Section, Tabular
+from torchcrowd.report.page import Outcome, Section
 from torchcrowd.runs.context import Context, join_traits
 from torchcrowd.runs.schema import PredictConfig
 
@@ -93,8 +93,8 @@ def run(config: PredictConfig, context: Context) -> Outcome:
         metrics=counts | scored.metrics | grader.extraction.analysis(),
         sections=[
             *scored.sections,
-            Section("Summary", [Tabular(summary)], finding, advice),
-            Section("Worth checking", [legend, Tabular(to_check)]),
+            Section("Summary", [summary], finding, advice),
+            Section("Worth checking", [legend, to_check]),
         ],
         headline=scored.headline | counts,
     )

@@ -25,7 +25,7 @@ from torchcrowd.models.preferences import PreferenceScores, with_scores
 from torchcrowd.models.preprocess import RANKS
 from torchcrowd.options import subset, values_of
 from torchcrowd.report.evolution import ensemble_sections, selection_sections
-from torchcrowd.report.page import Block, Outcome, Section, Tabular
+from torchcrowd.report.page import Block, Outcome, Section
 from torchcrowd.report.raters import rater_sections
 from torchcrowd.report.scores import (
     METRIC_NAMES,
@@ -209,7 +209,7 @@ def _add_model(results: Outcome, training: Training, trait: str, config: TrainCo
         results.metrics["estimators"] = list(filter(None, leaderboard.model.unique()))
         headings = METRIC_NAMES | {"screen_r2": "screen R²"}
         blocks += [
-            Tabular(leaderboard.dropna(axis=1, how="all").rename(columns=headings)),
+            leaderboard.dropna(axis=1, how="all").rename(columns=headings),
             "Kernel ridge regression screens the features by its R² in an inner cross-validation. "
             "Models on the finalists, if there are several, are ranked by the log likelihood per "
             "rating. Each outer fold made this choice afresh, so the result does not depend on "
@@ -248,7 +248,7 @@ def _add_consensus(results: Outcome, training: Training, trait: str) -> None:
     if (scores := consensus.against_gold) is not None:
         results.metrics["consensus_against_gold"] = scores
         legend = "The consensus of ratings and features, against gold. Anchors are left out."
-        table = Tabular(pd.DataFrame([formatted(scores)]))
+        table = pd.DataFrame([formatted(scores)])
         results.sections.append(Section("Consensus", [legend, table]))
     clips = dict(zip(rated.items, rated.clips, strict=True)) if rated.clips else None
     results.sections += rater_sections(audit, ratings, clips)

@@ -182,7 +182,7 @@ class _Fitting:
     def _stack(self, components: list[Component]) -> Iterator[tuple]:
         """Rows of the `BOARD`, each trait's best first. Only rivals are scored."""
         examples = self.examples
-        held_out = cache(partial(Component.out_of_fold, examples=examples, fold=self.fold))
+        held_out = cache(lambda part: part.out_of_fold(examples, self.fold))
         for trait, ratings in examples.traits.items():
             rivals = [part for part in components if trait in part.traits]
             scores, shares = np.full(1, np.nan), np.ones(1)

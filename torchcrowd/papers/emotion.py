@@ -19,7 +19,7 @@ from torchcrowd.evolve.selector import PCA_VARIANCE, GeneticSelector
 from torchcrowd.models.logistic.estimators import CrowdSoftmax
 from torchcrowd.models.preprocess import Examples, Inputs, principal_axes
 from torchcrowd.papers import load_classes, measure_examples, run_all
-from torchcrowd.report.page import Outcome, Section, Tabular
+from torchcrowd.report.page import Outcome, Section
 from torchcrowd.runs.context import Context
 from torchcrowd.runs.schema import EmotionTablesConfig
 
@@ -134,13 +134,11 @@ def _outcome(scores: pd.DataFrame, recorded: dict[str, Any]) -> Outcome:
         title, file, size = TABLES[table]
         grid = rows.pivot_table("cell", "method", "set", aggfunc="first", sort=False).reset_index()
         tables[file] = grid
-        sections.append(
-            Section(title, [Tabular(grid, f"Held-out accuracy (mean number of {size})")])
-        )
+        sections.append(Section(title, [f"Held-out accuracy (mean number of {size}).", grid]))
     best = scores.loc[scores["accuracy"].idxmax(), ["accuracy", "method", "set"]]
     all_scores = Section(
         "All scores",
-        [Tabular(scores, CAPTION)],
+        [CAPTION, scores],
         finding=f"The best held-out accuracy is {best.accuracy:.2f}, by {best.method} on "
         f"{best['set']}.",
         advice="The best of many is a little optimistic, so confirm it with `train` on new "

@@ -16,7 +16,7 @@ from torchcrowd.papers import run_all
 from torchcrowd.raters.base import even_confusion
 from torchcrowd.raters.gaussian import Normal, grade_probabilities
 from torchcrowd.raters.simulate import simulate_ratings
-from torchcrowd.report.page import Outcome, Section, Tabular
+from torchcrowd.report.page import Outcome, Section
 from torchcrowd.runs.context import Context
 from torchcrowd.runs.schema import IrisConfig
 
@@ -69,9 +69,7 @@ def run(config: IrisConfig, context: Context) -> Outcome:
         "Simulated raters on Iris",
         {"trials.csv": scores, "experiments.csv": summary},
         metrics={"experiments": summary.to_dict("records")},
-        sections=[
-            Section("Experiments", [Tabular(summary, caption)], finding=finding, advice=advice)
-        ],
+        sections=[Section("Experiments", [caption, summary], finding=finding, advice=advice)],
         headline=summary[["accuracy", "auc"]].mean().to_dict(),
     )
 

@@ -19,7 +19,7 @@ from torchcrowd.models.logistic.estimators import CrowdSoftmax, KernelLogistic
 from torchcrowd.models.preprocess import Examples
 from torchcrowd.papers import load_classes, measure_examples, run_all
 from torchcrowd.report.figures import Picture, new_figure
-from torchcrowd.report.page import Outcome, Section, Tabular
+from torchcrowd.report.page import Outcome, Section
 from torchcrowd.runs.context import Context
 from torchcrowd.runs.schema import LearningCurveConfig
 
@@ -56,7 +56,7 @@ def run(config: LearningCurveConfig, context: Context) -> Outcome:
     best = grid.groupby("model")[str(sizes[-1])].max()
     section = Section(
         "Accuracy by training size",
-        [picture, Tabular(grid, caption)],
+        [picture, caption, grid],
         finding=f"With {sizes[-1]:,} training items a class, {NAMES[best.idxmax()]} is the most "
         f"accurate, at {best.max():.2f}.",
         advice="Where a curve in the report still rises, more labelled items would help.",

@@ -10,7 +10,7 @@ import pandas as pd
 
 from torchcrowd.errors import listing
 from torchcrowd.report.figures import Picture, new_figure
-from torchcrowd.report.page import Section, Tabular
+from torchcrowd.report.page import Section
 
 if TYPE_CHECKING:
     from torchcrowd.evolve.ensemble import ParetoEnsemble
@@ -51,10 +51,8 @@ def selection_sections(
             "either noise or has a close substitute."
         )
     return [
-        Section(
-            "Feature selection", [rule, OPTIMISM, _selection_picture(front, score), Tabular(front)]
-        ),
-        Section("Features kept", [*blocks, Tabular(kept)]),
+        Section("Feature selection", [rule, OPTIMISM, _selection_picture(front, score), front]),
+        Section("Features kept", [*blocks, kept]),
     ]
 
 
@@ -81,7 +79,7 @@ def ensemble_sections(ensemble: ParetoEnsemble) -> list[Section]:
         )
     summary = f"{ensemble.optimizer} compared {ensemble.evaluations_:,} networks and {outcome}."
     picture = Picture(figure, "The networks kept")
-    return [Section("Network ensemble", [summary, OPTIMISM, picture, Tabular(front)])]
+    return [Section("Network ensemble", [summary, OPTIMISM, picture, front])]
 
 
 def _selection_picture(front: pd.DataFrame, score: str) -> Picture:

@@ -8,7 +8,7 @@ from torchcrowd.data.spans import span_table
 from torchcrowd.evolve.formulas.fitness import TEAM
 from torchcrowd.evolve.formulas.protocol import CallSplit, ProtocolScores, ReadableTree, TreeScores
 from torchcrowd.report.figures import BLUE, Picture, new_figure, short_label
-from torchcrowd.report.page import Block, Card, Heatmap, Preformatted, Section, Tabular
+from torchcrowd.report.page import Block, Card, Heatmap, Preformatted, Section
 from torchcrowd.report.spans import close_ups
 
 MAX_PLOTTED_CLASSES = 40
@@ -44,9 +44,9 @@ def tree_section(
             finding += f" The default `train` is right on {models['default_train'].accuracy:.0%}."
         rows = [(MODELS[key], score.accuracy, score.macro_f[0]) for key, score in models.items()]
         table = pd.DataFrame(rows, columns=["model", "held-out accuracy", "macro-F"])
-        blocks = [method, Tabular(table)]
+        blocks = [method, table]
     blocks += [
-        Tabular(formulas.head(TEAM)[["name", "meaning", "unit", "formula"]]),
+        formulas.head(TEAM)[["name", "meaning", "unit", "formula"]],
         Preformatted(tree.text),
     ]
     blocks += [_score_card(MODELS[key], score, classes) for key, score in models.items()]
@@ -80,7 +80,7 @@ def score_sections(
     names = list(scores)
     shown = dict.fromkeys([names[0], *names[-2:]])
     cards = [_score_card(name, scores[name], classes) for name in shown]
-    return [Section("The parrot paper's test", [method, Tabular(table), *cards])]
+    return [Section("The parrot paper's test", [method, table, *cards])]
 
 
 def example_section(clips: list[Clip], values: pd.DataFrame, split: CallSplit) -> Section:
@@ -105,7 +105,7 @@ def formula_section(formulas: pd.DataFrame, values: pd.DataFrame, split: CallSpl
         "together with those above it. The search maximised it, so it is optimistic. The plots "
         f"show the {kind} calls, with each type's quartiles and median."
     )
-    blocks: list[Block] = [method, Tabular(formulas)]
+    blocks: list[Block] = [method, formulas]
     for row in formulas.itertuples():
         column = values[row.name].to_numpy()[shown]
         caption = f"{row.name}: {row.meaning}"
@@ -115,7 +115,7 @@ def formula_section(formulas: pd.DataFrame, values: pd.DataFrame, split: CallSpl
 
 def _score_card(name: str, score: TreeScores, classes: pd.Index) -> Card:
     table = score.by_class(classes).rename(columns={"test_calls": "test calls", "f": "F"})
-    blocks: list[Block] = [Tabular(table)]
+    blocks: list[Block] = [table]
     if len(classes) <= MAX_PLOTTED_CLASSES:
         confusion = pd.DataFrame(score.confusion, index=classes, columns=classes)
         caption = (

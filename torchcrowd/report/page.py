@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jinja2
 import numpy as np
@@ -22,13 +22,6 @@ RUN = "$RUN"  # stands for the run folder, in the command of the next step
 MAX_AUDIO_BYTES = 8 * 2**20
 MAX_TABLE_ROWS = 200
 GOLDEN_ANGLE = 137.5  # between successive hues, so that any number of labels stay apart
-
-
-class Tabular(NamedTuple):
-    """A cell that holds a `Clip` becomes an audio player. The index is not shown."""
-
-    frame: pd.DataFrame
-    caption: str = ""
 
 
 class Heatmap(NamedTuple):
@@ -66,11 +59,15 @@ class Card(NamedTuple):
     alert: bool = False
 
 
-Block = str | Tabular | Heatmap | Picture | Shading | Preformatted | Card | Clip | Spectrogram
+Block: TypeAlias = (
+    str | pd.DataFrame | Heatmap | Picture | Shading | Preformatted | Card | Clip | Spectrogram
+)
 
 
 class Section(NamedTuple):
-    """A heading and its blocks. A string is a paragraph; a `Clip` is an audio player.
+    """A heading and its blocks. A string is a paragraph, and a DataFrame a table without its index.
+
+    A `Clip` is an audio player, as a block or in a cell.
 
     The report and the terminal open with each `finding`, and give the first `advice` as the next
     step. Both are sentences for someone who did not make the run. Advice may end with a command,

@@ -18,7 +18,7 @@ from torchcrowd.raters.dependence import first_ratings, has_unlike
 from torchcrowd.raters.systems import Comparison
 from torchcrowd.report.excerpts import Spectrogram
 from torchcrowd.report.figures import Picture, calibration_picture, interval_figure
-from torchcrowd.report.page import Block, Card, Heatmap, Section, Tabular, format_cell
+from torchcrowd.report.page import Block, Card, Heatmap, Section, format_cell
 from torchcrowd.report.spans import MAX_STRETCH, STRETCHES_DRAWN
 
 MAX_CARDS = 24
@@ -88,12 +88,12 @@ def answer_sections(audit: AnswerAudit) -> list[Section]:
     advice = "Take the results from consensus.csv. More answers help most at the top of review.csv."
     if "marked" in table:
         legend = "A word in doubt is in braces, before its rivals. An empty place means no word."
-        result = Section("Most in doubt", [legend, Tabular(table.head(MAX_REVIEWED))])
+        result = Section("Most in doubt", [legend, table.head(MAX_REVIEWED)])
         legends.append("Accuracy is the share of words that agree with the consensus.")
     else:
         ranking = table.sort_values([*table.filter(["group"]), "expected"], ascending=False)
         legend = "The most preferred come first. The score is expected, and sd is its error."
-        result = Section("Ranking", [*audit.notes, legend, Tabular(ranking)])
+        result = Section("Ranking", [*audit.notes, legend, ranking])
     agreement = _agreement_section(audit, len(table), advice)
     return [result, agreement, *_raters_section(audit.annotators, legends)]
 
@@ -135,10 +135,10 @@ def marks_sections(fit: TimeMarks) -> list[Section]:
             for name, spans in [("Consensus", found), *marks.groupby("annotator")][:MAX_PICTURES]
         ]
         table = candidates[["start", "end", "label", "confidence", "marks", "annotators"]]
-        cards.append(Card(Path(path).name, [*pictures, stretch, Tabular(table)]))
+        cards.append(Card(Path(path).name, [*pictures, stretch, table]))
     return [
         Section("Agreement", [legend, _agreement_table(audit)], finding, advice),
-        Section("Annotators", [of_annotators, Tabular(audit.annotators)]),
+        Section("Annotators", [of_annotators, audit.annotators]),
         Section("The most disputed stretches", cards),
     ]
 
@@ -155,7 +155,7 @@ def gold_section(gold: dict[str, Any], reliability: pd.DataFrame | None) -> Sect
     blocks: list[Block] = [
         f"{number_of(gold['items'], 'items have', 'item has')} gold, which the fit never saw. The "
         "intervals are 95%.",
-        Tabular(table.reset_index(names="metric")),
+        table.reset_index(names="metric"),
     ]
     if reliability is not None:
         blocks += [
@@ -163,7 +163,7 @@ def gold_section(gold: dict[str, Any], reliability: pd.DataFrame | None) -> Sect
             f"{format_cell(gold['calibration_error'])}; the log loss is "
             f"{format_cell(gold['log_loss'])}.",
             calibration_picture(reliability, "calibration"),
-            Tabular(reliability),
+            reliability,
         ]
     return Section("Against gold", blocks, finding)
 
@@ -201,7 +201,7 @@ def systems_section(comparison: Comparison, method: str) -> Section:
     names = means[keys].astype(str).agg(": ".join, axis=1)
     chart = interval_figure(means.filter(like=estimate), names, estimate)
     picture = Picture(chart, "With 95% intervals.", f"{estimate}s")
-    blocks: list[Block] = [method, picture, Tabular(means)]
+    blocks: list[Block] = [method, picture, means]
     ranked = means[estimate].set_axis(names)
     finding = (
         f"By {keys[0]}, the {estimate} is highest for {ranked.idxmax()} ({ranked.max():.3g}) and "
@@ -217,7 +217,7 @@ def systems_section(comparison: Comparison, method: str) -> Section:
             contrasts = contrasts.drop_duplicates(keys)
             legend += " Here each is set against the next; the file of contrasts has all pairs."
         p_values = contrasts[["p", "p_holm"]].map(lambda p: "<0.001" if p < 0.001 else p)
-        blocks += [legend, Tabular(contrasts.assign(**p_values))]
+        blocks += [legend, contrasts.assign(**p_values)]
     advice = "Before you rank a pair, check in the report that its p_holm is under 0.05."
     return Section(f"By {keys[0]}", blocks, finding, advice)
 
@@ -226,9 +226,9 @@ def _format_agreement(statistic: dict[str, Any]) -> str:
     return statistic.get("reason") or format_score(statistic)
 
 
-def _agreement_table(audit: Audit | AnswerAudit) -> Tabular:
+def _agreement_table(audit: Audit | AnswerAudit) -> pd.DataFrame:
     values = pd.Series(audit.agreement, name="value (95% interval)").map(_format_agreement)
-    return Tabular(values.rename(AGREEMENT_NAMES).rename_axis("statistic").reset_index())
+    return values.rename(AGREEMENT_NAMES).rename_axis("statistic").reset_index()
 
 
 def _agreement_section(audit: Audit | AnswerAudit, items: int, advice: str) -> Section:
@@ -318,7 +318,7 @@ def _review_section(audit: Audit, ratings: Ratings, clips: Mapping[Any, Clip] | 
         f"Raters differ on {number_of(is_disputed.sum(), 'items')}, and another rating would help "
         "these most. review.csv ranks all items, disputed or not."
     )
-    return Section("Most disputed items", [legend, Tabular(table)])
+    return Section("Most disputed items", [legend, table])
 
 
 def _answers(given: pd.DataFrame) -> str:

@@ -34,7 +34,7 @@ from torchcrowd.grading.scores import (
     control_is_ridge,
 )
 from torchcrowd.report.figures import Picture, calibration_picture, new_figure, short_label
-from torchcrowd.report.page import Block, Card, Heatmap, Outcome, Section, Tabular
+from torchcrowd.report.page import Block, Card, Heatmap, Outcome, Section
 
 JACKKNIFE = "jackknife.safetensors"  # what a sweep needs to pair its runs
 DIFFERENCES = "differences.csv"
@@ -81,7 +81,7 @@ def score_results(
         )
     titles = _titles(evaluation.ratings)
     table = _metric_rows(heading, {titles[name]: formatted(scores[name]) for name in scores})
-    blocks: list[Block] = [Tabular(table), method]
+    blocks: list[Block] = [table, method]
     results = Outcome(
         tables={"held_out.csv": evaluation.to_frame()},
         metrics={"scored_against": reference.name, "method": method, "scores": scores},
@@ -145,7 +145,7 @@ def add_differences(sweep: Outcome, runs: pd.Series, folder: Path, say: Say) -> 
         "Paired differences between runs that score the same items against the same answers, with "
         "95% jackknife intervals over groups. They are not corrected for the number of comparisons."
     )
-    sweep.sections.append(Section("Differences", [Tabular(table), legend]))
+    sweep.sections.append(Section("Differences", [table, legend]))
 
 
 def formatted(scores: Scores, signed: bool = False) -> dict[str, str]:
@@ -232,7 +232,7 @@ def _add_comparisons(results: Outcome, evaluation: Evaluation) -> None:
     )
     if evaluation.ratings.scale != "nominal":
         legend += " For RMSE, lower is better."
-    blocks: list[Block] = [Tabular(_metric_rows("model minus", columns)), legend]
+    blocks: list[Block] = [_metric_rows("model minus", columns), legend]
 
     if ceiling := evaluation.ceiling():
         results.metrics["ceiling"] = ceiling
@@ -244,7 +244,7 @@ def _add_comparisons(results: Outcome, evaluation: Evaluation) -> None:
             "model minus rater": formatted(ceiling["difference"], signed=True),
         }
         blocks += [
-            Tabular(_metric_rows(f"against {against}", columns)),
+            _metric_rows(f"against {against}", columns),
             f"The human ceiling: each rating is scored against {against}, and so is the model in "
             "its place.",
         ]
@@ -314,7 +314,7 @@ def add_subsets(
         "whole row."
     )
     results.tables[by_file_name(column)] = table
-    results.sections.append(Section(f"By {column}", [Tabular(words), legend], finding))
+    results.sections.append(Section(f"By {column}", [words, legend], finding))
 
 
 def _difference_rows(gaps: Scores, **names: str) -> list[dict[str, Any]]:

@@ -12,7 +12,7 @@ from torchcrowd.data.spans import span_clips
 from torchcrowd.errors import length_of, number_of
 from torchcrowd.report.excerpts import MIN_WIDTH, Spectrogram
 from torchcrowd.report.figures import BLUE, MAX_NAMED_ROWS, Picture, new_figure, short_label
-from torchcrowd.report.page import MAX_TABLE_ROWS, Card, Section, Tabular
+from torchcrowd.report.page import MAX_TABLE_ROWS, Card, Section
 
 if TYPE_CHECKING:
     from torchcrowd.events.learning import DetectorTraining
@@ -63,7 +63,7 @@ def repertoire_sections(sounds: pd.DataFrame) -> list[Section]:
         "Each cluster's most typical sounds. To name a cluster, replace its label in segments.csv; "
         "give two clusters one name to join them, and delete the rows of those that are noise."
     )
-    table = Tabular(label_table(sounds))
+    table = label_table(sounds)
     clusters = Section("Repertoire", [table, legend, *cards[:MAX_TABLE_ROWS]], finding, advice)
     return [clusters, event_section(sounds)]
 
@@ -73,7 +73,7 @@ def detection_sections(
 ) -> list[Section]:
     finding = "" if len(sounds) else NOTHING
     advice = "Check that these recordings are like those that the model learnt from."
-    sections = [Section("Recordings", [Tabular(recordings)], finding, advice)]
+    sections = [Section("Recordings", [recordings], finding, advice)]
     if len(sounds):
         counts = sounds.label.value_counts()
         finding = (
@@ -90,7 +90,7 @@ def detection_sections(
         uncertainty = -sounds.confidence if "confidence" in sounds else sounds.sd
         least_certain = sounds.loc[uncertainty.nlargest(MAX_PLAYED).index]
         sections[:0] = [
-            Section("Labels", [Tabular(label_table(sounds))], finding, advice),
+            Section("Labels", [label_table(sounds)], finding, advice),
             event_section(sounds),
             Section("The least certain", [playable(least_certain, *PREDICTED)]),
         ]
@@ -108,13 +108,13 @@ def span_card(label: object, spans: pd.DataFrame, count: int, drawn: bool) -> Ca
     return Card(str(label), [*pictures, playable(spans, "kind", "score")], f"{count:,} found")
 
 
-def playable(spans: pd.DataFrame, *columns: str) -> Tabular:
+def playable(spans: pd.DataFrame, *columns: str) -> pd.DataFrame:
     """Each span's place, those of the `columns` that it has, and a player."""
     decimals = 3 if (spans.end - spans.start).min() < 0.1 else 2
     times = [f"{span.start:.{decimals}f}–{span.end:.{decimals}f}" for span in spans.itertuples()]
     table = spans.filter(["item", *columns]).assign(listen=span_clips(spans))
     table.insert(1, "seconds", times)
-    return Tabular(table)
+    return table
 
 
 def event_section(events: pd.DataFrame, count: int = STRETCHES_DRAWN) -> Section:
@@ -225,7 +225,7 @@ def detector_sections(
 ) -> list[Section]:
     finding = f"The detector keeps the calls of confidence {training.detector.threshold:g} or more."
     advice = "Scan new recordings:\n  torchcrowd predict $RUN --detect true --audio NEW_RECORDINGS"
-    used = Section("Stretches that were used", [Tabular(stretches)], finding, advice)
+    used = Section("Stretches that were used", [stretches], finding, advice)
     if not scored:
         return [used]
     candidates, scores, classes = training.candidates, training.scores, training.classes
@@ -251,7 +251,7 @@ def detector_sections(
         "An event is right if it shares 30% of its union with a mark of its class. Each half of "
         "this audio has the threshold that the other half chose, and a curve shows all thresholds."
     )
-    sections = [Section("Held-out scores", [legend, Tabular(classes), *pictures], finding)]
+    sections = [Section("Held-out scores", [legend, classes, *pictures], finding)]
     errors = {
         "Misses": misses[:: len(misses) // MAX_PLAYED + 1],
         "The most confident false alarms": events[~events.found].head(MAX_PLAYED),

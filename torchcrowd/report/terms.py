@@ -7,7 +7,7 @@ import pandas as pd
 
 from torchcrowd.data.sheets.answers import YES
 from torchcrowd.errors import number_of
-from torchcrowd.report.page import Card, Section, Shading, Tabular
+from torchcrowd.report.page import Card, Section, Shading
 from torchcrowd.report.spans import event_section, playable, span_card
 from torchcrowd.retrieval.discovery import DiscoveryResults
 
@@ -56,16 +56,14 @@ def hit_sections(
     )
     sections = [Section("Hits", [legend, *cards], finding, advice)]
     if len(confirmed):
-        table = Tabular(confirmed[["query", "item", "start", "end"]])
+        table = confirmed[["query", "item", "start", "end"]]
         sections.append(Section("Confirmed hits", [table]))
-    return [*sections, Section("Queries", [Tabular(summary)])]
+    return [*sections, Section("Queries", [summary])]
 
 
 def labelled_section(events: pd.DataFrame, figures: Mapping[str, float]) -> Section:
     legend = "Each sound has the label whose examples match it best. events.csv lists them all."
-    return Section(
-        "Events", [Tabular(pd.DataFrame([figures])), legend, *event_section(events).blocks]
-    )
+    return Section("Events", [pd.DataFrame([figures]), legend, *event_section(events).blocks])
 
 
 def term_sections(results: DiscoveryResults) -> list[Section]:
@@ -85,12 +83,12 @@ def term_sections(results: DiscoveryResults) -> list[Section]:
         "The most frequent terms, each from its most typical occurrence. terms.csv lists them "
         "all, as a manifest."
     )
-    figures = Tabular(pd.DataFrame([results.figures]))
+    figures = pd.DataFrame([results.figures])
     sections = [Section("Terms", [figures, legend, *cards], finding, advice)]
     if results.pictures:
         sections.append(_pair_section(results))
     table = summary.reset_index(names="term").rename(columns={"seconds": "median_seconds"})
-    return [*sections, Section("Terms by frequency", [Tabular(table)])]
+    return [*sections, Section("Terms by frequency", [table])]
 
 
 def _pair_section(results: DiscoveryResults) -> Section:

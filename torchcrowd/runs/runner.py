@@ -33,7 +33,7 @@ from torchcrowd.features.options import FrameOptions, SegmentOptions
 from torchcrowd.options import changed_flags, refuse_unused, subset, unused_flags, values_of
 from torchcrowd.parallel import ALL_GPUS, Runtime, counted, map_tasks, open_executor
 from torchcrowd.report.methods import describe_run
-from torchcrowd.report.page import RUN, Outcome, Section, Tabular, format_cell, opening, render_page
+from torchcrowd.report.page import RUN, Outcome, Section, format_cell, opening, render_page
 from torchcrowd.runs.config import (
     Flags,
     Request,
@@ -320,7 +320,7 @@ def _sweep(request: Request, config: RunOptions, context: Context) -> Outcome:
         f"A sweep of {request.command}",
         tables={"comparison.csv": comparison},
         metrics={"runs": rows},
-        sections=[Section("Comparison", [Tabular(comparison)], finding, advice)],
+        sections=[Section("Comparison", [comparison], finding, advice)],
     )
     if request.command in ("train", "predict"):
         # scikit-learn and the baselines would cost other commands 0.5 s.
