@@ -147,7 +147,7 @@ class _Fitting:
 
     learner: Learner
     examples: Examples
-    fold: np.ndarray | None  # the inner folds, if models are compared
+    fold: Any  # the inner folds [items], or None if no models are compared
     checkpoints: Path | None
     progress: Progress
     selectors: dict[str, Any] = field(default_factory=dict)

@@ -159,9 +159,8 @@ def _is_one_crowd(rated: sparse.csr_array, co_raters: np.ndarray, size: np.ndarr
         contrast -= size @ contrast / max(size.sum(), 1)
         if size @ contrast**2 < FADED:
             return True
-        contrast += (rated.T @ (rated @ contrast / co_raters) - own_weight * contrast) / size.clip(
-            1
-        )
+        pull = rated.T @ (rated @ contrast / co_raters) - own_weight * contrast
+        contrast += pull / size.clip(1)
         contrast /= 1 - 2 * MAX_OUTSIDE
     return False
 
