@@ -69,7 +69,7 @@ def test_rows_follow_the_clips_and_columns_the_sets(clips, device, longest, monk
     assert steps == sorted(steps) and steps[-1] == (3, 3)
 
 
-@pytest.mark.parametrize(("batch", "piece"), [(5000, 2**20), (2**20, 9000)])
+@pytest.mark.parametrize(("batch", "piece"), [(5000, 2**20), (14000, 2**20), (2**20, 9000)])
 def test_batches_and_pieces_on_several_threads_give_the_same_table(
     clips, batch, piece, monkeypatch
 ):

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from torchcrowd.data.audio import Clip, cut_spans, probe, read_clips, stream_clip
 from torchcrowd.data.cache import FeatureCache
-from torchcrowd.devices import Device, resolve_device, thread_count
+from torchcrowd.devices import CPU, Device, resolve_device, thread_count
 from torchcrowd.errors import InputError
 from torchcrowd.features.analysis import (
     Analysis,
@@ -136,13 +136,18 @@ def _shards(seconds: dict[Clip, float], rate: int) -> Iterator[dict[Clip, float]
 def analyse_short(
     clips: list[Clip], analyses: list[Analysis], device: torch.device
 ) -> Iterator[Result]:
-    """In no fixed order, for clips that fit in memory. Threads decode while others measure."""
+    """In no fixed order, for clips that fit in memory.
+
+    Threads decode while others measure, so that one long file can keep every core or a GPU busy.
+    On a CPU, short files are measured by the thread that decodes them, which is a tenth faster.
+    """
+    rate = analyses[0].rate
     uncut = min(analysis.piece_length for analysis in analyses)
     full = batch_samples(device, max(analysis.max_samples for analysis in analyses))
 
-    def decode(files: list[list[Clip]]) -> Iterator[dict[Clip, np.ndarray]]:
+    def decode(files: Iterable[tuple[Clip, ...]]) -> Iterator[dict[Clip, np.ndarray]]:
         share = list(chain(*files))
-        waves = ((share[k], wave) for k, wave in read_clips(share, analyses[0].rate))
+        waves = ((share[k], wave) for k, wave in read_clips(share, rate))
         return batches(waves, uncut, MIN_BATCH_SAMPLES)
 
     @torch.inference_mode()
@@ -154,11 +159,23 @@ def analyse_short(
         by_clip = zip(*map(to_host, results), strict=True)
         return zip(batch, by_clip, strict=True)
 
-    files = _by_file(clips)
+    def decode_and_analyse(files: Iterable[tuple[Clip, ...]]) -> list[Result]:
+        return list(chain(*map(analyse, decode(files))))
+
+    short, long = [], []
+    for file in _by_file(clips):
+        samples = range(round(probe(file[0].path).seconds * rate))
+        if device == CPU and len(samples) <= full:
+            short.append((file, samples))
+        else:
+            long.append(file)
+    for results in side_by_side(decode_and_analyse, batches(short, full, full), device):
+        yield from results
     threads = thread_count()
-    decoded = read_ahead([decode(files[k::threads]) for k in range(threads)])
+    decoded = read_ahead([decode(long[k::threads]) for k in range(threads)])
     gathered = batches(chain.from_iterable(map(dict.items, decoded)), uncut, full)
-    return chain.from_iterable(side_by_side(analyse, gathered, device))
+    for results in side_by_side(analyse, gathered, device):
+        yield from results
 
 
 @torch.inference_mode()
@@ -184,4 +201,4 @@ def _by_file(clips: Iterable[Clip]) -> list:
     by_path = defaultdict(list)
     for clip in clips:
         by_path[clip.path].append(clip)
-    return list(by_path.values())
+    return list(map(tuple, by_path.values()))
