@@ -89,11 +89,13 @@ def default_of(entry: Field) -> Any:
     return entry.default if entry.default_factory is MISSING else entry.default_factory()
 
 
-def changed_flags(options: Options) -> list[str]:
-    """The fields that are not at their defaults."""
-    return [
-        entry.name for entry in fields(options) if getattr(options, entry.name) != default_of(entry)
-    ]
+def changed_flags(options: Options) -> dict[str, Any]:
+    """The fields that are not at their defaults, with their values."""
+    return {
+        entry.name: value
+        for entry in fields(options)
+        if (value := getattr(options, entry.name)) != default_of(entry)
+    }
 
 
 def unused_flags(options: Options) -> dict[str, str]:

@@ -2,7 +2,7 @@ import numpy as np
 
 from torchcrowd.evolve.ensemble import ParetoEnsemble
 from torchcrowd.evolve.selector import GeneticSelector
-from torchcrowd.report.evolution import ensemble_sections, feature_frequency, selection_sections
+from torchcrowd.report.evolution import ensemble_sections, selection_sections
 from torchcrowd.report.page import render_page
 
 y = np.arange(90) % 3
@@ -15,7 +15,7 @@ def test_selection_report_counts_the_folds_that_keep_each_feature():
         GeneticSelector(2, generations=3).fit(X[start:], y[start:]) for start in (0, 20, 40)
     )
     folds = [selector.get_support() for selector in others]
-    table = feature_frequency(final, folds, NAMES).set_index("feature")
+    table = selection_sections(final, folds, NAMES)[1].blocks[-1].set_index("feature")
     for column, name in enumerate(NAMES):
         assert table["folds"].get(name, 0) == sum(int(fold[column]) for fold in folds)
     page = render_page("", selection_sections(final, folds, NAMES))

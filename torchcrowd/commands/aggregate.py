@@ -60,7 +60,6 @@ from torchcrowd.runs.schema import AggregateConfig
 MODEL_FILE = "raters.safetensors"
 FORMAT = 3
 TITLE = "Consensus and rater audit"
-FITTING_FLAGS = ("model", "calibrate", "max_iter", "tol")
 # By name, since torchcrowd imports each on first use, and numba with it.
 AGGREGATORS = {"pairs": "BradleyTerry", "text": "WordVote"}
 MARKS_FLAGS = "audio tier media rename skip_bad min_samples export add_to"
@@ -166,7 +165,7 @@ def _add_gold(
 
 
 def _refuse(config: AggregateConfig, flags: str, kind: str) -> None:
-    if unused := set(changed_flags(config)) & set(flags.split()):
+    if unused := changed_flags(config).keys() & flags.split():
         raise InputError(f"--{min(unused)} does not apply to {kind}. Drop the flag.")
 
 
@@ -290,8 +289,15 @@ def _of_ratings(
                 f"{listing(new)}."
             )
     else:
-        flags = {flag: getattr(config, flag) for flag in FITTING_FLAGS}
-        model, belief = fit_consensus(ratings, anchors=anchors, progress=context.progress, **flags)
+        model, belief = fit_consensus(
+            ratings,
+            config.model,
+            anchors=anchors,
+            calibrate=config.calibrate,
+            max_iter=config.max_iter,
+            tol=config.tol,
+            progress=context.progress,
+        )
 
     ratings = model.with_classes(trait.ratings)
     audit = model.audit(

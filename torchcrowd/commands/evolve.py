@@ -1,7 +1,6 @@
 """`torchcrowd evolve`: labelled calls to readable formulas, scored on held-out calls."""
 
-from dataclasses import asdict, replace
-from itertools import compress
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -122,22 +121,20 @@ def _read_calls(config: EvolveConfig, context: Context) -> Dataset:
 def _search(
     dataset: Dataset, held_out: np.ndarray, config: EvolveConfig, context: Context
 ) -> FormulaEvolver:
-    searched = np.flatnonzero(~held_out)
     evolver = FormulaEvolver(
-        **asdict(subset(config, FormulaSearchOptions)),
+        **vars(subset(config, FormulaSearchOptions)),
         rate=config.rate,
         checkpoint=context.scratch / "search.safetensors",
         device=context.device,
         random_state=config.seed,
     )
-    (ratings,) = dataset.traits.values()
-    clips = list(compress(dataset.clips, ~held_out))
-    groups = None if dataset.groups is None else dataset.groups[searched]
-    evolver.fit(clips, ratings[searched], groups, progress=context.progress)
+    searched = dataset[~held_out]
+    (ratings,) = searched.traits.values()
+    evolver.fit(searched.clips, ratings, searched.groups, progress=context.progress)
 
     context.say(
         Detail(
-            f"{evolver.evaluations_:,} formulas were tried on {len(searched):,} calls, at "
+            f"{evolver.evaluations_:,} formulas were tried on {len(ratings):,} calls, at "
             f"{evolver.formulas_.rate} Hz. The other {held_out.sum():,} calls were kept out."
         )
     )

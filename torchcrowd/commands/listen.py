@@ -34,7 +34,7 @@ def run(config: ListenConfig, context: Context) -> Outcome:
     write_form(form, sounds, config.annotator, page, context.progress)
     queue = pd.DataFrame(card.about for card in form.cards)
 
-    minutes = sum(sound.seconds for sound in sounds.values()) / 60
+    seconds = sum(sound.seconds for sound in sounds.values())
     megabytes = page.stat().st_size / 1e6
     if megabytes > MAX_MAILED_MB:
         context.warn(
@@ -42,7 +42,7 @@ def run(config: ListenConfig, context: Context) -> Outcome:
         )
     command = shlex.join(map(str, form.next_step))
     finding = (
-        f"listen.html holds {number_of(len(queue), 'items')}, with {length_of(60 * minutes)} of "
+        f"listen.html holds {number_of(len(queue), 'items')}, with {length_of(seconds)} of "
         f"sound ({megabytes:,.1f} MB), and needs no other file. It holds the recordings "
         "themselves, so send it only to those who may hear them."
     )
@@ -51,7 +51,7 @@ def run(config: ListenConfig, context: Context) -> Outcome:
         f"go on with:\n  torchcrowd {command}"
     )
     legend = "In the page's order. Keep this from the raters."
-    figures = {"items": len(queue), "minutes": minutes, "megabytes": megabytes}
+    figures = {"items": len(queue), "minutes": seconds / 60, "megabytes": megabytes}
     return Outcome(
         f"{len(queue):,} to listen to, in listen.html",
         {"queue.csv": queue},

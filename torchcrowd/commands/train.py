@@ -250,8 +250,7 @@ def _add_consensus(results: Outcome, training: Training, trait: str) -> None:
         legend = "The consensus of ratings and features, against gold. Anchors are left out."
         table = pd.DataFrame([formatted(scores)])
         results.sections.append(Section("Consensus", [legend, table]))
-    clips = dict(zip(rated.items, rated.clips, strict=True)) if rated.clips else None
-    results.sections += rater_sections(audit, ratings, clips)
+    results.sections += rater_sections(audit, ratings, rated.clips)
 
 
 def _run_detector(config: TrainConfig, context: Context) -> Outcome:

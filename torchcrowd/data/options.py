@@ -15,6 +15,9 @@ Scale = Literal["nominal", "ordinal", "continuous", "pairs", "text"]
 OTHER_ANSWERS = {"pairs": "preferences", "text": "transcripts"}
 AnnotationFormat = Literal["textgrid", "elan", "audacity", "raven", "zerospeech"]
 RECORDING_FLAGS = "tier media rename skip_bad min_samples clip_seconds"
+GROUP_HELP = (
+    "What never straddles a split: a column, `folder`, a regular expression on the id, or `none`."
+)
 UNIT_HELP = (
     "What one grade is of, if several recordings share it: a column, several such as "
     "[patient,visit], `folder`, or a regular expression on the id."
@@ -154,11 +157,7 @@ class DatasetOptions(LabelOptions, AudioOptions):
     """Labels, recordings and features, joined by id."""
 
     features: Path | None = option(None, "Table of features: `item`, then numeric columns.")
-    group: str | None = option(
-        None,
-        "What never straddles a split: a column, `folder`, a regular expression on the id, or "
-        "`none`.",
-    )
+    group: str | None = option(None, GROUP_HELP)
     unit: str | list[str] | None = option(None, UNIT_HELP)
     feature_columns: list[str] | None = option(
         None, "Use only these columns of --features; * is any text."

@@ -96,7 +96,7 @@ def own_folds(
     return fold
 
 
-def group_count(ratings: Ratings, groups: Any = None) -> int:
+def group_count(ratings: Ratings, groups: Any) -> int:
     """The most folds that these items allow."""
     return len(ratings) if groups is None else len(pd.unique(np.asarray(groups)))
 

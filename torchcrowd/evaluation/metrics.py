@@ -179,8 +179,12 @@ class Reference:
         return cls(name, labels, mean, tied, np.ptp(class_levels(classes)))
 
     def __getitem__(self, rows: np.ndarray) -> Self:
-        labels, numbers, tied = (take(v, rows) for v in (self.labels, self.numbers, self.tied))
-        return replace(self, labels=labels, numbers=numbers, tied=tied)
+        return replace(
+            self,
+            labels=take(self.labels, rows),
+            numbers=take(self.numbers, rows),
+            tied=take(self.tied, rows),
+        )
 
     def answers(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """For each right answer: its item's place among the `known`, its class, and its credit."""
@@ -279,15 +283,13 @@ def format_score(score: Score, *, signed: bool = False) -> str:
 def reliability_table(
     probabilities: np.ndarray,
     truth: np.ndarray,
-    predicted: np.ndarray | None = None,
+    predicted: np.ndarray,
     credit: np.ndarray | None = None,
 ) -> pd.DataFrame:
     """By tenth of confidence: the number of `items`, their mean `confidence`, and their `accuracy`.
 
-    `predicted` [items] holds the labels given, by default the likeliest classes. `credit` is as in
-    `Reference.answers`.
+    `predicted` [items] holds the labels given. `credit` is as in `Reference.answers`.
     """
-    predicted = probabilities.argmax(1) if predicted is None else predicted
     confidence = probabilities[np.arange(len(predicted)), predicted]
     tenth = np.minimum(confidence * CONFIDENCE_BINS, CONFIDENCE_BINS - 1).astype(int)
     rows = pd.DataFrame({"items": 1.0, "confidence": confidence, "accuracy": predicted == truth})
@@ -299,13 +301,13 @@ def calibration_scores(
     probabilities: np.ndarray, truth: np.ndarray, predicted: np.ndarray | None = None
 ) -> dict[str, float]:
     """Log loss and expected calibration error, given the true class positions [items]."""
+    predicted = probabilities.argmax(1) if predicted is None else predicted
     table = reliability_table(probabilities, truth, predicted)
     of_truth = probabilities[np.arange(len(truth)), truth]
-    log_loss = -np.log(of_truth.clip(MIN_PROBABILITY)).mean()
     gaps = (table["confidence"] - table["accuracy"]).abs()
     return {
-        "log_loss": float(log_loss),
-        "calibration_error": float(np.average(gaps, weights=table["items"])),
+        "log_loss": -np.log(of_truth.clip(MIN_PROBABILITY)).mean(),
+        "calibration_error": np.average(gaps, weights=table["items"]),
     }
 
 

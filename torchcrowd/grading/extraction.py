@@ -181,7 +181,8 @@ class Extraction:
         return seconds, values[:, 1:]
 
     def export_state(self) -> dict[str, Any]:
-        stored = {name: value for name, value in vars(self).items() if name != "remarks"}
+        stored = vars(self).copy()
+        del stored["remarks"]
         return stored | {
             "settings": self.settings and asdict(subset(self.settings, StoredSettings)),
             "formulas": self.formulas.to_dict() if self.formulas else None,

@@ -28,7 +28,7 @@ from torchcrowd.evaluation.folds import (
     leaves_enough,
     own_folds,
 )
-from torchcrowd.evaluation.metrics import Reference, Scores, score_prediction
+from torchcrowd.evaluation.metrics import Reference, Scores, score_prediction, take
 from torchcrowd.evaluation.prediction import Prediction, fit_intervals
 from torchcrowd.events.marks import with_matched_marks
 from torchcrowd.features.options import FeatureOptions
@@ -204,7 +204,6 @@ def train(
     examples = replace(examples, groups=groups)
     first = dataset.leaders
     rated = replace(examples[first], traits=dataset.by_unit().traits)
-    answers = {trait: known[first] for trait, known in gold.items()}
     consensus = {}
     for trait, belief in blend.belief().items():
         forecast = evaluations[trait].prediction if evaluations else None
@@ -215,7 +214,7 @@ def train(
             trait,
             forecast,
             is_scored[first],
-            answers,
+            take(gold.get(trait), first),
             options,
             seed,
         )
@@ -387,7 +386,7 @@ def _consensus(
     trait: str,
     held_out: Prediction | None,
     is_scored: np.ndarray,
-    gold: dict[str, np.ndarray],
+    gold: np.ndarray | None,
     options: TrainOptions,
     seed: int,
 ) -> AuditedConsensus:
@@ -417,7 +416,7 @@ def _consensus(
     )
 
     against_gold = None
-    if trait in gold:
-        reference = Reference.of_gold(gold[trait], ratings, anchors)
+    if gold is not None:
+        reference = Reference.of_gold(gold, ratings, anchors)
         against_gold = score_prediction(belief, reference, groups=examples.groups)
     return AuditedConsensus(belief, replace(audit, posterior=posterior), against_gold)

@@ -40,31 +40,24 @@ def selection_sections(
         f"{selector.support_.sum():,} of {len(feature_names):,} features: the subset with the "
         f"best inner cross-validated {SCORE_NAMES[score]}, and the smallest of those that tie."
     )
-    kept = feature_frequency(selector, fold_supports, feature_names)
-    blocks = []
+    folds = sum(fold_supports, np.zeros(len(feature_names), dtype=int))
+    table = pd.DataFrame({"feature": feature_names, "selected": selector.support_, "folds": folds})
+    kept = table[selector.support_ | (folds > 0)]
+    kept = kept.sort_values(["folds", "selected"], ascending=False)
+    blocks = [kept[["feature"]]]
     if fold_supports:
         sizes = listing(support.sum() for support in fold_supports)
-        steady = (kept["folds"] == len(fold_supports)).sum()
-        blocks.append(
+        steady = (folds == len(fold_supports)).sum()
+        legend = (
             f"Each of the {len(fold_supports)} folds ran its own search (subsets of {sizes} "
             f"features), and {steady} features were kept by all. One that few folds keep is "
             "either noise or has a close substitute."
         )
+        blocks = [legend, kept]
     return [
         Section("Feature selection", [rule, OPTIMISM, _selection_picture(front, score), front]),
-        Section("Features kept", [*blocks, kept]),
+        Section("Features kept", blocks),
     ]
-
-
-def feature_frequency(
-    selector: GeneticSelector, fold_supports: Sequence[np.ndarray], feature_names: Sequence[str]
-) -> pd.DataFrame:
-    """Each `feature` that a search kept: whether it is `selected`, and in how many `folds`."""
-    folds = sum(fold_supports, np.zeros(len(feature_names), dtype=int))
-    table = pd.DataFrame({"feature": feature_names, "selected": selector.support_, "folds": folds})
-    table = table[selector.support_ | (folds > 0)]
-    table = table.sort_values(["folds", "selected"], ascending=False)
-    return table if fold_supports else table[["feature"]]
 
 
 def ensemble_sections(ensemble: ParetoEnsemble) -> list[Section]:

@@ -534,7 +534,7 @@ def _analysis(metrics: Metrics) -> Sentences:
 def _scores(trait: Metrics) -> Sentences:
     if trait.get("method"):  # what the command itself recorded of its scores and intervals
         yield trait["method"]
-    if baselines := [BASELINES.get(name, name) for name in trait.get("differences", {})]:
+    if baselines := [BASELINES[name] for name in trait.get("differences", {})]:
         yield f"Paired differences on the same items compare the model with {_and(baselines)}."
     if "differences" in trait and "coverage" in trait["scores"]["model"]:
         yield (

@@ -1,6 +1,6 @@
 """Report sections on ratings: the audit, scores against gold, and a listening test's systems."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -60,12 +60,10 @@ LEADING_SCORES = {
 }
 
 
-def rater_sections(
-    audit: Audit, ratings: Ratings, clips: Mapping[Any, Clip] | None = None
-) -> list[Section]:
+def rater_sections(audit: Audit, ratings: Ratings, clips: Sequence[Clip] = ()) -> list[Section]:
     """Plain labels have no audit, and vote counts no cards.
 
-    `clips`, by item id, give the disputed items a player.
+    Any `clips` [items] give the disputed items a player.
     """
     if ratings.anonymous and ratings.totals().max() <= 1:
         finding = "Each item has one label and no named rater, so there is nothing to compare."
@@ -303,17 +301,18 @@ def _describe_rater(rater: pd.Series) -> list[Block]:
     return lines
 
 
-def _review_section(audit: Audit, ratings: Ratings, clips: Mapping[Any, Clip] | None) -> Section:
+def _review_section(audit: Audit, ratings: Ratings, clips: Sequence[Clip]) -> Section:
     first = first_ratings(ratings.to("cpu"))
     is_disputed = has_unlike(first.item, first.value, len(ratings))
     if not is_disputed.any():
         return Section("Most disputed items", ["No two raters differ on any item."])
     table = audit.review[is_disputed[ratings.items.get_indexer(audit.review["item"])]]
     table = table.head(MAX_REVIEWED).drop(columns=["priority", "disagreement", "doubt"])
-    given = ratings[ratings.items.get_indexer(table["item"])].to_frame()
+    rows = ratings.items.get_indexer(table["item"])
+    given = ratings[rows].to_frame()
     table["answers"] = table["item"].map(given.groupby("item").apply(_answers))
-    if clips is not None:
-        table["listen"] = [clips.get(item) for item in table["item"]]
+    if clips:
+        table["listen"] = [clips[row] for row in rows]
     legend = (
         f"Raters differ on {number_of(is_disputed.sum(), 'items')}, and another rating would help "
         "these most. review.csv ranks all items, disputed or not."

@@ -260,8 +260,8 @@ def read_corpus(audio: Path | str, runtime: Runtime | None = None, **options: An
     audio_flags = changed_flags(subset(settings, FrameOptions))
     if ready_made and audio_flags:
         raise InputError(
-            f"--{audio_flags[0]} applies to audio, but --audio holds ready-made frames. Drop the "
-            "flag."
+            f"--{next(iter(audio_flags))} applies to audio, but --audio holds ready-made frames. "
+            "Drop the flag."
         )
     if not ready_made and (settings.frame_rate or settings.energy_column is not None):
         raise InputError(

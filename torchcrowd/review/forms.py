@@ -109,7 +109,7 @@ def _new_study(config: ListenConfig, context: Context) -> Form:
         for trait in config.traits or [ONLY_TRAIT]
     ]
 
-    flags = {flag: getattr(config, flag) for flag in changed_flags(subset(config, AudioOptions))}
+    flags = changed_flags(subset(config, AudioOptions))
     flags |= {"classes": config.classes} if config.classes else {"scale": "continuous"}
     next_step: list = ["train", "--labels", SAVED]
     for flag, value in flags.items():

@@ -98,7 +98,7 @@ def read_study(run: Path, audio: AudioOptions, device: str, say: Say) -> Study:
     lists = json.loads(stored["lists"].tobytes())
     rated = pd.Index(lists["items"], name="item")
 
-    changes = {flag: getattr(audio, flag) for flag in changed_flags(audio)}
+    changes = changed_flags(audio)
     options = replace(subset(config, DatasetOptions), **changes)
     try:
         clips, systems = _find_clips(rated, options)  # anew, since --audio may have grown

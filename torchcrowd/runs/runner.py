@@ -98,9 +98,8 @@ def _with_earlier_settings(request: Request, runtime: Runtime) -> Request:
     runs = list(_earlier_runs(request).values())
     if not runs:
         return request
-    earlier = read_config(runs[-1])
-    unset = KEPT_IN_ROUNDS - request.flags.keys()
-    kept = {flag: getattr(earlier, flag) for flag in changed_flags(earlier) if flag in unset}
+    earlier = without(changed_flags(read_config(runs[-1])), request.flags)
+    kept = {flag: earlier[flag] for flag in earlier if flag in KEPT_IN_ROUNDS}
     kept = without(kept, unused_flags(replace(request.config, **kept)))
     if kept:
         runtime.say(f"Settings kept from {runs[-1]}: {_spelt(kept)}. Pass a flag to change one.")

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from torchcrowd.data.options import (
+    GROUP_HELP,
     RECORDING_FLAGS,
     UNIT_HELP,
     AudioOptions,
@@ -265,7 +266,7 @@ class DiscoverConfig(CorpusOptions, NameOptions, DiscoveryOptions):
 
 
 class EvolveConfig(RunOptions, FormulaSearchOptions, LabelOptions, AudioOptions):
-    group: str | None = option(None, DatasetOptions.__dataclass_fields__["group"].metadata["help"])
+    group: str | None = option(None, GROUP_HELP)
     ignore_columns: list[str] | None = option(
         None, "Columns that are no group or split, such as [split]."
     )
