@@ -46,7 +46,7 @@ MIN_NAMED_BY_CLUSTER = 0.9  # of the rows; a listener corrects some
 class Dataset:
     """The inputs, with a row for each of the `items`. `traits` is empty without labels.
 
-    `clips` and `infos` are empty without recordings.
+    `clips` and `infos` are empty without recordings, and `features` has no columns without a table.
     `parts` has each item's value for the flags `folds` and `by`, where they name a column.
     `from_clusters` says that the labels name the clusters of `segment` or `discover`. `rated` has
     the traits as they were read, before any item was cut or left out. Items of the same one of the
@@ -57,7 +57,7 @@ class Dataset:
     traits: dict[str, Ratings]
     clips: list[Clip]
     infos: list[AudioInfo]
-    features: pd.DataFrame | None
+    features: pd.DataFrame
     groups: np.ndarray | None
     notes: list[str]
     parts: dict[str, np.ndarray]
@@ -74,7 +74,7 @@ class Dataset:
             traits={trait: ratings[rows] for trait, ratings in self.traits.items()},
             clips=self.clips and [self.clips[row] for row in rows],
             infos=self.infos and [self.infos[row] for row in rows],
-            features=None if self.features is None else self.features.iloc[rows],
+            features=self.features.iloc[rows],
             groups=None if self.groups is None else self.groups[rows],
             parts={flag: values[rows] for flag, values in self.parts.items()},
             units=None if self.units is None else self.units[rows],
@@ -86,7 +86,7 @@ class Dataset:
             self,
             items=items,
             traits={trait: replace(ratings, items=items) for trait, ratings in self.traits.items()},
-            features=None if self.features is None else self.features.set_axis(items),
+            features=self.features.set_axis(items),
         )
 
     @property
@@ -163,7 +163,6 @@ def load_dataset(
 
     # Which items every input has.
     offered = {"recording": manifest.items} if options.audio else {}
-    features = None
     if sheet:
         if columns is None:
             columns = feature_columns(sheet, rated, parts, options, notes)
@@ -191,11 +190,13 @@ def load_dataset(
         ids = items if units is None else pd.Index(units)
         of_ratings = Source([*tables_of(rated)], ids, taken, rated)
         sources.append(of_ratings)
-    if sheet and features is not None:
+    if sheet:
         sources.append(Source([sheet], features.index[rows.features], [*taken, *features], rated))
         if labelled:
             refuse_leaks(features, rows.features.to_numpy(), traits, options)
         features = features.iloc[rows.features].set_axis(items)
+    else:
+        features = pd.DataFrame(index=items)
 
     # Which of them belong together.
     to_score = None

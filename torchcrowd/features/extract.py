@@ -81,11 +81,10 @@ def assemble_features(
             heard, device=runtime.device, progress=runtime.progress, warn=runtime.warn
         )
         tables.append(values.reindex(dataset.items))
-    if dataset.features is not None:
-        tables.append(dataset.features)
-    if not tables:
-        raise InputError("There are no features. Pass --sets, --formulas or --features.")
+    tables.append(dataset.features)
     table = pd.concat([part.set_axis(dataset.items) for part in tables], axis=1).rename_axis("item")
+    if table.columns.empty:
+        raise InputError("There are no features. Pass --sets, --formulas or --features.")
     if len(twice := table.columns[table.columns.duplicated()]):
         raise InputError(
             f"--features has {number_of(len(twice), 'columns that are', 'column that is')} also "

@@ -143,7 +143,7 @@ class Extraction:
 
     def measure(self, dataset: Dataset, runtime: Runtime) -> pd.DataFrame:
         """Items x features, with NaN for undefined values."""
-        table: Any = None if dataset.features is None else dataset.features[self.given]
+        table = dataset.features[self.given]
         if self.needs_audio:
             settings = self.settings
             if self.audio_settings:
@@ -151,7 +151,7 @@ class Extraction:
                     runtime.warn(warning)
                 # While the audio is decoded anyway; `extent` then finds it in the cache.
                 settings = replace(self.audio_settings, sets=[*self.sets, EXTENT])
-            with_given = replace(dataset, features=table if self.given else None)
+            with_given = replace(dataset, features=table)
             table = assemble_features(with_given, settings, self.formulas, runtime)
             extent = table.filter(regex=rf"^{EXTENT}\.").columns.difference(self.given)
             table = table.drop(columns=extent)
@@ -202,7 +202,7 @@ def plan_features(
     dataset: Dataset, features: FeatureOptions, formula_file: Path | None, model: ModelOptions
 ) -> tuple[Extraction, list[Combination]]:
     """The formulas and the user's own table are part of every combination."""
-    given = [] if dataset.features is None else list(dataset.features.columns)
+    given = list(dataset.features)
     clips, infos = dataset.clips, dataset.infos
     if not clips:
         if formula_file or replace(features, sets=features.sets or None) != FeatureOptions():

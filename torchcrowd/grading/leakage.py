@@ -48,8 +48,6 @@ def refuse_copied_gold(
     dataset: Dataset, gold: dict[str, np.ndarray], options: TrainOptions
 ) -> None:
     """Gold may stop a run, but never steer one."""
-    if dataset.features is None:
-        return
     for trait, answers in gold.items():
         copies = copies_of(dataset.features, answers, ordered=dataset.traits[trait].classes is None)
         refuse_columns(dict.fromkeys(copies, f"repeats the answers in {options.gold}"), options)
@@ -63,7 +61,7 @@ def group_copies(
     say: Say,
 ) -> np.ndarray | None:
     """The groups, joined where they hold copies. The user's own folds may not part any."""
-    given = [] if dataset.features is None else dataset.features.columns
+    given = dataset.features.columns
     searches = [same_rows(table[given]), same_rows(table.drop(columns=given))]
     folds = dataset.parts.get("folds")
     # Versions of a recording may be what is rated, with a fold for each codec or system.
@@ -100,7 +98,7 @@ def evolved_on(
     seen = np.zeros(len(dataset.items), dtype=bool)
     if formulas is not None and dataset.clips:
         seen |= formulas.evolved_on(dataset.clips, dataset.groups)
-    columns = [] if dataset.features is None else dataset.features.columns
+    columns = dataset.features.columns
     if options.features and any(re.fullmatch(r"formula\.\d+", column) for column in columns):
         path = options.features.with_name(EVOLVED_ON)
         if not path.is_file():

@@ -43,8 +43,7 @@ def load_classes(options: DatasetOptions) -> tuple[Dataset, Ratings]:
             f"which would flatter every score. Leave those out. {REMEDY}"
         )
     copies = [same_sounds(fingerprints(dataset), dataset)] if dataset.clips else []
-    if dataset.features is not None:
-        copies.append(same_rows(dataset.features))
+    copies.append(same_rows(dataset.features))
     groups = groups_with_copies(dataset, copies, dataset.notes.append)
     return replace(dataset, groups=groups), ratings
 
