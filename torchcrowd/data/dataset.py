@@ -260,7 +260,7 @@ def _read_labels(
 ) -> Labels:
     """From --labels, or else from the label column of the manifest or the feature table."""
     if options.labels is not None:
-        return read_labels(options.labels, options.of_units, reserved, other_inputs=True, code=code)
+        return read_labels(options.labels, options.of_units, reserved, code=code)
     wanted = options.traits or as_texts(options.label_column) or names.MANIFEST_LABEL
     for table in manifest, sheet:
         if table and (column := table.find(wanted)):

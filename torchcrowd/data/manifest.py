@@ -28,7 +28,6 @@ from torchcrowd.data.locating import (
 from torchcrowd.data.options import AudioOptions, DatasetOptions
 from torchcrowd.data.tables import TABLE_SUFFIXES, open_table, read_sheets, read_spaced
 from torchcrowd.errors import InputError, listing, number_of
-from torchcrowd.options import subset
 
 NO_LABEL = ["", *NOT_A_NUMBER]
 _PATH_NAMES = (
@@ -40,13 +39,6 @@ _PATH_NAMES = (
     "wavfilename",
     "audiourl",
 )
-
-
-class ManifestOptions(AudioOptions):
-    """With the two flags of ratings that also apply to a manifest, where a command has them."""
-
-    annotator_column: str | None = None
-    ignore_columns: list[str] | None = None
 
 
 @dataclass(frozen=True)
@@ -338,17 +330,19 @@ def table_manifest(table: Table, options: AudioOptions) -> Manifest:
     Several raters' rows may share a clip. A row without times and label is blank: it says that its
     recording was checked and found empty.
     """
-    flags = subset(options, ManifestOptions)
-    table = _renamed(table, flags.rename or {})
+    table = _renamed(table, options.rename or {})
     path_column = table.find(_PATH_NAMES)
     if path_column is None:
-        table, path_column = _with_own_recording(table, flags.audio), "path"
+        table, path_column = _with_own_recording(table, options.audio), "path"
     notes = list(table.notes)
     written = table.filled(path_column)
-    files = _locate(table, written, flags.audio, notes)
+    files = _locate(table, written, options.audio, notes)
     if column := table.find(["digest"]):
         refuse_changed(table.path, files, table.text(column))
-    rows, span_roles = spans.read_spans(table.without(flags.ignore_columns or []), files)
+    # Two flags of ratings apply to a manifest too, where a command has them.
+    ignored = getattr(options, "ignore_columns", None) or []
+    rater = table.find([getattr(options, "annotator_column", None), *names.ANNOTATOR])
+    rows, span_roles = spans.read_spans(table.without(ignored), files)
     rows["path"] = files
     span_numbers = rows.groupby(list(rows), sort=False, dropna=False).ngroup()
 
@@ -358,7 +352,6 @@ def table_manifest(table: Table, options: AudioOptions) -> Manifest:
         blank = rows.start.isna() & table.text(label).isin(NO_LABEL)
 
     id_column = _id_column(table, [path_column, label])
-    rater = table.find([flags.annotator_column, *names.ANNOTATOR])
     ids = pd.Series("", rows.index)
     if id_column is not None:
         ids = table.text(id_column)
@@ -377,7 +370,7 @@ def table_manifest(table: Table, options: AudioOptions) -> Manifest:
     if rows.start.isna().all():
         item_files = span_numbers[~rows.duplicated()] if id_column or rater else span_numbers
         unread = table.without(["", *roles.values()])
-        notes += _shared_files(unread, item_files, asked=flags.rename is not None)
+        notes += _shared_files(unread, item_files, asked=options.rename is not None)
 
     distinct = ~rows.duplicated() | (not rater)
     remedy = (

@@ -96,13 +96,13 @@ def split_tensors(tree: Any, tensors: dict[str, Tensor]) -> Any:
 
 def join_tensors(tree: Any, tensors: dict[str, Tensor]) -> Any:
     """The inverse of `split_tensors`."""
-    if isinstance(tree, dict):
-        if tree.keys() == {TENSOR}:
-            return tensors[tree[TENSOR]]
-        if tree.keys() == {ARRAY}:
-            return tensors[tree[ARRAY]].numpy()
-        return {key: join_tensors(value, tensors) for key, value in tree.items()}
-    return [join_tensors(value, tensors) for value in tree] if isinstance(tree, list) else tree
+
+    def restore(node: dict) -> Any:
+        if node.keys() == {TENSOR}:
+            return tensors[node[TENSOR]]
+        return tensors[node[ARRAY]].numpy() if node.keys() == {ARRAY} else node
+
+    return json.loads(json.dumps(tree), object_hook=restore)
 
 
 def digest_of(tensors: dict[str, Tensor]) -> str:

@@ -17,7 +17,7 @@ from torchcrowd.features.analysis import FrameAnalysis
 from torchcrowd.features.engine import analyse_clips
 from torchcrowd.features.frontend import FrontEnd, LogMel, analysis_rate
 from torchcrowd.features.options import FrameOptions
-from torchcrowd.features.spectral import MfccFrames
+from torchcrowd.features.sets import search_analysis
 from torchcrowd.parallel import Runtime
 
 # A long recording is read in pieces of so many seconds. The last takes in a remainder that is too
@@ -45,9 +45,9 @@ def frames_of_files(
     A `Clip` in place of a path selects a channel or a span.
     """
     clips = as_clips(paths)
-    builders = {"frames": partial(_analysis, settings)}
+    builders = {"frames": partial(search_analysis, settings)}
     values = dict(analyse_clips(clips, builders, runtime, FeatureCache()))
-    analysis = _analysis(settings)
+    analysis = search_analysis(settings)
     return [_as_frames(values["frames", clip], analysis) for clip in clips]
 
 
@@ -58,9 +58,9 @@ def frames_in_pieces(
 
     They are computed now, and read from the cache. What it could not keep is computed again.
     """
-    analysis, cache = _analysis(settings), FeatureCache()
+    analysis, cache = search_analysis(settings), FeatureCache()
     pieces = chain(*map(_pieces, clips))
-    for _ in analyse_clips(pieces, {"frames": partial(_analysis, settings)}, runtime, cache):
+    for _ in analyse_clips(pieces, {"frames": partial(search_analysis, settings)}, runtime, cache):
         pass
 
     def pieces_of(clip: Clip) -> Iterator[Frames]:
@@ -102,11 +102,3 @@ def _pieces(clip: Clip) -> list[Clip]:
     cuts = [(clip.start or 0.0) + offset for offset in offsets]
     spans = zip([clip.start, *cuts], [*cuts, clip.end], strict=True)
     return [replace(clip, start=start, end=end) for start, end in spans]
-
-
-def _analysis(settings: FrameOptions) -> FrameAnalysis:
-    if settings.encoder is None:
-        return MfccFrames(settings)
-    from torchcrowd.features.encoder import LevelledFrames  # needs the `encoder` extra
-
-    return LevelledFrames(settings)

@@ -5,6 +5,7 @@ millisecond, so quiet around a sound does not move the sound's frames.
 """
 
 from collections.abc import Iterable, Iterator
+from functools import partial
 
 import numba
 import numpy as np
@@ -30,7 +31,7 @@ LONGEST_PERIOD, PERIODIC = 14, 0.5  # steps; correlation
 FILTER_ORDER, WHOLE_BAND = 8, 0.85
 
 # Only the loops are compiled. The rest would add seconds to a first run, and save little.
-_compiled = numba.njit(cache=True, nogil=True)
+compiled = partial(numba.njit, cache=True, nogil=True)
 
 
 def find_segments(
@@ -75,7 +76,7 @@ def _within_band(
         yield filtered.astype(np.float32)
 
 
-@numba.njit(cache=True, nogil=True, fastmath=True)
+@compiled(fastmath=True)
 def _step_sums(steps: np.ndarray) -> np.ndarray:
     """[steps, samples] to [steps, 2]: their mean, and their mean square."""
     count, size = steps.shape
@@ -127,15 +128,16 @@ def _room_power(
     power: np.ndarray, means: np.ndarray, step: int, first: int, end: int, loudest: float
 ) -> float:
     """The room tone's power in steps `first` to `end`: at both ends, or where quietest; or 0."""
-    head = _quietest_noise(power, means, step, first, min(first + EDGE + WINDOW, end), EDGE)
-    tail = _quietest_noise(power, means, step, max(end - EDGE - WINDOW, first), end, EDGE)
+    noise = partial(_quietest_noise, power, means, step)
+    head = noise(first, min(first + EDGE + WINDOW, end), EDGE)
+    tail = noise(max(end - EDGE - WINDOW, first), end, EDGE)
     if max(head, tail) < min(STEADY * min(head, tail), LOUDEST_AT_ENDS * loudest):
         return max(head, tail)
-    quietest = _quietest_noise(power, means, step, first, end, SHORTEST_PAUSE)
+    quietest = noise(first, end, SHORTEST_PAUSE)
     return quietest if quietest < LOUDEST_ROOM * loudest else 0.0
 
 
-@_compiled
+@compiled
 def _quietest_noise(
     power: np.ndarray, means: np.ndarray, step: int, first: int, end: int, length: int
 ) -> float:
@@ -154,7 +156,7 @@ def _quietest_noise(
     return mean if low.var() * step > LOW_SHARE * mean and not _repeats(low) else 0.0
 
 
-@_compiled
+@compiled
 def _repeats(means: np.ndarray) -> bool:
     """Differences are compared, since a rumble resembles itself at any short lag."""
     changes = means[1:] - means[:-1]

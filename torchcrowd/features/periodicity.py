@@ -6,7 +6,6 @@ guides the search for glottal pulses, which give jitter and shimmer.
 
 import math
 
-import numba
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -14,6 +13,7 @@ from torch.nn import Buffer
 from torch.nn.functional import pad
 
 from torchcrowd.features.frontend import Framing, FrontEnd, padded, power_spectrum
+from torchcrowd.features.pauses import compiled
 from torchcrowd.features.ragged import Ragged, first_greatest, power_of_two
 
 PERIODS_PER_FRAME = 3
@@ -33,8 +33,6 @@ PERTURBATIONS = ("jitter_local", "jitter_ppq5", "shimmer_local", "shimmer_apq5")
 # Neighbours that differ by more are a tracking fault or a break, not perturbation. Praat's
 # defaults.
 PERIOD_FACTOR, AMPLITUDE_FACTOR = 1.3, 1.6
-
-_compiled = numba.njit(cache=True, nogil=True)
 
 
 class PitchTracker(nn.Module):
@@ -79,7 +77,7 @@ class PitchTracker(nn.Module):
         return lags / lags[:, :1].clamp_min(1e-30)
 
 
-@_compiled
+@compiled
 def _parabola_peak(before: float, middle: float, after: float) -> tuple[float, float]:
     """The top of the parabola through three points: its offset from the middle, and its height."""
     curvature = 2 * middle - before - after
@@ -87,7 +85,7 @@ def _parabola_peak(before: float, middle: float, after: float) -> tuple[float, f
     return offset, middle + (after - before) * offset / 4
 
 
-@_compiled
+@compiled
 def _track(rows: np.ndarray, shortest: float, scale: float) -> np.ndarray:
     """Each frame's period on a clip's best path. A row has its level, then its correlations."""
     # Candidate 0 of every frame is "unvoiced". The others are placed by their octaves below the
@@ -104,7 +102,7 @@ def _track(rows: np.ndarray, shortest: float, scale: float) -> np.ndarray:
     return periods
 
 
-@_compiled
+@compiled
 def _find_candidates(
     r: np.ndarray, shortest: float, scores: np.ndarray, octaves: np.ndarray
 ) -> None:
@@ -120,7 +118,7 @@ def _find_candidates(
                 scores[weakest], octaves[weakest] = score, octave
 
 
-@_compiled
+@compiled
 def _best_path(scores: np.ndarray, octaves: np.ndarray, scale: float) -> np.ndarray:
     """Viterbi: each frame's candidate. `scores` become running totals."""
     came_from = np.zeros(scores.shape, np.int64)
@@ -194,7 +192,7 @@ def hnr_decibels(correlation: Tensor) -> Tensor:
     return 10 * (share / (1 - share)).log10()
 
 
-@_compiled
+@compiled
 def find_pulses(
     wave: np.ndarray, periods: np.ndarray, top: int, centre: int, hop: int
 ) -> np.ndarray:
@@ -221,7 +219,7 @@ def find_pulses(
     return np.array(rows) if rows else np.empty((0, 3))
 
 
-@_compiled
+@compiled
 def _run_pulses(wave: np.ndarray, centre: float, periods: np.ndarray, hop: int) -> np.ndarray:
     """Pulse times in one voiced run, walking both ways from the highest sample near its middle."""
     middle = centre + (len(periods) - 1) * hop / 2
@@ -248,7 +246,7 @@ def _run_pulses(wave: np.ndarray, centre: float, periods: np.ndarray, hop: int) 
     return np.array(times)
 
 
-@_compiled
+@compiled
 def _best_step(wave: np.ndarray, sample: int, period: float, direction: int) -> tuple[float, float]:
     """How far away the cycle at `sample` best repeats, and how well; (period, -1) if nowhere."""
     half = round(period / 2)
@@ -271,7 +269,7 @@ def _best_step(wave: np.ndarray, sample: int, period: float, direction: int) -> 
     return best_step, best
 
 
-@numba.njit(cache=True, nogil=True, fastmath=True)
+@compiled(fastmath=True)
 def _correlation(a: np.ndarray, b: np.ndarray) -> float:
     ab = aa = bb = np.float32(0)
     for k in range(len(a)):
@@ -281,7 +279,7 @@ def _correlation(a: np.ndarray, b: np.ndarray) -> float:
     return np.float64(ab) / math.sqrt(np.float64(aa) * bb) if aa > 0 and bb > 0 else 0.0
 
 
-@_compiled
+@compiled
 def _amplitude(wave: np.ndarray, time: float, before: float, after: float) -> float:
     """The RMS under a Hann window around the pulse."""
     if math.isnan(before + after):

@@ -20,6 +20,7 @@ CLASSES = {
     "birdnet": "torchcrowd.features.birdnet:BirdNet",
     "mfcc frames": "torchcrowd.features.spectral:MfccFrames",
     "encoder frames": "torchcrowd.features.encoder:EncoderFrames",
+    "levelled frames": "torchcrowd.features.encoder:LevelledFrames",
 }
 
 
@@ -37,11 +38,16 @@ def feature_set(name: str, settings: FeatureOptions, *, shared: bool = False) ->
     return analysis if shared else deepcopy(analysis).cpu()
 
 
-def frame_analysis(settings: FrameOptions, *, shared: bool = False) -> FrameAnalysis:
-    """The encoder's frames if one is named, else MFCC frames. `shared` is as in `feature_set`."""
+def frame_analysis(settings: FrameOptions) -> FrameAnalysis:
+    """The encoder's frames if one is named, else MFCC frames. The weights are the caller's."""
     name = "mfcc frames" if settings.encoder is None else "encoder frames"
-    analysis = resolve_name(CLASSES[name])(settings)
-    return analysis if shared else deepcopy(analysis).cpu()
+    return deepcopy(resolve_name(CLASSES[name])(settings)).cpu()
+
+
+def search_analysis(settings: FrameOptions) -> FrameAnalysis:
+    """The frames of search and discovery. An encoder is shared, and hears clips at one volume."""
+    name = "mfcc frames" if settings.encoder is None else "levelled frames"
+    return resolve_name(CLASSES[name])(settings)
 
 
 def pinned_encoder(name: str) -> str:

@@ -24,7 +24,7 @@ from torchcrowd.features.options import (
     is_birdnet,
 )
 from torchcrowd.features.ragged import power_of_two
-from torchcrowd.features.sets import feature_set, frame_analysis, pinned_encoder
+from torchcrowd.features.sets import feature_set, pinned_encoder, search_analysis
 
 Settings = TypeVar("Settings", bound=FrameOptions)
 Infos = Sequence[AudioInfo | None]
@@ -48,7 +48,7 @@ def resolve_settings(options: Settings, clips: Sequence[Clip], infos: Infos) -> 
     rates = _rates(clips, infos)
     if not isinstance(options, FeatureOptions):
         options = _with_encoder(_with_band(options, rates, listens=True), pooled=False)
-        frame_analysis(options, shared=True)  # building an analysis checks what remains
+        search_analysis(options)  # building an analysis checks what remains
         return options
 
     audio_sets = [name for name in _checked_sets(options) if name in AUDIO_SETS]

@@ -133,9 +133,7 @@ def _labels_on_scale(
         if options.ticks and named:
             reading = replace(reading, traits=None, classes=named)
         try:
-            labels = read_labels(
-                options.labels or [], reading, [options.group, by], other_inputs=True
-            )
+            labels = read_labels(options.labels or [], reading, [options.group, by])
         except InputError as error:
             if not classes:
                 raise

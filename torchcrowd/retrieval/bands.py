@@ -9,7 +9,7 @@ import numpy as np
 from torchcrowd.data.audio import AudioInfo, Clip
 from torchcrowd.errors import InputError, listing
 from torchcrowd.features.options import FrameOptions
-from torchcrowd.features.sets import frame_analysis
+from torchcrowd.features.sets import search_analysis
 from torchcrowd.features.settings import (
     SPEECH_RATE,
     describe_settings,
@@ -140,7 +140,7 @@ def frame_format(
     say(describe_settings(settings))
     if settings.frame and not band.frame:
         say(f"Frames last {1000 * settings.frame:.3g} ms, to suit the sounds' length and band.")
-    analysis = frame_analysis(settings, shared=True)
+    analysis = search_analysis(settings)
     width = len(analysis.names) - analysis.first_value
     return FrameFormat(settings, analysis.per_second, width)
 

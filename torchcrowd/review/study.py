@@ -235,7 +235,7 @@ def _migrate(run: Path, config: Any, scales: list[Scale]) -> dict:
     try:
         if options.labels:
             reserved = [options.group, config.by]
-            traits = read_labels(options.labels, options, reserved, other_inputs=True).traits
+            traits = read_labels(options.labels, options, reserved).traits
         else:
             traits = load_dataset(replace(options, group="none"), labelled=True).rated
         for trait, ratings in traits.items():

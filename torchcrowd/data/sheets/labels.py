@@ -43,11 +43,10 @@ def read_labels(
     options: LabelOptions,
     reserved: Reserved = (),
     *,
-    other_inputs: bool = False,
     code: Coding = ratings_by_trait,
 ) -> Labels:
-    """Read ratings from files. See `read_long_table`."""
-    table = long_table.read_long_table(path, options, reserved, other_inputs)
+    """Ratings that go with other inputs, whose columns a flag may name. See `read_long_table`."""
+    table = long_table.read_long_table(path, options, reserved, other_inputs=True)
     return labels_in(table, options, code)
 
 

@@ -7,6 +7,7 @@ import warnings
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
+from functools import cache
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -258,10 +259,10 @@ def _samples_digest(samples: np.ndarray) -> str:
 def _digests(clips: Sequence[Clip], groups: Any) -> tuple[list[str], ...]:
     """Of each clip's samples, of its file, and of its group's name if there are groups."""
     samples = {position: _samples_digest(wave) for position, wave in read_clips(clips)}
-    files = {path: file_digest(path)[:DIGEST_CHARACTERS] for path in {clip.path for clip in clips}}
+    digest_once = cache(file_digest)
     return (
         [samples[position] for position in range(len(clips))],
-        [files[clip.path] for clip in clips],
+        [digest_once(clip.path)[:DIGEST_CHARACTERS] for clip in clips],
         [] if groups is None else [_digest(str(name).encode()) for name in groups],
     )
 
