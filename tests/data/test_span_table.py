@@ -2,10 +2,13 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from torchcrowd.data.audio import Clip
+from torchcrowd.data.manifest import read_annotators
+from torchcrowd.data.options import DatasetOptions
 from torchcrowd.data.spans import as_manifest, overlaps, span_clips, span_table
 
 
@@ -54,3 +57,13 @@ def test_many_spans_of_one_recording_are_joined_without_comparing_all():
     spans = pd.DataFrame({"item": "a", "start": np.arange(200_000.0)})
     spans["end"] = spans.start + 1.5
     assert len(overlaps(spans, spans)) == 3 * len(spans) - 2
+
+
+@pytest.mark.parametrize("unit", ["s", "ms", "us", "ns"])
+def test_timedeltas_are_read_as_seconds_not_as_their_ticks(unit, tmp_path):
+    times = pd.to_timedelta([1, 2, 3, 5], "s").as_unit(unit)
+    frame = pd.DataFrame({"path": "a.wav", "start": times[:2], "end": times[2:], "annotator": "b"})
+    frame.to_parquet(tmp_path / "marks.parquet")
+    for source in frame, tmp_path / "marks.parquet":
+        marks = read_annotators(source, DatasetOptions(), [])
+        assert marks[["start", "end"]].to_numpy().tolist() == [[1, 3], [2, 5]]

@@ -55,7 +55,7 @@ _UNITS = {
     "us": ("us", "microseconds"),
     "min": ("min", "mins", "minute", "minutes"),
 }
-_PER_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "min": 1 / 60}
+_PER_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9, "min": 1 / 60}
 _HEADING = re.compile(
     "(?P<prefix>segment|seg|span|event|call|time|t|sample)??"
     f"(?P<word>{'|'.join(word for words in _ROLES.values() for word in words)})"
@@ -312,8 +312,9 @@ def _seconds(table: Table, column: _TimeColumn | None, files: pd.Series | None) 
         parts = cells.str.replace(",", ".").str.extract(f"^{_CLOCK}$").replace("", None)
         seconds = parts.astype(float).fillna(0).to_numpy() @ [86_400, 3600, 60, 1]
         return np.where(cells == "", np.nan, seconds)
-    if column.unit != "samples":
-        return values / _PER_SECOND[column.unit]
+    unit = getattr(table.cells[column.name].type, "unit", column.unit)  # a timedelta has its own
+    if unit != "samples":
+        return values / _PER_SECOND[unit]
     if files is None:
         raise InputError(
             f"{table}: {column.name} counts samples, and the table names no recording. Give "
