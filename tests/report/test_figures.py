@@ -34,7 +34,7 @@ def test_each_kind_of_figure_is_a_file_whose_labels_are_text(study, tmp_path):
         roc(LABELS),
         Card(
             "Confusion",
-            [Heatmap(pd.DataFrame(np.eye(6), LABELS, LABELS), "reference", "predicted")],
+            [Heatmap(np.eye(6), pd.Index(LABELS), "reference", "predicted")],
         ),
         Spectrogram(Clip("a", study / "audio/voice000.wav"), marks, "Voice 0"),
         Shading(np.eye(3), "Path"),
@@ -51,7 +51,7 @@ def test_each_kind_of_figure_is_a_file_whose_labels_are_text(study, tmp_path):
 
 def test_titles_give_distinct_files_inside_the_folder(tmp_path):
     titles = [*LABELS, "Same", "same", "same.2", "長" * 300, "\x00"]
-    heatmap = Heatmap(pd.DataFrame([[1]], ["a\x07"], ["b"]), "x", "y")
+    heatmap = Heatmap(np.eye(2), pd.Index(["a\x07", "b"]), "x", "y")
     render_page("", [Section(title, [heatmap]) for title in titles], figures=tmp_path / "figures")
     files = list(tmp_path.rglob("*.svg"))
     assert len(files) == len(titles) and {file.parent.name for file in files} == {"figures"}

@@ -248,8 +248,7 @@ def _add_consensus(results: Outcome, training: Training, trait: str) -> None:
     if (scores := consensus.against_gold) is not None:
         results.metrics["consensus_against_gold"] = scores
         legend = "The consensus of ratings and features, against gold. Anchors are left out."
-        table = pd.DataFrame([formatted(scores)])
-        results.sections.append(Section("Consensus", [legend, table]))
+        results.sections.append(Section("Consensus", [legend, pd.DataFrame([formatted(scores)])]))
     results.sections += rater_sections(audit, ratings, rated.clips)
 
 

@@ -147,8 +147,7 @@ class Extraction:
         if self.needs_audio:
             settings = self.settings
             if self.audio_settings:
-                for warning in self.band_warnings(dataset):
-                    runtime.warn(warning)
+                self.warn_of_band(dataset, runtime)
                 # While the audio is decoded anyway; `extent` then finds it in the cache.
                 settings = replace(self.audio_settings, sets=[*self.sets, EXTENT])
             with_given = replace(dataset, features=table)
@@ -158,10 +157,10 @@ class Extraction:
         table = table.astype(np.float64).replace([np.inf, -np.inf], np.nan)
         return normalise_groups(table, dataset.groups) if self.normalise_groups else table
 
-    def band_warnings(self, dataset: Dataset) -> list[str]:
-        if not self.audio_settings:
-            return []
-        return bandwidth_warnings(self.audio_settings, dataset.clips, dataset.infos)
+    def warn_of_band(self, dataset: Dataset, runtime: Runtime) -> None:
+        if self.audio_settings:
+            for warning in bandwidth_warnings(self.audio_settings, dataset.clips, dataset.infos):
+                runtime.warn(warning)
 
     def extent(
         self, dataset: Dataset, *, device: str

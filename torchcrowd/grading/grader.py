@@ -169,8 +169,7 @@ class Grader(nn.Module):
             )
         if threshold and set(self.scales.values()) == {"continuous"}:
             raise InputError("Continuous grades have no confidence to compare. Drop --threshold.")
-        for warning in extraction.band_warnings(dataset):
-            runtime.warn(warning)
+        extraction.warn_of_band(dataset, runtime)
         segmentation = detector.cutting if detector else Segmentation.from_limits(*durations)
         widened = detector.widened(extraction) if detector else extraction
 

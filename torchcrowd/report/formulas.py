@@ -117,11 +117,10 @@ def _score_card(name: str, score: TreeScores, classes: pd.Index) -> Card:
     table = score.by_class(classes).rename(columns={"test_calls": "test calls", "f": "F"})
     blocks: list[Block] = [table]
     if len(classes) <= MAX_PLOTTED_CLASSES:
-        confusion = pd.DataFrame(score.confusion, index=classes, columns=classes)
         caption = (
             "Test calls, averaged over the trees:" if len(score.confusions) > 1 else "Test calls:"
         )
-        blocks += [caption, Heatmap(confusion, rows="labelled", columns="predicted")]
+        blocks += [caption, Heatmap(score.confusion, classes, "labelled", "predicted")]
     return Card(name, blocks)
 
 

@@ -25,9 +25,10 @@ GOLDEN_ANGLE = 137.5  # between successive hues, so that any number of labels st
 
 
 class Heatmap(NamedTuple):
-    """A small matrix, such as a confusion matrix, as a shaded table."""
+    """A confusion matrix [classes, classes], as a shaded table with these names on its axes."""
 
-    frame: pd.DataFrame
+    counts: np.ndarray
+    classes: pd.Index
     rows: str
     columns: str
 
@@ -54,7 +55,7 @@ class Card(NamedTuple):
     """
 
     title: str
-    blocks: Sequence[Block] = ()
+    blocks: Sequence[Block]
     badge: str = ""
     alert: bool = False
 
@@ -75,7 +76,7 @@ class Section(NamedTuple):
     """
 
     title: str
-    blocks: Sequence[Block] = ()
+    blocks: Sequence[Block]
     finding: str = ""
     advice: str = ""
 

@@ -279,7 +279,7 @@ def _raters_section(
     for row, rater in table.iterrows():
         lines = _describe_rater(rater)
         if counts is not None and len(classes) <= MAX_HEATMAP_CLASSES and counts[row].any():
-            lines.append(Heatmap(pd.DataFrame(counts[row], classes, classes), "consensus", "said"))
+            lines.append(Heatmap(counts[row], classes, "consensus", "said"))
         blocks.append(Card(str(rater.annotator), lines, rater.verdict, rater.flagged))
     return [Section("Raters", blocks)]
 

@@ -357,7 +357,7 @@ def _plots(evaluation: Evaluation) -> list[Block]:
             counts = confusion_matrix(
                 truth, predicted, labels=range(len(classes)), sample_weight=credit
             )
-            confusion = Heatmap(pd.DataFrame(counts, classes, classes), "reference", "predicted")
+            confusion = Heatmap(counts, classes, "reference", "predicted")
             blocks += [_roc(truth, credit, probabilities, classes), Card("Confusion", [confusion])]
     return blocks
 

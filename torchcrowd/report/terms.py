@@ -56,8 +56,7 @@ def hit_sections(
     )
     sections = [Section("Hits", [legend, *cards], finding, advice)]
     if len(confirmed):
-        table = confirmed[["query", "item", "start", "end"]]
-        sections.append(Section("Confirmed hits", [table]))
+        sections.append(Section("Confirmed hits", [confirmed[["query", "item", "start", "end"]]]))
     return [*sections, Section("Queries", [summary])]
 
 
