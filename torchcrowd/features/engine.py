@@ -169,13 +169,13 @@ def analyse_short(
             short.append((file, samples))
         else:
             long.append(file)
-    for results in side_by_side(decode_and_analyse, batches(short, full, full), device):
-        yield from results
+    yield from chain.from_iterable(
+        side_by_side(decode_and_analyse, batches(short, full, full), device)
+    )
     threads = thread_count()
     decoded = read_ahead([decode(long[k::threads]) for k in range(threads)])
     gathered = batches(chain.from_iterable(map(dict.items, decoded)), uncut, full)
-    for results in side_by_side(analyse, gathered, device):
-        yield from results
+    yield from chain.from_iterable(side_by_side(analyse, gathered, device))
 
 
 @torch.inference_mode()

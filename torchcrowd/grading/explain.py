@@ -233,12 +233,12 @@ class Explainer:
             if bins.nunique() < 2:
                 continue
             moved = self.position == self.names.get_loc(name)
-            means = []
+            variants = []
             for rows in values.groupby(bins).groups.values():
                 median = x[rows.tolist()][:, moved].quantile(0.5, dim=0)
-                variant = averaged.masked_scatter(moved, median.repeat(count))
-                means.append(self(variant)[trait].mean(0).numpy())
-            curves.append(pd.DataFrame(means, values.groupby(bins).median()))
+                variants.append(averaged.masked_scatter(moved, median.repeat(count)))
+            means = self(torch.cat(variants))[trait].unflatten(0, (-1, count)).mean(1)
+            curves.append(pd.DataFrame(means.numpy(), values.groupby(bins).median()))
         return curves
 
 
