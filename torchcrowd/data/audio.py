@@ -137,7 +137,7 @@ def seek_audio(clip: Clip, rate: int) -> np.ndarray:
 
 def seek_blocks(clip: Clip, rate: int) -> Iterator[np.ndarray]:
     """`seek_audio` as consecutive blocks, some of which may be empty."""
-    start = clip.start or 0.0
+    start = clip.offset
     end = probe(clip.path).seconds if clip.end is None else clip.end
     seek = max(start - PREROLL_SECONDS, 0.0)
     offset = given = 0
@@ -290,7 +290,7 @@ def _within(block: np.ndarray, first: int, end: int) -> np.ndarray:
 
 def _sample_span(clip: Clip, rate: int) -> tuple[int, int]:
     end = sys.maxsize if clip.end is None else round(clip.end * rate)
-    return round((clip.start or 0.0) * rate), end
+    return round(clip.offset * rate), end
 
 
 def cut_spans(

@@ -116,7 +116,7 @@ def _name(clip: Clip) -> str:
 
 
 def _span_fault(clip: Clip, info: AudioInfo, min_samples: int) -> str | None:
-    start = clip.start or 0.0
+    start = clip.offset
     end = info.seconds if clip.end is None else clip.end
     if max(start, end) > info.seconds + SPAN_TOLERANCE:
         return (

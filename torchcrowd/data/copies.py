@@ -146,9 +146,7 @@ def joined_groups(groups: ArrayLike, *keys: ArrayLike) -> np.ndarray:
 
 def _beginnings(dataset: Dataset) -> list[Clip]:
     return [
-        replace(clip, end=(clip.start or 0) + MAX_SECONDS)
-        if clip.seconds(info) > MAX_SECONDS
-        else clip
+        replace(clip, end=clip.offset + MAX_SECONDS) if clip.seconds(info) > MAX_SECONDS else clip
         for clip, info in zip(dataset.clips, dataset.infos, strict=True)
     ]
 

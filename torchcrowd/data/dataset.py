@@ -404,7 +404,7 @@ def _cut(dataset: Dataset, seconds: float, options: DatasetOptions) -> Dataset:
     for row, length in enumerate(lengths.tolist()):
         whole = dataset.clips[row]
         for number in range(max(1, int(length / seconds + 1e-9))):
-            start = (whole.start or 0.0) + number * seconds
+            start = whole.offset + number * seconds
             end = start + min(seconds, length)
             rows.append(row)
             clips.append(replace(whole, item=f"{whole.item}@{number + 1}", start=start, end=end))

@@ -152,7 +152,7 @@ def find_parts(
         if source.holders(choice):
             return source.parts(choice, flag)
     if choice == "folder":
-        paths = [clip.path for clip in clips] if clips else map(PurePosixPath, items)
+        paths = [clip.path for clip in clips] or map(PurePosixPath, items)
         return np.array([path.parent.as_posix() for path in paths], object), "folders"
     pattern = compile_pattern(choice, f"--{flag}")
     parts = np.array([matched_part(pattern, item) for item in items], object)

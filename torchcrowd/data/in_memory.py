@@ -18,7 +18,7 @@ import pandas as pd
 from torch import Tensor
 
 from torchcrowd.data.audio import Clip
-from torchcrowd.data.manifest import LISTED, read_manifest
+from torchcrowd.data.manifest import LISTED, Manifest, read_manifest
 from torchcrowd.data.media import IN_MEMORY
 from torchcrowd.data.options import DatasetOptions
 from torchcrowd.data.paths import item_of
@@ -117,14 +117,14 @@ def _as_clips(recordings: list[Any]) -> list[Clip]:
         given if isinstance(given, Clip) else Clip(item_of(Path(given).absolute(), folder), given)
         for given in recordings
     ]
-    items = pd.Index([clip.item for clip in clips])
+    items = Manifest(clips).items
     if items.has_duplicates:
         raise InputError(
             f"Several recordings are called {listing(items[items.duplicated()])}. List each item "
             "once."
         )
     for clip in clips:
-        check_range("A clip's start or channel", min(clip.start or 0, clip.channel or 0), 0)
+        check_range("A clip's start or channel", min(clip.offset, clip.channel or 0), 0)
     return [replace(clip, path=Path(clip.path).absolute()) for clip in clips]
 
 

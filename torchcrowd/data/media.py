@@ -78,8 +78,13 @@ class Clip:
     low: float | None = None
     high: float | None = None
 
+    @property
+    def offset(self) -> float:
+        """Seconds into the file at which it begins."""
+        return self.start or 0.0
+
     def seconds(self, info: AudioInfo) -> float:
-        return (info.seconds if self.end is None else self.end) - (self.start or 0.0)
+        return (info.seconds if self.end is None else self.end) - self.offset
 
 
 @dataclass(frozen=True)
@@ -222,7 +227,7 @@ def video_seconds(path: Path) -> float:
 
 def stream_pictures(clip: Clip) -> Iterator[np.ndarray]:
     """The clip's frames, upright, each [height, width] uint8. A file of sound gives none."""
-    start = clip.start or 0.0
+    start = clip.offset
     end = np.inf if clip.end is None else clip.end
     if clip.path.is_dir():
         for number, file in enumerate(frame_files(clip.path)):

@@ -3,7 +3,6 @@
 import math
 from functools import partial, reduce
 
-import numba
 import numpy as np
 import torch
 from torch import Tensor
@@ -20,6 +19,7 @@ from torchcrowd.features.frontend import (
     power_spectrum,
 )
 from torchcrowd.features.options import FeatureOptions
+from torchcrowd.features.pauses import compiled
 from torchcrowd.features.ragged import Ragged, power_of_two, quantiles, take_logs
 from torchcrowd.features.spectral import cosine_basis
 
@@ -157,7 +157,7 @@ def _voicing_and_pitch(frames: Tensor, rate: int) -> Tensor:
     return torch.stack([voicing, pitch * (voicing >= VOICING_CUTOFF)], dim=1)
 
 
-@numba.njit(cache=True, nogil=True)
+@compiled
 def _pitch_and_envelope(raw: np.ndarray, positions: np.ndarray) -> np.ndarray:
     """[frames, 2]: the smoothed pitch, and a slow average of it that holds through pauses.
 

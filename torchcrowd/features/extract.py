@@ -63,10 +63,9 @@ def assemble_features(
     dataset: Dataset, settings: FeatureOptions | None, formulas: FormulaSet | None, runtime: Runtime
 ) -> pd.DataFrame:
     """A row per item: the columns of `settings.sets`, the formulas, then the data set's table."""
-    clips = dataset.clips
     tables = []
     if settings and settings.sets:
-        sets = extract_features(clips, settings, **runtime.for_tasks)
+        sets = extract_features(dataset.clips, settings, **runtime.for_tasks)
         tables.append(sets)
         visual = sets.filter(regex=rf"^({'|'.join(VISUAL_SETS)})\.")
         faceless = visual.index[visual.isna().all(axis=1)]
@@ -76,7 +75,7 @@ def assemble_features(
                 f"no visual features ({listing(faceless, 5)})."
             )
     if formulas:
-        heard = list(filter(_has_soundtrack, clips))
+        heard = list(filter(_has_soundtrack, dataset.clips))
         values = formulas.evaluate(
             heard, device=runtime.device, progress=runtime.progress, warn=runtime.warn
         )

@@ -98,7 +98,7 @@ def _as_frames(values: np.ndarray, analysis: FrameAnalysis) -> Frames:
 
 def _pieces(clip: Clip) -> list[Clip]:
     seconds = clip.seconds(probe(clip.path))
-    offsets = range(PIECE_SECONDS, int(seconds) - MIN_REMAINDER + 1, PIECE_SECONDS)
-    cuts = [(clip.start or 0.0) + offset for offset in offsets]
+    elapsed = range(PIECE_SECONDS, int(seconds) - MIN_REMAINDER + 1, PIECE_SECONDS)
+    cuts = [clip.offset + time for time in elapsed]
     spans = zip([clip.start, *cuts], [*cuts, clip.end], strict=True)
     return [replace(clip, start=start, end=end) for start, end in spans]

@@ -47,14 +47,14 @@ def resolve_settings(options: Settings, clips: Sequence[Clip], infos: Infos) -> 
     """
     rates = _rates(clips, infos)
     if not isinstance(options, FeatureOptions):
-        options = _with_encoder(_with_band(options, rates, listens=True), pooled=False)
+        options = _with_encoder(_with_band(options, rates, listens=True))
         search_analysis(options)  # building an analysis checks what remains
         return options
 
     audio_sets = [name for name in _checked_sets(options) if name in AUDIO_SETS]
     if "encoder" in audio_sets:
         options = replace(options, encoder=options.encoder or "auto")
-    settings: Any = _with_encoder(_with_band(options, rates, listens=bool(audio_sets)), pooled=True)
+    settings: Any = _with_encoder(_with_band(options, rates, listens=bool(audio_sets)))
     for name in audio_sets:
         feature_set(name, settings, shared=True)
     return settings
@@ -207,8 +207,9 @@ def _band(options: FrameOptions, rate: int, rates: set[int]) -> tuple[float, flo
     return low, high
 
 
-def _with_encoder(settings: Settings, *, pooled: bool) -> Settings:
+def _with_encoder(settings: Settings) -> Settings:
     """With the encoder's revision and layers spelt out, so that a saved model keeps them."""
+    pooled = isinstance(settings, FeatureOptions)
     if settings.encoder and not is_birdnet(settings.encoder):
         from torchcrowd.features.encoder import chosen_layers  # needs the `encoder` extra
 
@@ -270,8 +271,7 @@ def energy_above(high: float, rates: dict[Clip, int]) -> tuple[str, int] | None:
 def _shares_above(high: float, clips: list[Clip], rate: int) -> dict[Clip, float]:
     """Of the energy of each clip's opening; NaN for silence. A rerun finds them in the cache."""
     clips = [
-        replace(clip, end=min((clip.start or 0.0) + SAMPLED_SECONDS, clip.end or np.inf))
-        for clip in clips
+        replace(clip, end=min(clip.offset + SAMPLED_SECONDS, clip.end or np.inf)) for clip in clips
     ]
     cache, key = FeatureCache(), ("share above", rate, high)
     shares = {clip: cached[0] for clip in clips if (cached := cache.read(clip, key)) is not None}

@@ -16,7 +16,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from torchcrowd.errors import InputError
 from torchcrowd.features.analysis import FeatureSet, to_host
-from torchcrowd.features.frontend import Framing, FrontEnd, by_blocks, power_spectrum
+from torchcrowd.features.frontend import Framing, FrontEnd, by_blocks, frequencies, power_spectrum
 from torchcrowd.features.options import SAMPLES_PER_LONGEST_PERIOD, FeatureOptions
 from torchcrowd.features.periodicity import (
     PERIODS_PER_FRAME,
@@ -188,7 +188,7 @@ class _SpectralMeasures(nn.Module):
         self.searched = slice(int(too_high.sum()), int(not_too_low.sum()))
 
         position = (torch.arange(self.width) - (self.width - 1) / 2) / (self.width + 1)
-        hertz = torch.fft.rfftfreq(self.width, 1 / rate)
+        hertz = frequencies(self.width, rate)
         in_band = (hertz >= max(low, lowest)) & (hertz < high)
         bands = [
             (hertz >= start) & (hertz < end) & in_band

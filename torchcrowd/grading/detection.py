@@ -145,7 +145,7 @@ def detect(
     clips, infos = segmenter.audible_clips(dataset), dataset.infos
     scanned = segmenter.scan(clips, partial(segmentation.find, band), runtime)
     recordings = [
-        segmentation.as_marked(sounds, clip.start or 0.0, clip.seconds(info))
+        segmentation.as_marked(sounds, clip.offset, clip.seconds(info))
         for sounds, clip, info in zip(scanned, clips, infos, strict=True)
     ]
     sounds = segmenter.as_span_table(recordings, dataset)

@@ -5,7 +5,6 @@ It may have seen an item as a copy, through its evolved formulas, or in an earli
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -98,8 +97,7 @@ def evolved_on(
     seen = np.zeros(len(dataset.items), dtype=bool)
     if formulas is not None and dataset.clips:
         seen |= formulas.evolved_on(dataset.clips, dataset.groups)
-    columns = dataset.features.columns
-    if options.features and any(re.fullmatch(r"formula\.\d+", column) for column in columns):
+    if options.features and not dataset.features.filter(regex=r"^formula\.\d+$").empty:
         path = options.features.with_name(EVOLVED_ON)
         if not path.is_file():
             return np.ones_like(seen)

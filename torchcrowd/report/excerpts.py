@@ -94,7 +94,7 @@ def encode_excerpt(clip: Clip) -> tuple[bytes, str]:
         notes.append(f"slowed {slowdown} times")
     if clip.seconds(info) > limit:
         notes.append(f"the first {limit:g} s")
-        clip = replace(clip, end=(clip.start or 0.0) + limit)
+        clip = replace(clip, end=clip.offset + limit)
     samples = seek_audio(clip, PLAYBACK_RATE * slowdown)
     peak = float(np.abs(samples).max(initial=0))
     return encode_mp3([samples], PLAYBACK_RATE, peak), ", ".join(notes)
@@ -130,7 +130,7 @@ def draw(pictures: Iterable[Spectrogram]) -> Iterator[tuple[DrawnSpectrogram, st
     """On one frequency axis, each with its caption. Those that have no sound are left out."""
     readable, top = [], 0.0
     for clip, marks, caption, width in pictures:
-        start = clip.start or 0.0
+        start = clip.offset
         try:
             info = probe(clip.path)
             end = min(clip.end or info.seconds, start + MAX_DRAWN_SECONDS)

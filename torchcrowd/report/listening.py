@@ -104,7 +104,7 @@ def _outline(excerpt: Excerpt) -> Sound:
     """As the file's header has it, without a pitch or a peak."""
     clip = excerpt.clip
     info = probe(clip.path)
-    start, length = clip.start or 0.0, clip.seconds(info)
+    start, length = clip.offset, clip.seconds(info)
     if length * info.rate > MAX_SAMPLES:
         raise InputError(
             f"{clip.path}: {length:,.0f} s is too long for one item; the limit at this rate is "

@@ -212,7 +212,7 @@ def test_the_search_gets_at_most_calls_per_class(make_calls, monkeypatch):
     FormulaEvolver(**SMALL, calls_per_class=5, robust=False).fit(waveforms, labels)
     (search,) = searches
     assert np.bincount(search.labels).tolist() == [5] * len(set(labels))
-    assert search.evaluator.count == len(search.labels)
+    assert search.evaluator([]).shape[1] == len(search.labels)
 
 
 def test_a_spent_time_budget_still_gives_formulas(make_calls):

@@ -276,13 +276,13 @@ class Evaluator:
     def __init__(
         self, signals: Sequence[Tensor], rate: int, *, cache_bytes: int | None = None
     ) -> None:
-        self.count = len(signals)
-        self.device, self.dtype = signals[0].device, signals[0].dtype
-        cache_bytes = memory_budget(self.device) if cache_bytes is None else cache_bytes
+        self._no_values = signals[0].new_empty(0, len(signals))
+        device = signals[0].device
+        cache_bytes = memory_budget(device) if cache_bytes is None else cache_bytes
         by_length = sorted(range(len(signals)), key=lambda row: len(signals[row]))
         # Batches change the rounding, which steers a search, so they ignore the free memory.
-        most_samples = fixed_budget(self.device) // (TEMPORARIES * self.dtype.itemsize)
-        if self.device.type == "cpu":
+        most_samples = fixed_budget(device) // (TEMPORARIES * signals[0].itemsize)
+        if device.type == "cpu":
             most_samples = min(most_samples, CPU_BATCH_SAMPLES)
         samples = sum(map(len, signals))
         self._batches = []
@@ -292,12 +292,12 @@ class Evaluator:
                 batch = [signals[row] for row in rows[first : first + step]]
                 share = cache_bytes * sum(map(len, batch)) // samples
                 self._batches.append(_Batch(batch, rate, share))
-        self._restore = torch.tensor(by_length, device=self.device).argsort()
+        self._restore = torch.tensor(by_length, device=device).argsort()
 
     def __call__(self, formulas: Sequence[Formula]) -> Tensor:
         """[formulas, clips], for formulas that pass `language.check`."""
         if not formulas:
-            return torch.empty(0, self.count, device=self.device, dtype=self.dtype)
+            return self._no_values
         with torch.inference_mode():
             columns = [
                 torch.stack([batch.evaluate(formula) for formula in formulas])
