@@ -182,7 +182,7 @@ class Detector:
     ) -> Detections:
         """All that `predict --detect` finds. Its `rejected` are the near misses."""
         threshold = self.threshold if threshold is None else threshold
-        clips, infos = segmenter.audible_clips(dataset), dataset.infos or []
+        clips, infos = segmenter.audible_clips(dataset), dataset.infos
         top = self.network.settings["band"][1]
         if len(dull := dataset.items[[info.rate < RATE_TO_REACH * top for info in infos]]):
             runtime.warn(
@@ -238,7 +238,7 @@ class Detector:
         batches = stream_levels(network, stream_clip(clip, network.rate))
         proposed = torch.cat([propose(network, *batch).cpu() for batch in batches])
         heard = self.probe(embed(self.probe.model, clip)) if self.probe else None
-        return name_candidates(proposed, self.labels, heard, least, clip.start or 0.0)
+        return name_candidates(proposed, self.labels, heard, least, clip.offset)
 
 
 def load_detector(path: str | Path, device: Device = "auto") -> Detector | None:

@@ -132,13 +132,13 @@ class FilterBank:
 
 
 def audible_clips(dataset: Dataset) -> list[Clip]:
-    mute = dataset.items[[not info.rate for info in dataset.infos or []]]
+    mute = dataset.items[[not info.rate for info in dataset.infos]]
     if len(mute):
         raise InputError(
             f"{number_of(len(mute), 'videos have', 'video has')} no soundtrack to scan "
             f"({listing(mute, 5)}). Leave them out."
         )
-    return dataset.clips or []
+    return dataset.clips
 
 
 def scan(
@@ -165,8 +165,8 @@ def with_sources(spans: pd.DataFrame, dataset: Dataset) -> pd.DataFrame:
 
     `recording` is the position of its `item` in `dataset`, and `seconds` the length of its file.
     """
-    clips = span_table(dataset.clips or []).reset_index(names="recording")
-    clips["seconds"] = [info.seconds for info in dataset.infos or []]
+    clips = span_table(dataset.clips).reset_index(names="recording")
+    clips["seconds"] = [info.seconds for info in dataset.infos]
     spans = spans.merge(clips.drop(columns=["start", "end", *BOX_COLUMNS]))
     numbers = spans.groupby("item").cumcount() + 1
     return spans.assign(event=spans["item"] + "_" + numbers.astype(str).str.zfill(4))
@@ -327,7 +327,7 @@ def _gather(bank: FilterBank, find: Callable[..., Iterator[Found]], context: int
     edges = bank.edges
     seconds = np.minimum(np.reshape(frames, (-1, 2)) * bank.step, bank.samples / bank.rate)
     return Sounds(
-        spans=(seconds + (bank.clip.start or 0.0)).round(6),
+        spans=(seconds + bank.clip.offset).round(6),
         boxes=edges[np.array(boxes, int).reshape(-1, 2)],
         spectra=_decibels(np.array(spectra, np.float32).reshape(-1, PARTS, len(edges) - 1)),
         hertz=(edges[:-1] + edges[1:]) / 2,

@@ -156,7 +156,7 @@ def draw_samples(
     seconds = len(samples) / rate
     shown = {}
     for mark in marks:
-        first, last = mark.start or 0.0, mark.end or 0.0
+        first, last = mark.offset, mark.end or 0.0
         if first < start + seconds and last > start:
             shown[mark] = first, last
     call = float(np.median([last - first for first, last in shown.values()] or seconds))

@@ -128,7 +128,7 @@ def _measure(excerpt: Excerpt) -> Sound:
         peak = float(np.abs(block).max(initial=peak))
         count += len(block)
     if min(count, last) <= first:
-        raise InputError(f"{sound.held.path}: there is no sound at {excerpt.clip.start or 0:g} s.")
+        raise InputError(f"{sound.held.path}: there is no sound at {excerpt.clip.offset:g} s.")
     seconds = count / sound.rate
     span = sound.span[0], min(sound.span[1], seconds)
     pitch = _pitch(power, sound.rate, excerpt.clip)
