@@ -111,11 +111,10 @@ class Classifiers:
 
     def _fit_all(self, x: np.ndarray, y: np.ndarray, groups: Any) -> Iterator[tuple[str, str, Any]]:
         config = self.config
-        shared: dict = {
-            "penalty": config.penalty,
-            "device": self.device,
-            "random_state": config.seed,
-        }
+        penalty: Any = config.penalty
+        if penalty and len(penalty) == 1:
+            penalty = penalty[0]
+        shared = {"penalty": penalty, "device": self.device, "random_state": config.seed}
         yield "logistic", "linear", CrowdSoftmax(**shared).fit(x, y, groups)
 
         # The SVM's cost is tuned on the folds that the logistic models use.

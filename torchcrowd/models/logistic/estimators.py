@@ -7,6 +7,7 @@ weights found become the module `predictor_`.
 
 from collections.abc import Sequence
 from dataclasses import field, replace
+from numbers import Real
 from typing import Any, Self
 
 import numpy as np
@@ -166,8 +167,8 @@ class LogisticEstimator(CrowdClassifier):
         `shuffled` has the rows of the labelled items, in a random order.
         """
         penalties = _grid_values("penalty", self.penalty) or self.first_grid_steps
-        if len(bases) == len(penalties) == 1:
-            return bases, penalties[0]
+        if len(bases) == 1 and isinstance(self.penalty, Real):
+            return bases, float(self.penalty)
         rows = np.sort(shuffled[:SEARCH_ITEMS])
         if len(rows) < len(shuffled):
             self.notes_.append(
