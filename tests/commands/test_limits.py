@@ -110,8 +110,15 @@ def test_a_full_disk_leaves_the_earlier_run_and_the_cache_intact(study, tmp_path
     ).read_bytes()
 
 
-def test_a_terminal_without_the_users_letters_is_no_obstacle(tmp_path):
-    (tmp_path / "a.csv").write_text("item,ann,ben\n1,ŋ,ŋ\n2,ʃ,ʃ\n3,ŋ,ʃ\n", encoding="utf-8")
+@pytest.mark.parametrize(
+    "locale",
+    [
+        {"PYTHONIOENCODING": "cp1252"},
+        {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"},
+    ],
+)
+def test_a_terminal_without_the_users_letters_is_no_obstacle(locale, tmp_path):
+    (tmp_path / "a.csv").write_text("item,ann,chloé\n1,ŋ,ŋ\n2,ʃ,ʃ\n3,ŋ,ʃ\n", encoding="utf-8")
     words = [sys.executable, "-m", "torchcrowd", "aggregate", "--labels", "a.csv"]
-    subprocess.run(words, cwd=tmp_path, env=os.environ | {"PYTHONIOENCODING": "cp1252"}, check=True)
+    subprocess.run(words, cwd=tmp_path, env=os.environ | locale, check=True)
     assert "ʃ" in (tmp_path / "runs/aggregate/consensus.csv").read_text(encoding="utf-8")

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import io
 import re
+import sys
 import unicodedata
 import warnings
 from collections.abc import Sequence
@@ -147,4 +148,5 @@ def _slug(title: object) -> str:
     letters = unicodedata.normalize("NFKC", str(title).casefold())
     kept = [letter if unicodedata.category(letter)[0] in "LMN" else " " for letter in letters]
     slug = "-".join("".join(kept).split())
-    return slug.encode()[:MAX_NAME_PART].decode(errors="ignore").rstrip("-")
+    encoding = sys.getfilesystemencoding()  # a cluster's locale may lack the user's letters
+    return slug.encode(encoding, "ignore")[:MAX_NAME_PART].decode(encoding, "ignore").strip("-")
